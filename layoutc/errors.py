@@ -1,0 +1,31 @@
+"""The exceptions and warnings that layoutc defines."""
+
+from __future__ import annotations
+
+
+class SpecError(ValueError):
+    """A pattern that is wrong as written, or that does not fit the lengths it is compiled for.
+
+    `file`, `line` (from 1) and `field` say where, and are None when unknown. `fix` is the likely remedy.
+    """
+
+    def __init__(
+        self,
+        problem: str,
+        *,
+        field: str | None = None,
+        fix: str | None = None,
+        file: str | None = None,
+        line: int | None = None,
+    ) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.field = field
+        self.fix = fix
+        self.file = file
+        self.line = line
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        message = ": ".join(part for part in (place, self.field, self.problem) if part)
+        return f"{message}. {self.fix}" if self.fix else message

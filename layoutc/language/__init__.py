@@ -1,0 +1,1 @@
+"""Stage 1: patterns, the immutable trees that each mean one predicate `allowed(head, query, key)`."""

@@ -1,0 +1,197 @@
+"""One function per node of the pattern language. h is the head, i the query position and j the key position."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+from layoutc import limits
+from layoutc.errors import SpecError
+from layoutc.language import fields, nodes
+from layoutc.language.matrices import matrix_from_file, matrix_from_object
+from layoutc.language.nodes import Pattern
+
+
+def full() -> Pattern:
+    """Every pair."""
+    return nodes.Full()
+
+
+def causal(*, tokens: bool = False) -> Pattern:
+    """j <= i. Under `block` it compares blocks, unless `tokens` is set."""
+    return nodes.Causal(fields.boolean(tokens, "tokens"))
+
+
+def window(
+    _bare_size: None = None,
+    /,
+    *,
+    last: int | None = None,
+    before: int | None = None,
+    after: int | None = None,
+    dilation: int = 1,
+) -> Pattern:
+    """0 <= i - j < last, or -after <= i - j <= before. With a dilation, distances count in steps of that size."""
+    if _bare_size is not None:
+        raise SpecError(
+            "a bare size is ambiguous",
+            field="window",
+            fix=f"Write window(last={_bare_size}) for that many keys ending at the query, "
+            f"or window(before={_bare_size}, after={_bare_size}) for that many on each side of it.",
+        )
+    dilation = fields.integer(dilation, "dilation", 1)
+    has_sides = before is not None or after is not None
+    if has_sides == (last is not None):
+        raise SpecError("give either `last`, or `before` and/or `after`", field="window")
+    if last is not None:
+        return nodes.Window(fields.integer(last, "last", 1) - 1, 0, dilation)
+    return nodes.Window(
+        0 if before is None else fields.integer(before, "before", 0),
+        0 if after is None else fields.integer(after, "after", 0),
+        dilation,
+    )
+
+
+def chunks(size: int) -> Pattern:
+    """i // size == j // size."""
+    return nodes.Chunks(fields.integer(size, "size", 1))
+
+
+def stride(every: int) -> Pattern:
+    """i mod every == j mod every."""
+    return nodes.Stride(fields.integer(every, "every", 1))
+
+
+class Positions(TypedDict, total=False):
+    """The keywords of `columns`, `rows` and `global_`."""
+
+    first: int
+    at: Iterable[int]
+    every: int
+    offset: int
+    width: int
+    shift_per_head: int
+
+
+def columns(**positions: Unpack[Positions]) -> Pattern:
+    """Keys that every query sees, in one of three forms.
+
+    `first=c`: j < c. `at=[p, ...]`: j is listed, a negative p counting from the last key.
+    `every=s, offset=0, width=1, shift_per_head=0`: (j - offset - shift_per_head * h) mod s < width.
+    """
+    return _selected("columns", positions)
+
+
+def rows(**positions: Unpack[Positions]) -> Pattern:
+    """Queries that see every key. The keywords are those of `columns`, applied to i."""
+    return _selected("rows", positions)
+
+
+def global_(**positions: Unpack[Positions]) -> Pattern:
+    """`rows(...) | columns(...)` with the same keywords."""
+    return _selected("global", positions)
+
+
+def _selected(axis: Literal["columns", "rows", "global"], positions: Positions) -> Pattern:
+    for keyword in positions:
+        if keyword not in Positions.__annotations__:
+            raise TypeError(f"{axis} takes {', '.join(Positions.__annotations__)}; got the keyword {keyword!r}")
+    forms = [form for form in ("first", "at", "every") if form in positions]
+    if len(forms) != 1:
+        raise SpecError("give exactly one of `first`, `at` and `every`", field=axis)
+    if "every" in positions:
+        every = nodes.Every(
+            fields.integer(positions["every"], "every", 1),
+            fields.integer(positions.get("offset", 0), "offset"),
+            fields.integer(positions.get("width", 1), "width", 0),
+            fields.integer(positions.get("shift_per_head", 0), "shift_per_head"),
+        )
+        return nodes.Selected(axis, every)
+    for keyword in positions:
+        if keyword != forms[0]:
+            raise SpecError(f"goes with `every`, not with `{forms[0]}`", field=keyword)
+    if "first" in positions:
+        return nodes.Selected(axis, nodes.First(fields.integer(positions["first"], "first", 0)))
+    return nodes.Selected(axis, nodes.At(tuple(sorted(set(fields.integers(positions["at"], "at"))))))
+
+
+def random(per_row: int, *, seed: int = 0, per_head: bool = False, among: str = "all") -> Pattern:
+    """`per_row` distinct keys for each query, drawn from `"all"` keys or from the `"past"` (j <= i).
+
+    The draw is a pure function of the seed: the same in every process, on every platform and in every release.
+    """
+    return nodes.Random(
+        fields.integer(per_row, "per_row", 0),
+        fields.integer(seed, "seed", 0, (1 << 64) - 1),
+        fields.boolean(per_head, "per_head"),
+        fields.choice(among, "among", ("all", "past")),
+    )
+
+
+def neighborhood(
+    grid: Iterable[int], size: Iterable[int], *, dilation: Iterable[int] | None = None, edges: str = "shift"
+) -> Pattern:
+    """A box of odd `size` around each token of a raster-ordered `grid`. At the edges it can `"shift"` or `"clip"`."""
+    grid = fields.integers(grid, "grid", 1)
+    if not grid or math.prod(grid) > limits.MAX_TOKENS:
+        raise SpecError(f"needs one or more axes, and at most {limits.MAX_TOKENS:,} tokens in all", field="grid")
+    size = fields.integers(size, "size", 1)
+    dilation = (1,) * len(grid) if dilation is None else fields.integers(dilation, "dilation", 1)
+    for field, values in (("size", size), ("dilation", dilation)):
+        if len(values) != len(grid):
+            raise SpecError(f"expected one entry for each of the {len(grid)} axes, got {len(values)}", field=field)
+    for side in size:
+        if side % 2 == 0:
+            raise SpecError(f"must be odd, got {side}", field="size", fix=f"Use {side - 1} or {side + 1}.")
+    return nodes.Neighborhood(grid, size, dilation, fields.choice(edges, "edges", ("shift", "clip")))
+
+
+def matrix(data: Any = None, *, file: str | os.PathLike[str] | None = None) -> Pattern:
+    """Entry [i, j] or [h, i, j] is non-zero.
+
+    `data` is an array, a tensor, a SciPy sparse matrix or a NetworkX graph (an edge u -> v lets u see v).
+    `file` is a .npy file or SciPy's .npz.
+    """
+    if (data is None) == (file is None):
+        raise SpecError("give either data or `file`", field="matrix")
+    source = data if file is None else file
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).absolute()
+        return nodes.Matrix(matrix_from_file(path), path)
+    if file is not None:
+        raise SpecError(f"expected a path, got {type(file).__name__}", field="file")
+    return nodes.Matrix(matrix_from_object(data))
+
+
+def any_(*patterns: Pattern | Iterable[Pattern]) -> Pattern:
+    """The union, as `a | b`."""
+    return nodes.AnyOf.join(fields.patterns(patterns, "any"))
+
+
+def all_(*patterns: Pattern | Iterable[Pattern]) -> Pattern:
+    """The intersection, as `a & b`."""
+    return nodes.AllOf.join(fields.patterns(patterns, "all"))
+
+
+def not_(pattern: Pattern) -> Pattern:
+    """The complement, as `~pattern`."""
+    return nodes.Not(fields.pattern(pattern, "not"))
+
+
+def heads(*patterns: Pattern | Iterable[Pattern]) -> Pattern:
+    """Head h follows entry h mod the number of entries."""
+    return nodes.Heads(fields.patterns(patterns, "heads"))
+
+
+def layers(*patterns: Pattern | Iterable[Pattern]) -> Pattern:
+    """Layer l follows entry l mod the number of entries. `compile` and `attention` then need `layer=`."""
+    return nodes.Layers(fields.patterns(patterns, "layers"))
+
+
+def block(size: int, pattern: Pattern) -> Pattern:
+    """`pattern` on blocks of `size` tokens: i // size, j // size and ceil(n / size) stand for i, j and n."""
+    size, pattern = fields.integer(size, "block", 1), fields.pattern(pattern, "block")
+    return pattern if size == 1 else nodes.Block(size, pattern)
