@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib.format import open_memmap
 from scipy import sparse
 
 from layoutc import limits
@@ -49,36 +51,59 @@ def matrix_from_object(source: Any) -> MatrixData:
     if networkx is not None and isinstance(source, networkx.Graph):
         source = _adjacency(source, networkx)
     elif torch is not None and isinstance(source, torch.Tensor):
-        source = _from_tensor(source.detach().cpu(), torch)
+        return _from_tensor(source.detach().cpu(), torch)
     elif not sparse.issparse(source):
         try:
             source = np.asarray(source)
         except ValueError as error:
             raise SpecError(f"not a rectangular array ({error})", field="matrix") from None
-    if source.ndim not in (2, 3):
-        raise SpecError(
-            f"expected shape [queries, keys] or [heads, queries, keys], got {list(source.shape)}", field="matrix"
-        )
+    _check_axes(source.shape)
     if source.ndim == 2:
         return MatrixData.from_heads([source])
     if sparse.issparse(source):
-        return MatrixData.from_heads(_split_heads(source.coords, source.data, source.shape))
+        return _from_coordinates(source.coords, source.data, source.shape)
     return MatrixData.from_heads(source)
 
 
 def matrix_from_file(path: Path) -> MatrixData:
-    suffix = path.suffix.lower()
+    suffix, shown = path.suffix.lower(), repr(str(path)[:500])
     if suffix not in (".npy", ".npz"):
-        raise SpecError(f"{path} is neither .npy nor .npz", field="file", fix=_HOW_TO_SAVE)
-    if not path.is_file():
-        raise SpecError(f"there is no file {path}", field="file")
+        raise SpecError(f"{shown} is neither .npy nor .npz", field="file", fix=_HOW_TO_SAVE)
+    # Unlike Path.is_file, this also answers for names that no file can have.
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise SpecError(f"there is no file {shown}", field="file", fix="In a spec, paths start from the spec's folder.")
     try:
         # Mapping a .npy file checks its size against its header before anything is allocated.
-        source = np.load(path, mmap_mode="r", allow_pickle=False) if suffix == ".npy" else sparse.load_npz(path)
-        if hasattr(source, "check_format"):
-            source.check_format(full_check=True)
+        return matrix_from_object(open_memmap(path, mode="r")) if suffix == ".npy" else _read_npz(path)
+    except SpecError as error:
+        raise SpecError(f"in {shown}, {error.problem}", field="file", fix=error.fix) from None
     except _UNREADABLE as error:
-        raise SpecError(f"cannot read {path} ({error})", field="file", fix=_HOW_TO_SAVE) from None
+        raise SpecError(f"cannot read {shown} ({error})", field="file", fix=_HOW_TO_SAVE) from None
+
+
+def write_npz(data: MatrixData, stream: BinaryIO) -> None:
+    """Writes SciPy's .npz format: CSR for one head, 3-D COO for several."""
+    if len(data.heads) == 1:
+        sparse.save_npz(stream, data.heads[0])
+        return
+    coords = np.concatenate(
+        [np.stack([np.full(head.nnz, index, np.int32), *head.tocoo().coords]) for index, head in enumerate(data.heads)],
+        axis=1,
+    )
+    shape = (len(data.heads), *data.shape)
+    np.savez_compressed(stream, format=b"coo", shape=shape, coords=coords, data=np.ones(coords.shape[1], bool))
+
+
+def _read_npz(path: Path) -> MatrixData:
+    with zipfile.ZipFile(path) as archive:
+        _check_size(sum(member.file_size for member in archive.infolist()))
+    with np.load(path, allow_pickle=False) as arrays:
+        # Only recent releases of SciPy read their 3-D format themselves.
+        if "coords" in arrays and len(arrays["shape"]) == 3:
+            return _from_coordinates(arrays["coords"], arrays["data"], arrays["shape"].tolist())
+    source = sparse.load_npz(path)
+    if hasattr(source, "check_format"):
+        source.check_format(full_check=True)
     return matrix_from_object(source)
 
 
@@ -87,15 +112,24 @@ _UNREADABLE = (
     OSError,
     EOFError,
     ValueError,
-    KeyError,
+    LookupError,
     TypeError,
+    ArithmeticError,
     AttributeError,
+    MemoryError,
     SyntaxError,
     RuntimeError,
     TokenError,
     zipfile.BadZipFile,
     zlib.error,
 )
+
+
+def _check_size(needed: int) -> None:
+    try:
+        limits.check_table_bytes(needed, "the matrix")
+    except ValueError as error:
+        raise SpecError(str(error), field="matrix") from None
 
 
 def _adjacency(graph: Any, networkx: Any) -> sparse.csr_array:
@@ -107,22 +141,38 @@ def _adjacency(graph: Any, networkx: Any) -> sparse.csr_array:
     return networkx.to_scipy_sparse_array(graph, nodelist=tokens, weight=None, format="csr")
 
 
-def _from_tensor(tensor: Any, torch: Any) -> Any:
+def _from_tensor(tensor: Any, torch: Any) -> MatrixData:
     if tensor.dtype == torch.bfloat16:
         tensor = tensor.float()
     if tensor.layout == torch.strided:
-        return tensor.numpy()
+        return matrix_from_object(tensor.numpy())
     entries = tensor.to_sparse_coo().coalesce()
-    if entries.dense_dim() or entries.ndim != 2:
-        return entries.to_dense().numpy()
-    return sparse.coo_array((entries.values().double().numpy(), tuple(entries.indices().numpy())), shape=entries.shape)
+    if entries.dense_dim():
+        return matrix_from_object(entries.to_dense().numpy())
+    return _from_coordinates(entries.indices().numpy(), entries.values().numpy(), entries.shape)
 
 
-def _split_heads(coords: tuple[np.ndarray, ...], values: np.ndarray, shape: tuple[int, ...]) -> Iterable[Any]:
+def _from_coordinates(coords: Any, values: np.ndarray, shape: Sequence[int]) -> MatrixData:
+    _check_axes(shape)
+    # SciPy has no half precision.
+    values = values.astype(np.float32) if values.dtype == np.float16 else values
+    if len(shape) == 2:
+        return MatrixData.from_heads([sparse.coo_array((values, tuple(coords)), shape=tuple(shape))])
     head, row, column = coords
-    for index in range(shape[0]):
-        here = head == index
-        yield sparse.coo_array((values[here], (row[here], column[here])), shape=shape[1:])
+    if head.size and not 0 <= head.min() <= head.max() < shape[0]:
+        raise SpecError(f"an entry lies outside the {shape[0]} heads", field="matrix")
+    _check_size(4 * shape[0] * shape[1])
+    in_head = (head == index for index in range(shape[0]))
+    return MatrixData.from_heads(
+        sparse.coo_array((values[here], (row[here], column[here])), shape=tuple(shape[1:])) for here in in_head
+    )
+
+
+def _check_axes(shape: Sequence[int]) -> None:
+    if len(shape) not in (2, 3):
+        raise SpecError(f"expected shape [queries, keys] or [heads, queries, keys], got {list(shape)}", field="matrix")
+    if len(shape) == 3 and not 0 < shape[0] <= limits.MAX_PATTERN_NODES:
+        raise SpecError(f"expected 1 to {limits.MAX_PATTERN_NODES:,} heads, got {shape[0]:,}", field="matrix")
 
 
 def _nonzero_entries(head: Any) -> sparse.csr_array:
@@ -136,7 +186,7 @@ def _nonzero_entries(head: Any) -> sparse.csr_array:
     values = head.data if sparse.issparse(head) else head
     if values.dtype.kind == "f" and values.size and not (values.min() > _ADDITIVE_MASK and values.max() < np.inf):
         raise SpecError(
-            "it holds NaN, infinity or a large negative number, as an additive mask does, but here non-zero means allowed",
+            "it holds NaN, infinity or a large negative number, as an additive mask does; here non-zero means allowed",
             field="matrix",
             fix="Pass booleans, such as `mask == 0`.",
         )

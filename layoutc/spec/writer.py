@@ -1,0 +1,170 @@
+"""Writes a pattern as a spec."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import yaml
+
+from layoutc import limits
+from layoutc.errors import SpecError
+from layoutc.language import nodes
+from layoutc.language.matrices import MatrixData, matrix_from_file, write_npz
+from layoutc.language.nodes import Pattern
+from layoutc.spec.decoding import check_size
+from layoutc.spec.grammar import NODE_NAMES
+
+_NameMatrix = Callable[[nodes.Matrix], str]
+_GROUP_NAMES = {nodes.AnyOf: "any", nodes.AllOf: "all", nodes.Heads: "heads", nodes.Layers: "layers"}
+_DEFAULTS = {"dilation": 1, "offset": 0, "width": 1, "shift_per_head": 0, "per_head": False, "among": "all"}
+
+
+def dumps(pattern: Pattern) -> str:
+    """YAML that `loads` reads as an equal pattern. A matrix must still be in the file that it was read from."""
+    checked: set[tuple[Path, str]] = set()
+
+    def name_matrix(matrix: nodes.Matrix) -> str:
+        fix = "Use lc.save(pattern, path), which writes the data beside the spec."
+        if matrix.file is None:
+            raise SpecError("text cannot hold a matrix that is only in memory", field="matrix", fix=fix)
+        if (matrix.file, matrix.data.digest) not in checked and not _holds(matrix.file, matrix.data):
+            raise SpecError(f"{matrix.file} has changed or gone since it was read", field="matrix", fix=fix)
+        checked.add((matrix.file, matrix.data.digest))
+        return str(matrix.file)
+
+    text = _as_yaml(_document(pattern, name_matrix))
+    check_size(text, None)
+    return text
+
+
+def save(pattern: Pattern, path: str | os.PathLike[str]) -> None:
+    """Writes a spec, as JSON if `path` ends in .json and else as YAML, with each matrix in a .npz file beside it."""
+    path = Path(path)
+    if path.suffix.lower() in (".npy", ".npz"):
+        raise ValueError(f"{path} names a matrix file; save the spec as .yaml or .json")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name the spec file within it")
+    files: dict[str, tuple[Path, MatrixData]] = {}
+
+    def name_matrix(data: MatrixData) -> str:
+        if data.digest not in files:
+            files[data.digest] = _data_path(path, data), data
+        return files[data.digest][0].name
+
+    document = to_plain(pattern, name_matrix)
+    text = json.dumps(document, indent=2) + "\n" if path.suffix.lower() == ".json" else _as_yaml(document)
+    check_size(text, str(path))
+    # The spec goes last, so it never names data that is not there yet.
+    for data_path, data in files.values():
+        if not data_path.exists():
+            with _replacing(data_path) as stream:
+                write_npz(data, stream)
+    with _replacing(path.resolve()) as stream:
+        stream.write(text.encode())
+
+
+def to_plain(pattern: Pattern, name_matrix: Callable[[MatrixData], str]) -> object:
+    """The spec as JSON data, with `name_matrix(data)` as the `file` of each matrix."""
+    return _document(pattern, lambda matrix: name_matrix(matrix.data))
+
+
+def _document(pattern: Pattern, name_matrix: _NameMatrix) -> dict[str, object]:
+    if not isinstance(pattern, Pattern):
+        raise TypeError(f"expected a pattern, got {type(pattern).__name__}")
+    match pattern:
+        case nodes.AllOf(parts=(*rest, nodes.Causal(tokens=True))):
+            return {"causal": True, "pattern": _node(nodes.AllOf.join(tuple(rest)), name_matrix)}
+    return {"pattern": _node(pattern, name_matrix)}
+
+
+def _node(pattern: Pattern, name_matrix: _NameMatrix) -> str | dict[str, object]:
+    match pattern:
+        case nodes.Full():
+            return "full"
+        case nodes.Causal():
+            return {"causal": {"tokens": True}} if pattern.tokens else "causal"
+        case nodes.Window(after=0) if pattern.before < limits.MAX_TOKENS:
+            return {"window": _without_defaults({"last": pattern.before + 1, "dilation": pattern.dilation})}
+        case nodes.Window() | nodes.Chunks() | nodes.Stride() | nodes.Random():
+            return {type(pattern).__name__.lower(): _options(pattern)}
+        case nodes.Selected():
+            return {pattern.axis: _options(pattern.positions)}
+        case nodes.Neighborhood():
+            defaults = {"dilation": [1] * len(pattern.grid), "edges": "shift"}
+            return {"neighborhood": _without_defaults(_options(pattern), defaults)}
+        case nodes.Matrix():
+            return {"matrix": {"file": name_matrix(pattern)}}
+        case nodes.Not():
+            return {"not": _node(pattern.part, name_matrix)}
+        case nodes.Group():
+            return {_GROUP_NAMES[type(pattern)]: [_node(part, name_matrix) for part in pattern.parts]}
+        case nodes.Block():
+            part = _node(pattern.part, name_matrix)
+            if isinstance(part, str):
+                return {"block": pattern.size, part: {}}
+            # A mapping has room for one `block`, and a union of one node is that node.
+            return {"block": pattern.size, **({"any": [part]} if "block" in part else part)}
+    raise TypeError(f"{type(pattern).__name__} is not a node of the pattern language")
+
+
+def _options(record: Any) -> dict[str, object]:
+    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}
+    return _without_defaults({name: list(value) if type(value) is tuple else value for name, value in values.items()})
+
+
+def _without_defaults(options: dict[str, object], defaults: dict[str, Any] = _DEFAULTS) -> dict[str, object]:
+    return {name: value for name, value in options.items() if value != defaults.get(name)}
+
+
+class _Dumper(yaml.SafeDumper):
+    """Indents lists, and keeps the options of a node on its line."""
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+    def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
+        return super().represent_mapping(tag, mapping, flow_style=mapping.keys().isdisjoint(("pattern", *NODE_NAMES)))
+
+
+def _as_yaml(document: object) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=120)
+
+
+def _holds(path: Path, data: MatrixData) -> bool:
+    try:
+        return matrix_from_file(path).digest == data.digest
+    except SpecError:
+        return False
+
+
+def _data_path(spec: Path, data: MatrixData) -> Path:
+    """A file named after its content, so that saving again never alters what another spec refers to."""
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    paths = (spec.with_name(f"{spec.stem}.{data.digest[:12]}{suffix}.npz") for suffix in suffixes)
+    return next(path for path in paths if not os.path.lexists(path) or _holds(path, data))
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Readers of `path` see its old content or all of the new."""
+    partial = path.with_name(f".layoutc-{secrets.token_hex(8)}.tmp")
+    try:
+        with partial.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        if path.exists():
+            partial.chmod(path.stat().st_mode)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
