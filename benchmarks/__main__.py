@@ -1,0 +1,110 @@
+"""Races layoutc against FlexAttention and dense SDPA, and checks every result. Exits with 1 if any case fails."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import layoutc as lc
+from benchmarks import race
+from benchmarks.arguments import at_least, one_of
+from benchmarks.cases import CASES, MIN_TOKENS, Case
+from benchmarks.processes import Failure, run_jobs
+from benchmarks.report import Report
+from benchmarks.timing import measure_ceilings
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", type=one_of(CASES), help=f"default: all of {', '.join(CASES)}")
+    add("--peers", choices=race.PEERS, default="all", help="each choice drops the slowest peers of the one before it")
+    add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, and float32 on the CPU")
+    add("--tokens", type=at_least(MIN_TOKENS), help="run every case at about this length, say 512 on a CPU")
+    add("--rounds", type=at_least(1), default=15, help="timed runs of each contender (default: %(default)s)")
+    add("--jobs", type=at_least(1), help="cases that compile at once (default: what cores and GPU memory allow)")
+    add("--deadline", type=at_least(1), default=1800, metavar="SECONDS", help="for the run (default: %(default)s)")
+    add("--json", type=Path, metavar="PATH", help="write all figures here, after each case")
+    arguments = parser.parse_args(argv)
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: PyTorch sees no GPU")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    started = time.time()
+    arguments = parse(argv)
+    device = torch.device(arguments.device)
+    dtype = getattr(torch, arguments.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    options = race.Options(device, dtype, arguments.peers, arguments.rounds)
+    cases = {name: CASES[name] for name in arguments.cases or CASES}
+    if arguments.tokens:
+        cases = {name: case.resized(arguments.tokens) for name, case in cases.items()}
+
+    setup = describe(options)
+    report = Report(options, measure_ceilings(dtype, device))
+    heading = ", ".join(f"{key} {value}" for key, value in setup.items()) + (
+        f"\nCeilings: {report.ceilings.flops_per_second / 1e12:.3g} TFLOP/s, "
+        f"{report.ceilings.bytes_per_second / 1e12:.3g} TB/s"
+    )
+    if device.type == "cpu":
+        heading += "\nOn the CPU peak memory is not measured. Flex has no backward there, and no 64-token settings."
+    else:
+        torch.cuda.empty_cache()
+        # The cases fill the cores between them. Pools of threads or compile workers in each would only compete.
+        os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    print(heading, flush=True)
+
+    jobs = {name: partial(race.prepare, case, options) for name, case in cases.items()}
+    at_once = arguments.jobs or jobs_that_fit(list(cases.values()), options)
+    finished: dict[str, race.Outcome] = {}
+    outcomes: list[race.Outcome] = []
+    for name, answer in run_jobs(jobs, at_once, started + arguments.deadline):
+        finished[name] = race.Outcome(cases[name], problems=[answer.reason]) if isinstance(answer, Failure) else answer
+        outcomes = [finished[name] for name in cases if name in finished]
+        print(report.line(finished[name]), flush=True)
+        if arguments.json:
+            write_json(arguments.json, setup | report.as_json(outcomes))
+    print(f"\n{heading}\n{report.tables(outcomes)}\nFinished in {time.time() - started:.0f} s", flush=True)
+    return int(any(outcome.problems for outcome in outcomes))
+
+
+def describe(options: race.Options) -> dict[str, str]:
+    setup = {"layoutc": lc.__version__, "torch": str(torch.__version__)}
+    setup["triton"] = next((package.version for package in metadata.distributions(name="triton")), "absent")
+    on_gpu = options.device.type == "cuda"
+    setup["device"] = torch.cuda.get_device_name() if on_gpu else f"CPU ({torch.get_num_threads()} threads)"
+    return setup | {"dtype": str(options.dtype).removeprefix("torch.")}
+
+
+def jobs_that_fit(cases: Sequence[Case], options: race.Options) -> int:
+    cores = os.cpu_count() or 1
+    if options.device.type == "cpu":
+        return cores
+    free_bytes, _ = torch.cuda.mem_get_info()
+    # A few more jobs than cores finish sooner than a second wave would.
+    return max(min(cores * 3 // 2, free_bytes // max(map(options.memory_allowance, cases))), 1)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Replaces the file whole, so that a run that is cut off leaves valid JSON."""
+    draft = path.with_name(f"{path.name}.partial")
+    draft.write_text(json.dumps(content, indent=1) + "\n")
+    draft.replace(path)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,26 @@
+"""Argument types that the benchmark commands share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Collection
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"expected {minimum} or more, got {text}")
+        return int(text)
+
+    return integer
+
+
+def one_of(names: Collection[str]) -> Callable[[str], str]:
+    """In place of `choices`, which before Python 3.12 refuses an empty list of positional arguments."""
+
+    def name(text: str) -> str:
+        if text not in names:
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(names)}; got {text!r}")
+        return text
+
+    return name

@@ -1,0 +1,152 @@
+"""The benchmark's cases: a shape and a pattern for each. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+import layoutc as lc
+
+SUITE_FOLDER = Path(__file__).parent / "suite"
+MIN_TOKENS = 256
+VIDEO_GRID = (12, 36, 40)
+VIDEO_SIZE = (5, 7, 7)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int = 4
+    heads: int = 16
+    tokens: int = 16384
+    head_dim: int = 64
+    causal: bool = False
+    distinct_heads: int = 1
+    """Head h has the pattern of head h mod this."""
+    baseline: Case | None = None
+    """Another of our own runs to compare with, in place of FlexAttention and SDPA."""
+    note: str = ""
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.heads, self.tokens, self.head_dim
+
+    def resized(self, tokens: int) -> Case:
+        """The case at `tokens`, or at a nearby length that fills its grid."""
+        if tokens < MIN_TOKENS:
+            raise ValueError(f"the cases need at least {MIN_TOKENS} tokens, got {tokens}")
+        baseline = self.baseline and self.baseline.resized(tokens)
+        if self.name == "natten":
+            tokens = math.prod(image_grid(tokens))
+        elif self.name == "video":
+            tokens = math.prod(video_grid(tokens))
+        return replace(self, tokens=tokens, baseline=baseline)
+
+    def pattern(self) -> lc.Pattern:
+        match self.name:
+            case "documents":
+                return lc.load(SUITE_FOLDER / "documents.yaml") & _same_document(self.tokens)
+            case "natten":
+                height, width = image_grid(self.tokens)
+                return lc.load(SUITE_FOLDER / "natten.yaml", height=height, width=width)
+            case "longnet":
+                dilated = (lc.chunks(2048) & lc.stride(4)) | (lc.chunks(8192) & lc.stride(16))
+                return (lc.chunks(512) | dilated) & lc.causal()
+            case "video":
+                return lc.neighborhood(video_grid(self.tokens), VIDEO_SIZE)
+            case "ragged_stride":
+                return lc.window(before=48, after=48) | lc.stride(96) | lc.global_(first=3)
+            case "shuffled_clusters":
+                cluster = cluster_of_token(self.tokens)
+                return lc.matrix(cluster[:, None] == cluster)
+            case "ds_fixed_array":
+                return lc.block(16, lc.matrix(_ds_fixed_blocks(self.heads, math.ceil(self.tokens / 16))))
+            case _:
+                return lc.load(SUITE_FOLDER / f"{self.name.removesuffix('_batch1')}.yaml")
+
+
+def image_grid(tokens: int) -> tuple[int, int]:
+    height = 1 << (tokens.bit_length() - 1) // 2
+    return height, tokens // height
+
+
+def video_grid(tokens: int) -> tuple[int, int, int]:
+    """`VIDEO_GRID` with a shorter or longer time axis. Where too few frames would remain, each is 7 x 8."""
+    _, height, width = VIDEO_GRID
+    if tokens < VIDEO_SIZE[0] * height * width:
+        height, width = 7, 8
+    return max(tokens // (height * width), VIDEO_SIZE[0]), height, width
+
+
+def document_bounds(tokens: int) -> list[int]:
+    """From 0 to `tokens`, for documents of 1024 tokens on average."""
+    cuts = np.random.default_rng(0).choice(np.arange(1, tokens), max(tokens // 1024 - 1, 2), replace=False)
+    return [0, *sorted(cuts.tolist()), tokens]
+
+
+def cluster_of_token(tokens: int) -> np.ndarray:
+    """Clusters of 150 to 450 tokens, scattered over the sequence."""
+    generator = np.random.default_rng(0)
+    sizes = generator.integers(150, 450, size=tokens // 150 + 1, endpoint=True)
+    return generator.permutation(np.repeat(np.arange(len(sizes)), sizes)[:tokens])
+
+
+def _same_document(tokens: int) -> lc.Pattern:
+    return lc.any(
+        (lc.rows(first=end) - lc.rows(first=start)) & (lc.columns(first=end) - lc.columns(first=start))
+        for start, end in pairwise(document_bounds(tokens))
+    )
+
+
+def _ds_fixed_blocks(heads: int, blocks: int) -> np.ndarray:
+    head, row, column = np.ogrid[:heads, :blocks, :blocks]
+    return ((row // 4 == column // 4) | (column % 4 == 3 - head % 4)).astype(np.int64)
+
+
+def _by_name(*cases: Case) -> dict[str, Case]:
+    return {case.name: case for case in cases}
+
+
+def _at_batch_one(name: str) -> Case:
+    # With few heads there is little other work to hide a global row behind.
+    few_heads = replace(SUITE[name], heads=4, distinct_heads=min(SUITE[name].distinct_heads, 4))
+    return replace(few_heads, name=f"{name}_batch1", batch=1, baseline=few_heads)
+
+
+SUITE = _by_name(
+    Case("causal", batch=1, head_dim=128, causal=True),
+    Case("window", batch=2, head_dim=128, causal=True),
+    Case(
+        "documents",
+        batch=1,
+        tokens=32768,
+        head_dim=128,
+        causal=True,
+        note="planned ahead: the document boundaries are part of a static pattern",
+    ),
+    Case("random128", batch=1, head_dim=128, distinct_heads=16),
+    Case("phi3", batch=1, head_dim=128, causal=True, distinct_heads=8),
+    Case("longformer"),
+    Case("bigbird", distinct_heads=16),
+    Case("fixed", batch=2, causal=True, distinct_heads=4),
+    Case("ds_fixed", batch=8, tokens=4096, distinct_heads=4),
+    Case("strided", causal=True),
+    Case("dilated"),
+    Case("natten"),
+)
+EXTRA = _by_name(
+    Case("longnet", causal=True),
+    Case("video", tokens=math.prod(VIDEO_GRID)),
+    Case("ragged_stride", tokens=15000),
+    Case("shuffled_clusters", batch=8, tokens=8192),
+)
+VARIANTS = _by_name(
+    replace(SUITE["ds_fixed"], name="ds_fixed_array", baseline=SUITE["ds_fixed"]),
+    _at_batch_one("longformer"),
+    _at_batch_one("bigbird"),
+)
+CASES = SUITE | EXTRA | VARIANTS

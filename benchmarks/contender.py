@@ -1,0 +1,57 @@
+"""One implementation of attention on fixed inputs, and how to run it for a check, a timing or its peak memory."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from benchmarks.reference import Inputs
+from benchmarks.timing import Phases
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Contender:
+    attend: Attend
+    inputs: Inputs
+    has_backward: bool = True
+
+    def forward(self) -> Tensor:
+        qkv = self.inputs[:3]
+        return self.attend(*(qkv if self.has_backward else (tensor.detach() for tensor in qkv)))
+
+    def backward(self, out: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(out, self.inputs[:3], self.inputs.grad_out)
+
+    def results(self) -> list[Tensor]:
+        """The output and the gradients, written over NaN on a GPU so that an element left unwritten shows."""
+        if self.inputs.q.is_cuda:
+            torch.cuda.empty_cache()
+            # Freed at once, this block is the one that the allocator cuts the results from.
+            self.inputs.q.new_full((5, *self.inputs.q.shape), torch.nan)
+        out = self.forward()
+        return [out.detach(), *(self.backward(out) if self.has_backward else ())]
+
+    def phases(self) -> Phases:
+        if not self.has_backward:
+            return [self.forward]
+        pending: list[Tensor] = []
+        return [lambda: pending.append(self.forward()), lambda: self.backward(pending.pop())]
+
+    def step_bytes(self) -> int:
+        """The GPU memory that a forward and backward pass needs at its peak, inputs included."""
+        before = allocated_bytes()
+        torch.cuda.reset_peak_memory_stats()
+        self.backward(self.forward())
+        return torch.cuda.max_memory_allocated() - before + sum(tensor.nbytes for tensor in self.inputs)
+
+
+def allocated_bytes() -> int:
+    """On the GPU, once garbage is gone. Zero in a process that has not used one."""
+    gc.collect()
+    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0

@@ -1,0 +1,105 @@
+"""Prepares jobs side by side, each in its own process, then measures them one at a time."""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+Job = Callable[[float], Callable[[], Any]]
+"""Takes the `time.time()` by which it must be ready, prepares, and returns the function that measures."""
+
+_SECONDS_TO_MEASURE = 3
+_PATIENCE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+def run_jobs(jobs: Mapping[str, Job], at_once: int, deadline: float) -> Iterator[tuple[str, Any]]:
+    """Yields each job's name with its measurement, or with a `Failure` if it raised, died or ran out of time."""
+    names = list(jobs)
+    waves = math.ceil(len(names) / at_once)
+    for wave in range(waves):
+        share = (deadline - time.time()) / (waves - wave)
+        members = names[wave * at_once : (wave + 1) * at_once]
+        yield from _run_wave({name: jobs[name] for name in members}, time.time() + share)
+
+
+def _run_wave(jobs: Mapping[str, Job], deadline: float) -> Iterator[tuple[str, Any]]:
+    started = time.time()
+    ready_by = deadline - min(_SECONDS_TO_MEASURE * len(jobs), (deadline - started) / 2)
+    workers = {name: _Worker(job, ready_by) for name, job in jobs.items()}
+    try:
+        preparing = {worker.pipe: name for name, worker in workers.items()}
+        ready = set()
+        while preparing:
+            # Once time is up, nothing has answered, and all that remain are collected as failures.
+            for pipe in wait(list(preparing), max(ready_by - time.time(), 0)) or list(preparing):
+                name = preparing.pop(pipe)
+                answer = workers[name].receive(0, "compiling")
+                if isinstance(answer, Failure):
+                    yield name, answer
+                else:
+                    ready.add(name)
+                    print(f"{name} is compiled after {time.time() - started:.0f} s", flush=True)
+        for name in (name for name in jobs if name in ready):
+            ready.remove(name)
+            left = max(deadline - time.time(), 0)
+            seconds = max(left - _SECONDS_TO_MEASURE * len(ready), min(left, _PATIENCE_SECONDS))
+            yield name, workers[name].measure(seconds)
+    finally:
+        # Not sooner: tearing down a CUDA context would disturb the job being timed.
+        for worker in workers.values():
+            worker.process.kill()
+        for worker in workers.values():
+            worker.process.join(_PATIENCE_SECONDS)
+
+
+class _Worker:
+    def __init__(self, job: Job, ready_by: float) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, their_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(job, ready_by, their_end), daemon=True)
+        self.process.start()
+        their_end.close()
+
+    def measure(self, seconds: float) -> Any:
+        try:
+            self.pipe.send("measure")
+        except OSError:
+            return self._died("waiting")
+        return self.receive(seconds, "being timed")
+
+    def receive(self, seconds: float, activity: str) -> Any:
+        try:
+            answer = self.pipe.recv() if self.pipe.poll(seconds) else Failure(f"ran out of time while {activity}")
+        except (EOFError, OSError):
+            return self._died(activity)
+        if isinstance(answer, Failure):
+            self.process.kill()
+            self.process.join(_PATIENCE_SECONDS)
+        return answer
+
+    def _died(self, activity: str) -> Failure:
+        self.process.join(_PATIENCE_SECONDS)
+        return Failure(f"its process died with exit code {self.process.exitcode} while {activity}")
+
+
+def _serve(job: Job, ready_by: float, pipe: Connection) -> None:
+    try:
+        measure = job(ready_by)
+        pipe.send("ready")
+        pipe.recv()
+        pipe.send(measure())
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(Failure(f"raised {type(error).__name__}: {str(error)[:200]}"))
+    pipe.poll(None)

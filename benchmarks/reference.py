@@ -1,0 +1,107 @@
+"""Dense masked attention in plain PyTorch, and the check of a result against it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks.masks import MaskMod
+
+TENSOR_NAMES = ("out", "dq", "dk", "dv")
+_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
+# One wrong row hardly moves the error of a whole head, so rows have a limit of their own.
+_ROW_TOLERANCE_FACTOR = 15
+_SCORES_PER_CHUNK = 1 << 23
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    grad_out: Tensor
+
+    @classmethod
+    def random(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Inputs:
+        q, k, v, grad_out = (torch.randn(shape, dtype=dtype, device=device) for _ in range(4))
+        return cls(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), grad_out)
+
+
+@dataclass(frozen=True)
+class Check:
+    """Relative errors against float64, by tensor: of the worst head that was sampled, and of the worst row."""
+
+    errors: dict[str, float]
+    row_errors: dict[str, float]
+    over_plain: float
+    """The largest ratio of an error to that of plain PyTorch in the same dtype."""
+    failures: list[str]
+
+
+class Reference:
+    """The expected output and gradients on a few heads: the first, the last and two between, across the batch.
+
+    With `rows`, only those tokens are compared.
+    """
+
+    def __init__(self, inputs: Inputs, allowed: MaskMod, rows: slice = slice(None)) -> None:
+        batch, heads = inputs.q.shape[:2]
+        self._samples = sorted({(0, 0), (batch // 3, heads // 3), (batch // 2, 5 * heads // 8), (batch - 1, heads - 1)})
+        self._rows = rows
+        self._tolerance = _TOLERANCE[inputs.q.dtype]
+        self._expected = self._dense(inputs, allowed, torch.float64)
+        plain = self._dense(inputs, allowed, inputs.q.dtype)
+        self._plain_errors = [_errors(*pair)[0] for pair in zip(plain, self._expected, strict=True)]
+
+    def _dense(self, inputs: Inputs, allowed: MaskMod, dtype: torch.dtype) -> list[Tensor]:
+        by_sample = [dense_head(inputs, allowed, row, head, dtype) for row, head in self._samples]
+        return [torch.stack(tensors)[:, self._rows] for tensors in zip(*by_sample, strict=True)]
+
+    def check(self, results: Sequence[Tensor]) -> Check:
+        """`results` holds the output, then dQ, dK and dV if there was a backward pass."""
+        errors, row_errors, ratios, failures = {}, {}, [], []
+        row_tolerance = self._tolerance * _ROW_TOLERANCE_FACTOR
+        for index, result in enumerate(results):
+            name = TENSOR_NAMES[index]
+            sampled = torch.stack([result.detach()[row, head, self._rows] for row, head in self._samples])
+            errors[name], row_errors[name] = _errors(sampled, self._expected[index])
+            ratios.append(errors[name] / self._plain_errors[index])
+            if not result.isfinite().all():
+                failures.append(f"{name} holds NaN or infinity")
+            elif not errors[name] <= self._tolerance:
+                failures.append(f"{name} is off by {errors[name]:.1e}, over the limit of {self._tolerance:.1e}")
+            elif not row_errors[name] <= row_tolerance:
+                failures.append(f"a row of {name} is off by {row_errors[name]:.1e}, over {row_tolerance:.1e}")
+        return Check(errors, row_errors, max(ratios), failures)
+
+
+def dense_head(inputs: Inputs, allowed: MaskMod, row: int, head: int, dtype: torch.dtype) -> list[Tensor]:
+    """Output, dQ, dK and dV of one head, computed in `dtype` a few queries at a time."""
+    q, k, v, grad_out = (tensor.detach()[row, head].to(dtype) for tensor in inputs)
+    tokens, head_dim = q.shape
+    positions = torch.arange(tokens, device=q.device, dtype=torch.int32)
+    # Summing the chunks in a low precision would add an error that one large product does not have.
+    out, dq, dk, dv = (torch.zeros_like(q, dtype=torch.float64) for _ in range(4))
+    step = max(_SCORES_PER_CHUNK // tokens, 1)
+    for start in range(0, tokens, step):
+        chunk = slice(start, start + step)
+        queries, keys, values = leaves = [tensor.detach().requires_grad_() for tensor in (q[chunk], k, v)]
+        scores = queries @ keys.T * head_dim**-0.5
+        blocked = ~allowed(row, head, positions[chunk, None], positions[None])
+        chunk_out = scores.masked_fill(blocked, -torch.inf).softmax(-1) @ values
+        chunk_dq, chunk_dk, chunk_dv = torch.autograd.grad(chunk_out, leaves, grad_out[chunk])
+        out[chunk], dq[chunk] = chunk_out.detach(), chunk_dq
+        dk += chunk_dk
+        dv += chunk_dv
+    return [tensor.to(dtype) for tensor in (out, dq, dk, dv)]
+
+
+def _errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+    """Of the worst head and of the worst row, for [heads, tokens, head size]."""
+    distance, size = (actual.double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    typical_size = size.square().mean(-1, keepdim=True).sqrt()
+    by_head = distance.norm(dim=-1) / size.norm(dim=-1)
+    return by_head.max().item(), (distance / size.maximum(typical_size)).max().item()

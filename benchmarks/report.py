@@ -1,0 +1,157 @@
+"""Turns outcomes into the figures that are printed and saved."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from benchmarks import cases, flex
+from benchmarks.race import BASELINE, DENSE_BACKENDS, OURS, Options, Outcome
+from benchmarks.table import table
+from benchmarks.timing import Ceilings
+
+FLEX_BEST = "flex best"
+DENSE = "dense"
+# Forward, then backward: operations per allowed pair and head dimension, and tensors read or written once.
+_OPERATIONS = (4, 10)
+_TENSORS = (4, 8)
+
+
+@dataclass(frozen=True)
+class Report:
+    options: Options
+    ceilings: Ceilings
+
+    def times(self, outcome: Outcome) -> dict[str, list[float]]:
+        """Milliseconds by column: forward, then backward where there is one."""
+        timed = {name: entry.timing.milliseconds for name, entry in outcome.entries.items() if entry.timing}
+        columns = {name: timed[name] for name in (OURS, BASELINE, flex.DEFAULT) if name in timed}
+        if flex.SETTINGS.keys() <= timed.keys():
+            columns[FLEX_BEST] = [min(phase) for phase in zip(*map(timed.get, flex.SETTINGS), strict=True)]
+        if dense := _fastest_dense(outcome):
+            columns[DENSE] = timed[dense]
+        return columns
+
+    def speedups(self, outcome: Outcome) -> dict[str, float]:
+        """Over each peer, for forward + backward."""
+        times = self.times(outcome)
+        return {
+            peer: sum(times[peer]) / sum(times[OURS])
+            for peer in (flex.DEFAULT, FLEX_BEST, DENSE)
+            if OURS in times and len(times.get(peer, ())) == 2
+        }
+
+    def over_baseline(self, outcome: Outcome) -> float | None:
+        """Time per token of forward + backward, over that of the case's baseline."""
+        case, times = outcome.case, self.times(outcome)
+        if not (case.baseline and OURS in times and BASELINE in times):
+            return None
+        return sum(times[OURS]) / sum(times[BASELINE]) * case.baseline.batch / case.batch
+
+    def floor(self, outcome: Outcome) -> list[float]:
+        """Milliseconds for the arithmetic on allowed pairs or for one pass over the tensors, whichever is longer."""
+        compute = outcome.pairs * outcome.case.head_dim / self.ceilings.flops_per_second
+        traffic = math.prod(outcome.case.shape) * self.options.dtype.itemsize / self.ceilings.bytes_per_second
+        return [1e3 * max(n * compute, m * traffic) for n, m in zip(_OPERATIONS, _TENSORS, strict=True)]
+
+    def geometric_means(self, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        """Of the speed-ups, leaving out cases that had a problem."""
+        speedups = [self.speedups(outcome) for outcome in outcomes if not outcome.problems]
+        return {peer: statistics.geometric_mean(s[peer] for s in speedups) for peer in next(iter(speedups), {})}
+
+    def line(self, outcome: Outcome) -> str:
+        cells = self._speed_row(outcome)
+        name = cells.pop("case")
+        return f"{name}: " + ", ".join([*(f"{heading} {cell}" for heading, cell in cells.items()), *outcome.problems])
+
+    def tables(self, outcomes: Sequence[Outcome]) -> str:
+        units = "ms forward / backward; speed-ups are of their sum"
+        parts = [table("Efficiency, memory and error of layoutc", [self._detail_row(o) for o in outcomes])]
+        for title, group in (("The suite", cases.SUITE), ("Further patterns", cases.EXTRA)):
+            if members := _within(group, outcomes):
+                rows = [self._speed_row(outcome) for outcome in members]
+                if means := self.geometric_means(members):
+                    sound = sum(not outcome.problems for outcome in members)
+                    rows.append({"case": f"geomean, {sound} of {len(group)}"} | _speedup_cells(means))
+                parts.append(table(f"{title} ({units})", rows))
+        if members := _within(cases.VARIANTS, outcomes):
+            parts.append(table("Against our own runs (ms forward / backward)", [self._speed_row(o) for o in members]))
+        parts.append("")
+        parts += [f"note, {outcome.case.name}: {note}" for outcome in outcomes for note in outcome.notes]
+        parts += [f"FAILED {outcome.case.name}: {problem}" for outcome in outcomes for problem in outcome.problems]
+        return "\n".join(parts)
+
+    def as_json(self, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+        return {
+            "ceilings": asdict(self.ceilings),
+            "suite_geometric_mean": self.geometric_means(_within(cases.SUITE, outcomes)),
+            "extra_geometric_mean": self.geometric_means(_within(cases.EXTRA, outcomes)),
+            "cases": [
+                asdict(outcome)
+                | {
+                    "milliseconds": self.times(outcome),
+                    "floor_milliseconds": self.floor(outcome) if outcome.pairs else None,
+                    "speedups": self.speedups(outcome),
+                    "over_baseline": self.over_baseline(outcome),
+                }
+                for outcome in outcomes
+            ],
+        }
+
+    def _speed_row(self, outcome: Outcome) -> dict[str, str]:
+        row = {"case": _label(outcome)}
+        row |= {column: _both(times, ".2f") for column, times in self.times(outcome).items()}
+        row |= _speedup_cells(self.speedups(outcome))
+        if (baseline := outcome.case.baseline) and (ratio := self.over_baseline(outcome)):
+            row["baseline"] = f"{baseline.name}, batch {baseline.batch}, {baseline.heads} heads"
+            row["time per token"] = f"{ratio:.2f}x"
+        return row
+
+    def _detail_row(self, outcome: Outcome) -> dict[str, str]:
+        case, entries = outcome.case, outcome.entries
+        row = {"case": _label(outcome), "shape": "x".join(map(str, case.shape))}
+        ours = entries.get(OURS)
+        if not (ours and ours.timing and ours.check):
+            return row
+        times = ours.timing.milliseconds
+        rates = [n * outcome.pairs * case.head_dim / ms / 1e9 for n, ms in zip(_OPERATIONS, times, strict=True)]
+        row["density"] = f"{outcome.pairs / (case.batch * case.heads * case.tokens**2):.1%}"
+        row["TFLOP/s"] = _both(rates, ".0f" if min(rates) >= 10 else ".3f")
+        row["of floor"] = f"{sum(self.floor(outcome)) / sum(times):.0%}"
+        row["spread"] = f"{ours.timing.spread:.0%}"
+        row["error"] = f"{max(ours.check.errors.values()):.1e}"
+        row["over plain"] = f"{ours.check.over_plain:.2f}x"
+        peaks = {name: entry.peak_bytes for name, entry in entries.items() if entry.peak_bytes}
+        dense = [name for name in DENSE_BACKENDS if name in entries]
+        if peaks:
+            row["peak MiB"] = f"{peaks[OURS] / 2**20:.0f}"
+        if peaks and dense:
+            smallest = min(dense, key=peaks.__getitem__)
+            row["over least dense"] = f"{peaks[OURS] / peaks[smallest]:.3f}x {smallest.removeprefix('sdpa ')}"
+        if fastest := _fastest_dense(outcome):
+            row["fastest dense"] = fastest.removeprefix("sdpa ")
+        return row
+
+
+def _fastest_dense(outcome: Outcome) -> str | None:
+    """The only dense backend that was timed to the end."""
+    return next((name for name, entry in outcome.entries.items() if name in DENSE_BACKENDS and entry.timing), None)
+
+
+def _within(group: dict[str, cases.Case], outcomes: Sequence[Outcome]) -> list[Outcome]:
+    return [outcome for outcome in outcomes if outcome.case.name in group]
+
+
+def _label(outcome: Outcome) -> str:
+    return outcome.case.name + (" FAILED" if outcome.problems else "")
+
+
+def _both(values: Sequence[float], style: str) -> str:
+    return " / ".join([*(format(value, style) for value in values), "none"][:2])
+
+
+def _speedup_cells(speedups: dict[str, float]) -> dict[str, str]:
+    return {f"vs {peer.removeprefix('flex ')}": f"{speedup:.2f}x" for peer, speedup in speedups.items()}
