@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from layoutc.spec import scalars
+from layoutc.spec.syntax import CHARACTERS_PER_VALUE
 from layoutc.spec.values import Value, normal_name, quote, suggest
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -75,8 +76,14 @@ class Params:
         if value.content is None:
             raise value.place.error("the parameter has no value", "Give it a default, or set it when loading the spec.")
         self._unread_overrides.pop(name, None)
-        self._spend(len(value.content) if isinstance(value.content, list) else 1, reference)
+        self._spend(_weight(value), reference)
         return value
+
+
+def _weight(value: Value) -> int:
+    if isinstance(value.content, list):
+        return sum(map(_weight, value.content))
+    return 1 + len(value.content or "") // CHARACTERS_PER_VALUE
 
 
 def named_values(mapping: Value | None) -> dict[str, Value]:

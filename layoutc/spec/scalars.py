@@ -35,7 +35,8 @@ def integer(value: Value) -> int:
         return int(spelling, 0)
     if _DECIMAL.fullmatch(spelling) and (number := Decimal(spelling)) == int(number):
         return int(number)
-    raise value.expected("a whole number", f"For a parameter, write ${spelling}." if spelling.isidentifier() else None)
+    is_name = spelling.isidentifier() and spelling not in (*_BOOLEANS, "nan", "inf", "infinity", "none")
+    raise value.expected("a whole number", f"For a parameter, write ${spelling}." if is_name else None)
 
 
 def integers(value: Value) -> list[int]:

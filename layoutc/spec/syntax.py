@@ -15,6 +15,7 @@ from layoutc.spec.values import MAX_NESTING, TOO_DEEP, Place, Value, add_entry, 
 
 # Expansion may yield as many values as the largest spec has bytes, which is ample for the limit on nodes.
 MAX_VALUES = limits.MAX_SPEC_BYTES
+CHARACTERS_PER_VALUE = 64
 TOO_MANY = (
     "with its aliases, parameters and `use` expanded, the spec passes the limit of "
     f"{limits.MAX_PATTERN_NODES:,} nodes or {MAX_VALUES:,} values"
@@ -24,9 +25,11 @@ _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
 _UNPRINTABLE = re.compile("[^\t\n\x20-\x7e\x85\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_SPACE_FIX = "Replace the no-break space with a plain one."
 _SYNTAX_FIXES = (
     (re.compile(r"^ *\t"), "Indent with spaces: YAML does not allow tabs."),
-    (re.compile("\xa0"), "The line holds a no-break space: replace it with a plain one."),
+    (re.compile("\xa0"), _SPACE_FIX),
+    (re.compile(r"^\s*```"), "Remove the Markdown fence."),
     (re.compile(r"(^|\s)(//|/\*)"), "Comments start with #."),
 )
 
@@ -46,14 +49,21 @@ def parse(text: str, file: str) -> Document:
         return _Composer(yaml.parse(text, _LOADER), file).only_document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, file) from None
+    except UnicodeDecodeError:
+        raise SpecError("a tag holds % escapes that are not UTF-8", fix="Remove the tag.", file=file) from None
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> SpecError:
     lines = text.rstrip("\n").split("\n")
     marks = [min(mark.line + 1, len(lines)) for mark in (error.problem_mark, error.context_mark) if mark]
+    # The parser may look ahead as far as its own limit before it yields the event that passes ours.
+    if "nesting depth" in str(error.problem):
+        return Place(file, marks[0]).error(TOO_DEEP)
+    # A parser often trips on the line after the cause.
+    suspects = [*marks, *(line - 1 for line in marks if line > 1)]
     context = f" {error.context} that starts on line {marks[-1]}" if error.context and len(set(marks)) > 1 else ""
     fix = next(
-        (fix for line in marks for cause, fix in _SYNTAX_FIXES if cause.search(lines[line - 1])),
+        (fix for line in suspects for cause, fix in _SYNTAX_FIXES if cause.search(lines[line - 1])),
         "Check the indentation, brackets, commas and quotes up to this line.",
     )
     return Place(file, marks[0] if marks else None).error(f"not valid YAML or JSON: {error.problem}{context}", fix)
@@ -98,6 +108,7 @@ class _Composer:
         self._value_count += 1
         if isinstance(event, yaml.ScalarEvent):
             value = Value(None if not event.style and event.value in _NULLS else event.value, place)
+            self._value_count += len(event.value) // CHARACTERS_PER_VALUE
         elif isinstance(event, yaml.SequenceStartEvent):
             value = Value(self._list(place, depth), place)
         else:
@@ -130,7 +141,10 @@ class _Composer:
                 raise Place(self._file, _line(key), place.parent, place.step).error(
                     "a key must be a plain name", "Check for doubled braces; a parameter is written $name."
                 )
-            value = self._value(next(self._events), place.child(key.value, _line(key)), depth + 1)
+            key_place = place.child(key.value, _line(key))
+            if not key.style and key.value[:1].isspace():
+                raise key_place.error("this key looks indented further than YAML reads it", _SPACE_FIX)
+            value = self._value(next(self._events), key_place, depth + 1)
             add_entry(entries, normal_name(key.value), value)
         return _merged(entries)
 

@@ -91,7 +91,7 @@ def located(place: Place, fields: Mapping[str, Value] | None = None) -> Iterator
     try:
         yield
     except SpecError as error:
-        if fields and error.field in fields:
+        if fields and error.field and error.field in fields:
             place = fields[error.field].place
         raise place.error(error.problem, error.fix) from None
 
