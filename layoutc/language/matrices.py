@@ -91,7 +91,8 @@ def write_npz(data: MatrixData, stream: BinaryIO) -> None:
         axis=1,
     )
     shape = (len(data.heads), *data.shape)
-    np.savez_compressed(stream, format=b"coo", shape=shape, coords=coords, data=np.ones(coords.shape[1], bool))
+    values = np.ones(coords.shape[1], bool)
+    np.savez_compressed(stream, format=b"coo", shape=shape, coords=coords, data=values, _is_array=True)
 
 
 def _read_npz(path: Path) -> MatrixData:
