@@ -1,5 +1,7 @@
 """layoutc: a sparsity-pattern layout compiler and fused sparse attention for PyTorch."""
 
+from typing import TYPE_CHECKING
+
 from layoutc.errors import SpecError
 from layoutc.language.constructors import all_ as all
 from layoutc.language.constructors import any_ as any
@@ -21,5 +23,55 @@ from layoutc.language.constructors import (
     window,
 )
 from layoutc.language.nodes import Pattern
+from layoutc.layout.build import compile
+from layoutc.layout.layout import Layout
+from layoutc.spec import dumps, load, loads, save, use
+
+if TYPE_CHECKING:
+    from layoutc.ops.attention import attention
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Layout",
+    "Pattern",
+    "SpecError",
+    "all",
+    "any",
+    "attention",
+    "block",
+    "causal",
+    "chunks",
+    "columns",
+    "compile",
+    "dumps",
+    "full",
+    "global_",
+    "heads",
+    "layers",
+    "load",
+    "loads",
+    "matrix",
+    "neighborhood",
+    "not_",
+    "random",
+    "rows",
+    "save",
+    "stride",
+    "use",
+    "window",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Patterns and layouts need no torch, which takes seconds to import.
+    if name == "attention":
+        from layoutc.ops.attention import attention
+
+        globals()[name] = attention
+        return attention
+    raise AttributeError(f"module 'layoutc' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

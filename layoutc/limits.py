@@ -7,6 +7,9 @@ MAX_PATTERN_DEPTH = 64
 MAX_PATTERN_NODES = 100_000
 MAX_TOKENS = 1 << 24
 MAX_HEAD_DIM = 512
+MAX_LAYOUTS_IN_MEMORY = 256
+MAX_LAYOUT_BYTES_IN_MEMORY = 1 << 30
+MAX_CACHE_ENTRIES = 1024
 
 
 def bytes_from_environment(variable: str, default: int) -> int:
@@ -20,6 +23,10 @@ def bytes_from_environment(variable: str, default: int) -> int:
 
 def max_table_bytes() -> int:
     return bytes_from_environment("LAYOUTC_MAX_TABLE_BYTES", 4 << 30)
+
+
+def max_cache_bytes() -> int:
+    return bytes_from_environment("LAYOUTC_MAX_CACHE_BYTES", 2 << 30)
 
 
 def check_table_bytes(needed: float, what: str) -> None:

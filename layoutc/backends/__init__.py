@@ -1,0 +1,1 @@
+"""The ways to run attention on a layout. Each is a module with `forward` and `backward`."""

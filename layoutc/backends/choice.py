@@ -1,0 +1,50 @@
+"""Picks the backend for a call."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from typing import cast
+
+import torch
+
+from layoutc.backends import gathered
+from layoutc.backends.call import Backend
+
+BACKEND_NAMES = ("auto", "triton", "torch")
+
+
+@functools.cache
+def choose_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
+    if name == "torch" or (name == "auto" and (device.type != "cuda" or dtype == torch.float64)):
+        return gathered
+    obstacle = _why_triton_cannot_run(device, dtype)
+    if obstacle is None:
+        return cast(Backend, importlib.import_module("layoutc.backends.fused"))
+    if name == "triton":
+        raise ValueError(f"backend='triton' cannot run: {obstacle}. backend='torch' runs anywhere.")
+    _announce_torch_backend(obstacle)
+    return gathered
+
+
+@functools.cache
+def _announce_torch_backend(obstacle: str) -> None:
+    warnings.warn(f"layoutc is using its slower 'torch' backend: {obstacle}", RuntimeWarning, stacklevel=2)
+
+
+def _why_triton_cannot_run(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype == torch.float64:
+        return "it takes float16, bfloat16 and float32, and got float64"
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if triton.knobs.runtime.interpret:
+        return None
+    if device.type != "cuda":
+        return f"it needs CUDA tensors (or TRITON_INTERPRET=1 from the start of the process), and got {device.type}"
+    if torch.version.hip is not None:
+        return "its kernels have been validated on NVIDIA GPUs only"
+    major, minor = torch.cuda.get_device_capability(device)
+    return None if major >= 8 else f"it needs sm_80 or later, and this GPU is sm_{major}{minor}"

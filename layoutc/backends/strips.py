@@ -1,0 +1,133 @@
+"""Regroups a layout's tables for the `torch` backend, into batches of equal shape that suit batched matmuls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layoutc import limits
+from layoutc.compiler.arrays import expand_ranges, unpack_words
+from layoutc.compiler.table import HOLE, TILE
+from layoutc.layout.passes import Pass, slots
+
+# Longer rows are cut into several strips, which bounds the scores held at once.
+_MOST_TILES_PER_STRIP = 32
+# A call with few queries, as in decoding, would mostly multiply padding in tiles of the usual height.
+_SHORT_HEIGHT = 8
+
+
+@dataclass(frozen=True)
+class Strips:
+    """Different rows of tiles, each with the same number of key tiles, of which the last few are masked.
+
+    rows [n]; columns [n, tiles]; mask_ids [n, masked tiles]. `continues` marks rows that an earlier strip began.
+    """
+
+    rows: Tensor
+    columns: Tensor
+    mask_ids: Tensor
+    continues: bool
+
+    def split(self, most_rows: int) -> list[Strips]:
+        parts = (table.split(most_rows) for table in (self.rows, self.columns, self.mask_ids))
+        return [Strips(rows, columns, mask_ids, self.continues) for rows, columns, mask_ids in zip(*parts, strict=True)]
+
+
+@dataclass(frozen=True)
+class TokenOrder:
+    """`tokens` [slots] names each slot's token, and `slots` [tokens] is its inverse. Both are None in natural order."""
+
+    length: int
+    slot_count: int
+    tokens: Tensor | None
+    slots: Tensor | None
+
+    def arrange(self, values: Tensor, tile: int, hole_value: float = 0) -> Tensor:
+        """[n, tokens, ...] to [n, tiles, tile, ...]."""
+        spare = self.slot_count - self.length if self.tokens is None else 1
+        if spare:
+            values = torch.cat([values, values.new_full((len(values), spare, *values.shape[2:]), hole_value)], dim=1)
+        if self.tokens is not None:
+            values = values.index_select(1, self.tokens)
+        return values.unflatten(1, (-1, tile))
+
+    def restore(self, tiles: Tensor) -> Tensor:
+        values = tiles.flatten(1, 2)
+        return values[:, : self.length] if self.slots is None else values.index_select(1, self.slots)
+
+
+@dataclass(frozen=True)
+class StripPass:
+    height: int
+    queries: TokenOrder
+    keys: TokenOrder
+    strips: list[Strips]
+    mask_bytes: Tensor
+    blocked_in_byte: Tensor
+
+    def blocked(self, mask_ids: Tensor) -> Tensor:
+        """bool [n, height, masked tiles * TILE]: the pairs that these masks forbid."""
+        octets = self.mask_bytes[mask_ids].transpose(1, 2).flatten(2)
+        return self.blocked_in_byte[octets.long()].view(torch.bool)
+
+
+@dataclass(frozen=True)
+class StripPlan:
+    passes: list[StripPass]
+    nbytes: int
+
+
+def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: torch.device) -> StripPlan:
+    size = 0
+
+    def upload(array: np.ndarray) -> Tensor:
+        nonlocal size
+        size += array.nbytes
+        return torch.tensor(array, device=device)
+
+    def token_order(order: np.ndarray | None, length: int) -> TokenOrder:
+        if order is None:
+            return TokenOrder(length, len(slots(None, length)), None, None)
+        tokens = np.where(order == HOLE, length, order).astype(np.int64)
+        return TokenOrder(length, len(order), upload(tokens), upload(np.argsort(tokens, kind="stable")[:length]))
+
+    def build_pass(part: Pass) -> StripPass:
+        height = _SHORT_HEIGHT if queries <= TILE // 2 else TILE
+        table = part.tiles(height, TILE)
+        full, partial = table.full_per_row(), table.partial_per_row()
+        limits.check_table_bytes(8 * (full.sum() + 2 * partial.sum()), "the torch backend's tables")
+        full_rows, full_columns = table.full_tiles()
+        by_row = np.argsort(np.r_[full_rows, table.partials[:, 0]], kind="stable")
+        columns = np.r_[full_columns, table.partials[:, 1]][by_row]
+        mask_ids = np.r_[np.zeros_like(full_columns), table.partials[:, 2]][by_row]
+
+        counts = full + partial
+        row, nth = expand_ranges(np.zeros_like(counts), -(-counts // _MOST_TILES_PER_STRIP))
+        begin = nth * _MOST_TILES_PER_STRIP
+        end = np.minimum(begin + _MOST_TILES_PER_STRIP, counts[row])
+        shapes, shape_of = np.unique(
+            np.c_[nth, end - begin, end - full[row].clip(begin, end)], axis=0, return_inverse=True
+        )
+        members = np.split(np.argsort(shape_of.ravel(), kind="stable"), np.bincount(shape_of.ravel()).cumsum()[:-1])
+        first_entry = (counts.cumsum() - counts)[row] + begin
+        strips = []
+        for (strip_index, tiles, masked), member in zip(shapes, members, strict=False):
+            entries = first_entry[member, None] + np.arange(tiles)
+            tables = (row[member], columns[entries], mask_ids[entries[:, tiles - masked :]])
+            strips.append(Strips(upload(tables[0]), upload(tables[1]), upload(tables[2]), bool(strip_index)))
+        return StripPass(
+            height,
+            token_order(part.query_order, queries),
+            token_order(part.key_order, keys),
+            strips,
+            upload(table.masks.view(np.uint8).reshape(len(table.masks), height, 8)),
+            upload((~unpack_words(np.arange(256), 8)).view(np.int64)[:, 0]),
+        )
+
+    # Cached tensors made under inference mode could not be used by a later call that trains.
+    with torch.inference_mode(False):
+        passes = [build_pass(part) for part in plan]
+    return StripPlan(passes, size)

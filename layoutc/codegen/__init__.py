@@ -1,0 +1,1 @@
+"""Stage 3: the Triton source that is generated for a layout."""

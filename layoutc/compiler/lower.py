@@ -1,0 +1,200 @@
+"""Binds a pattern to lengths, a layer and a head, which leaves a predicate."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from layoutc import limits
+from layoutc.compiler.predicate import (
+    ALWAYS,
+    NEVER,
+    Band,
+    Chosen,
+    Entries,
+    Feature,
+    Lookup,
+    Predicate,
+    Side,
+    conjoin,
+    disjoin,
+    negate,
+)
+from layoutc.errors import SpecError
+from layoutc.language import nodes
+from layoutc.language.draws import draw_keys
+
+# No position reaches this, so larger constants can be cut down to it, and then fit int32.
+UNBOUNDED = limits.MAX_TOKENS
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Queries at positions q_offset to q_offset + queries - 1, and keys from 0."""
+
+    queries: int
+    keys: int
+    q_offset: int
+
+    def query_blocks(self, block: int) -> range:
+        return range(self.q_offset // block, (self.q_offset + self.queries - 1) // block + 1)
+
+    def key_blocks(self, block: int) -> int:
+        return -(-self.keys // block)
+
+
+class Lowering:
+    """Lowers patterns for one extent and layer. `read_head` tells whether a result so far depended on the head."""
+
+    def __init__(self, extent: Extent, heads: int, layer: int | None) -> None:
+        self.extent = extent
+        self.heads = heads
+        self.layer = layer
+        self.read_head = False
+        self._draws: dict[str, Entries] = {}
+
+    def lower(self, node: nodes.Pattern, head: int, block: int = 1) -> Predicate:
+        match node:
+            case nodes.Full():
+                return ALWAYS
+            case nodes.Causal():
+                return _distance(1 if node.tokens else block, 0, UNBOUNDED)
+            case nodes.Window():
+                reach = _distance(block, -node.after * node.dilation, node.before * node.dilation)
+                return conjoin([reach, _same_residue(block, node.dilation)])
+            case nodes.Chunks():
+                return _distance(min(block * node.size, UNBOUNDED), 0, 0)
+            case nodes.Stride():
+                return _same_residue(block, node.every)
+            case nodes.Selected():
+                return disjoin(self._chosen(side, node.positions, head, block) for side in _SIDES[node.axis])
+            case nodes.Random():
+                return self._random(node, head, block)
+            case nodes.Neighborhood():
+                return self._neighborhood(node, block)
+            case nodes.Matrix():
+                return self._matrix(node, head, block)
+            case nodes.Not():
+                return negate(self.lower(node.part, head, block))
+            case nodes.Block():
+                return self.lower(node.part, head, min(block * node.size, UNBOUNDED))
+            case nodes.Heads():
+                self.read_head |= len(set(node.parts)) > 1 or (block > 1 and len(node.parts) > 1)
+                return self.lower(node.parts[head % len(node.parts)], head, block)
+            case nodes.Layers():
+                assert self.layer is not None
+                return self.lower(node.parts[self.layer % len(node.parts)], head, block)
+            case nodes.SetOperation():
+                # Equal patterns share a cache entry, so the order they were written in must not reach the plan.
+                parts = [self.lower(part, head, block) for part in sorted(node.parts, key=lambda part: part.digest)]
+                return disjoin(parts) if isinstance(node, nodes.AnyOf) else conjoin(parts)
+        raise TypeError(f"cannot compile a {type(node).__name__} node")
+
+    def _chosen(self, side: Side, positions: nodes.First | nodes.At | nodes.Every, head: int, block: int) -> Predicate:
+        match positions:
+            case nodes.First(count):
+                return _within(side, Feature(block), 0, count)
+            case nodes.At(listed):
+                length = self.extent.key_blocks(block)
+                end = length if side == "key" else self.extent.query_blocks(block).stop
+                inside = [at for at in (at + length if at < 0 else at for at in listed) if 0 <= at < end]
+                flags = np.zeros(max(inside, default=0) + 2, np.int32)
+                flags[inside] = 1
+                return Chosen(side, Feature(block, lookup=Lookup.of(flags)), 1, 1) if inside else NEVER
+        self.read_head |= positions.shift_per_head % positions.every != 0
+        if positions.width >= positions.every:
+            return ALWAYS
+        residue = Feature(block, min(positions.every, UNBOUNDED))
+        begin = (positions.offset + positions.shift_per_head * head) % positions.every
+        end = begin + positions.width
+        if end <= positions.every:
+            return _within(side, residue, begin, end)
+        return negate(_within(side, residue, end - positions.every, begin))
+
+    def _random(self, node: nodes.Random, head: int, block: int) -> Predicate:
+        self.read_head |= node.per_head
+        keys = self.extent.key_blocks(block)
+        stream = head if node.per_head else 0
+        name = f"{node.digest} head {stream} block {block}"
+        if name not in self._draws:
+            blocks = self.extent.query_blocks(block)
+            draws = len(blocks) * min(node.per_row, keys) * (self.heads if node.per_head else 1)
+            limits.check_table_bytes(draws * np.dtype(np.int64).itemsize, "the draws of a `random` node")
+            rows = np.arange(blocks.start, blocks.stop)
+            candidates = np.minimum(rows + 1, keys) if node.among == "past" else np.full(len(rows), keys)
+            drawn = draw_keys(node.seed, stream, rows, candidates, node.per_row)
+            drawn.resize(len(rows), keys)
+            self._draws[name] = Entries(name, block, blocks.start, True, drawn)
+        return self._draws[name]
+
+    def _neighborhood(self, node: nodes.Neighborhood, block: int) -> Predicate:
+        cells = math.prod(node.grid)
+        keys, queries_end = self.extent.key_blocks(block), self.extent.query_blocks(block).stop
+        if cells != keys or queries_end > cells:
+            raise SpecError(
+                f"{list(node.grid)} holds {cells} {_units(block)}, but there are {keys} for the keys "
+                f"and the queries run to {queries_end}",
+                field="grid",
+            )
+        axes = []
+        for length, size, dilation in zip(node.grid, node.size, node.dilation, strict=True):
+            cells //= length
+            axes.append(_grid_axis(block * cells, length, size // 2, min(dilation, length), node.edges == "shift"))
+        return conjoin(axes)
+
+    def _matrix(self, node: nodes.Matrix, head: int, block: int) -> Predicate:
+        data = node.data
+        if len(data.heads) not in (1, self.heads):
+            raise SpecError(f"it has {len(data.heads)} heads, but {self.heads} were asked for", field="matrix")
+        self.read_head |= len(data.heads) > 1
+        rows, columns = data.shape
+        blocks, keys = self.extent.query_blocks(block), self.extent.key_blocks(block)
+        rows_are_positions = rows == blocks.stop or blocks.stop < rows == columns
+        rows_are_queries = rows == len(blocks) and self.extent.q_offset % block == 0
+        if columns != keys or not (rows_are_positions or rows_are_queries):
+            raise SpecError(
+                f"it is {rows} x {columns}, but the lengths need {blocks.stop} x {keys} {_units(block)}", field="matrix"
+            )
+        entries = data.heads[head % len(data.heads)]
+        first_equal_head = next(index for index, other in enumerate(data.heads) if other is entries)
+        name = f"{data.digest} head {first_equal_head}"
+        return Entries(name, block, 0 if rows_are_positions else blocks.start, False, entries)
+
+
+_SIDES: dict[str, tuple[Side, ...]] = {"columns": ("key",), "rows": ("query",), "global": ("query", "key")}
+
+
+def _units(block: int) -> str:
+    return "tokens" if block == 1 else f"blocks of {block} tokens"
+
+
+def _distance(block: int, low: int, high: int) -> Band:
+    return Band(Feature(block), Feature(block), max(low, -UNBOUNDED), min(high, UNBOUNDED))
+
+
+def _same_residue(block: int, modulus: int) -> Predicate:
+    residue = Feature(block, min(modulus, UNBOUNDED))
+    return ALWAYS if modulus == 1 else Band(residue, residue, 0, 0)
+
+
+def _within(side: Side, feature: Feature, begin: int, end: int) -> Predicate:
+    end = min(end, UNBOUNDED)
+    return Chosen(side, feature, begin, end - 1) if begin < end else NEVER
+
+
+def _grid_axis(pitch: int, length: int, radius: int, dilation: int, shifts_at_edges: bool) -> Predicate:
+    """One axis of a neighborhood. A dilated axis is `dilation` interleaved axes, one for each residue."""
+    radius = min(radius, length)
+    step, residue = np.divmod(np.arange(length), dilation)
+    centre = step
+    if shifts_at_edges:
+        steps_in_class = (length - residue + dilation - 1) // dilation
+        centre = np.minimum(np.maximum(step, radius), np.maximum(steps_in_class - 1 - radius, 0))
+
+    def feature(values: np.ndarray) -> Feature:
+        return Feature(min(pitch, UNBOUNDED), length, Lookup.of(values))
+
+    near = Band(feature(centre), feature(step), -radius, radius, grid_length=int(step[-1]) + 1)
+    return near if dilation == 1 else conjoin([near, Band(feature(residue), feature(residue), 0, 0)])

@@ -1,0 +1,177 @@
+"""Token orders, and the ones that the structure of a predicate suggests."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from layoutc.compiler.axis import natural_order
+from layoutc.compiler.predicate import Band, Chosen, Feature, Not, Predicate, Side, evaluate, factors
+from layoutc.compiler.table import HOLE, TILE
+
+SortKey = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Sorts each side's tokens by hashable keys, the major one first. Ties stay in natural order.
+
+    With `padded`, holes keep each group of equal keys from straddling the edge of a tile.
+    """
+
+    query_keys: tuple[SortKey, ...] = ()
+    key_keys: tuple[SortKey, ...] = ()
+    padded: bool = False
+
+    def then(self, minor: Arrangement) -> Arrangement:
+        return Arrangement(self.query_keys + minor.query_keys, self.key_keys + minor.key_keys, minor.padded)
+
+
+NATURAL = Arrangement()
+# Padding that lengthens an order by more than this cannot win back the empty work it adds.
+_MOST_PADDED_GROWTH = 2
+
+
+def sort_tokens(keys: tuple[SortKey, ...], padded: bool, length: int, offset: int) -> np.ndarray:
+    """int32 [a multiple of TILE]: the token in each slot, or HOLE."""
+    order = natural_order(length)
+    if not keys:
+        return order
+    positions = order[:length] + np.int32(offset)
+    group = np.zeros(length, np.int64)
+    for key in keys:
+        values = key(positions)
+        group = group * (int(values.max()) + 1) + values
+        if group.max() >= 4 * length:
+            group = np.unique(group, return_inverse=True)[1]
+    # On 16-bit keys NumPy's stable sort is a radix sort.
+    tokens = np.argsort(group.astype(np.uint16) if group.max() < 1 << 16 else group, kind="stable")
+    if padded:
+        sizes = np.bincount(group)
+        sizes = sizes[sizes > 0]
+        starts = _padded_starts(sizes)
+        slots = -(-(starts[-1] + sizes[-1]) // TILE) * TILE
+        if slots <= _MOST_PADDED_GROWTH * len(order):
+            order = np.full(slots, HOLE, np.int32)
+            order[np.arange(length) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)] = tokens
+            return order
+    order[:length] = tokens
+    return order
+
+
+def _padded_starts(sizes: np.ndarray) -> np.ndarray:
+    groups_per_tile = TILE // sizes.max()
+    if groups_per_tile > 1:
+        tile, place = np.divmod(np.arange(len(sizes)), groups_per_tile)
+        return tile * TILE + place * sizes.max()
+    padded_sizes = -(-sizes // TILE) * TILE
+    return padded_sizes.cumsum() - padded_sizes
+
+
+@dataclass(frozen=True)
+class _Box:
+    """Which box along one axis of a grid a token is in."""
+
+    coordinate: Feature
+    side: int
+    shift: int
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        return (self.coordinate(positions) + self.shift) // self.side
+
+
+@dataclass(frozen=True)
+class _ChosenFirst:
+    """0 for the tokens that meet every condition of any one selection, and 1 for the rest."""
+
+    selections: tuple[tuple[Predicate, ...], ...]
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        def value_of(atom: object) -> np.ndarray:
+            assert isinstance(atom, Chosen)
+            return atom(positions)
+
+        is_chosen = np.zeros(positions.shape, bool)
+        for conditions in self.selections:
+            is_chosen |= np.logical_and.reduce([evaluate(condition, value_of, True) for condition in conditions])
+        return ~is_chosen
+
+
+def packing_arrangements(term: Predicate) -> tuple[Arrangement, ...]:
+    """For an intersection: sort by the residues that query and key must share, then into boxes of its grid."""
+    bands = [factor for factor in factors(term) if isinstance(factor, Band)]
+    residues = tuple(band.key for band in bands if band.key.modulus is not None and band.grid_length is None)
+    axes = [band for band in bands if band.grid_length is not None]
+    by_residue = Arrangement(residues, residues)
+    found = [by_residue, Arrangement(residues, residues, padded=True)] if residues else []
+    if len(axes) > 1:
+        found += [by_residue.then(boxes) for boxes in _box_arrangements(axes[:_MOST_GRID_AXES])]
+    return tuple(found)
+
+
+_MOST_GRID_AXES = 8
+_BOX_SHAPES_TRIED = 2
+
+
+def _box_arrangements(axes: list[Band]) -> list[Arrangement]:
+    """Boxes of one tile. The key boxes are also tried shifted, to begin where a query box's window begins."""
+
+    def reach(axis: Band, side: int, shift: int) -> tuple[float, float]:
+        """How many boxes the axis has, and how many key boxes a query box meets."""
+        assert axis.grid_length is not None
+        met = (side - 1 + axis.high + shift) // side - (shift - axis.high) // side + 1
+        key_boxes = -(-(axis.grid_length + shift) // side)
+        return (-(-axis.grid_length // side) + key_boxes) / 2, min(met, key_boxes)
+
+    def best_shift(axis: Band, side: int) -> int:
+        return min((0, axis.high % side), key=lambda shift: math.prod(reach(axis, side, shift)))
+
+    def tiles(sides: tuple[int, ...]) -> float:
+        return math.prod(
+            math.prod(reach(axis, side, best_shift(axis, side))) for axis, side in zip(axes, sides, strict=True)
+        )
+
+    def boxes(sides: tuple[int, ...], shifts: Iterable[int]) -> tuple[SortKey, ...]:
+        return tuple(_Box(axis.key, side, shift) for axis, side, shift in zip(axes, sides, shifts, strict=True))
+
+    doublings = itertools.combinations_with_replacement(range(len(axes)), TILE.bit_length() - 1)
+    shapes = [tuple(1 << doubled.count(axis) for axis in range(len(axes))) for doubled in doublings]
+    found = []
+    for sides in sorted(shapes, key=lambda sides: (tiles(sides), sum(sides)))[:_BOX_SHAPES_TRIED]:
+        shifts = [best_shift(axis, side) for axis, side in zip(axes, sides, strict=True)]
+        query_boxes = boxes(sides, [0] * len(axes))
+        found.append(Arrangement(query_boxes, boxes(sides, shifts), padded=True))
+        # Half a tile is half a box along its outermost divided axis, so a shift within that half serves narrow steps.
+        outer = next(index for index, side in enumerate(sides) if side > 1)
+        shifts[outer] = axes[outer].high % (sides[outer] // 2)
+        found.append(Arrangement(query_boxes, boxes(sides, shifts), padded=True))
+    return found
+
+
+def selecting_arrangement(terms: list[Predicate]) -> Arrangement:
+    """Moves the rows and the columns that the terms select to the front."""
+
+    def sort_keys(side: Side) -> tuple[SortKey, ...]:
+        conditions = (tuple(factor for factor in factors(term) if _selects(factor, side)) for term in terms)
+        selections = tuple(dict.fromkeys(filter(None, conditions)))
+        if len(selections) > _MOST_SELECTIONS_KEPT_APART:
+            return (_ChosenFirst(selections),)
+        return tuple(_ChosenFirst((selection,)) for selection in selections)
+
+    return Arrangement(sort_keys("query"), sort_keys("key"))
+
+
+_MOST_SELECTIONS_KEPT_APART = 4
+
+
+def is_selection(term: Predicate) -> bool:
+    return any(_selects(factor, "query") or _selects(factor, "key") for factor in factors(term))
+
+
+def _selects(factor: Predicate, side: Side) -> bool:
+    atom = factor.atom if isinstance(factor, Not) else factor
+    return isinstance(atom, Chosen) and atom.side == side

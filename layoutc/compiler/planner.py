@@ -1,0 +1,159 @@
+"""Chooses the passes of a head: which part of its predicate each covers, and in which token orders."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from layoutc.compiler.axis import Axis
+from layoutc.compiler.clustering import clustering_arrangements, split_by_distance
+from layoutc.compiler.cost import CostModel, Work, estimate_work
+from layoutc.compiler.lower import Extent
+from layoutc.compiler.orders import (
+    NATURAL,
+    Arrangement,
+    SortKey,
+    is_selection,
+    packing_arrangements,
+    selecting_arrangement,
+    sort_tokens,
+)
+from layoutc.compiler.predicate import NEVER, And, Entries, Or, Predicate, conjoin, disjoin, factors, negate
+
+MOST_PASSES = 4
+# Bounds on the search. Past them a predicate is still compiled exactly, but planned as a whole.
+_MOST_TERMS = 64
+_MOST_PARTS = 8
+_MOST_ORDERINGS = 20
+# With this share of the visited pairs allowed, no other order can gain enough to pay for its gathers.
+_GOOD_ENOUGH = 0.85
+
+
+@dataclass(frozen=True)
+class Ordering:
+    queries: Axis
+    keys: Axis
+
+
+@dataclass(frozen=True)
+class PlannedPass:
+    predicate: Predicate
+    ordering: Ordering
+    work: Work
+
+
+Plan = tuple[PlannedPass, ...]
+
+
+class Planner:
+    """Plans the heads of one layout, which share the orders that it has sorted."""
+
+    def __init__(self, extent: Extent, model: CostModel) -> None:
+        self._extent = extent
+        self._model = model
+        self._by_keys: dict[object, Axis] = {}
+        self._by_content: dict[tuple[int, int], Axis] = {}
+        self.natural = self._ordering(NATURAL)
+
+    def plan(self, predicate: Predicate) -> Plan:
+        return min(self.candidates(predicate), key=self.cost)
+
+    def cost(self, plan: Plan) -> float:
+        return sum(self._model(planned.work) for planned in plan)
+
+    def candidates(self, predicate: Predicate) -> list[Plan]:
+        """The natural order first, then the likeliest plans of each number of passes."""
+        natural = self._pass(predicate, self.natural)
+        if natural.work.useful_share >= _GOOD_ENOUGH or natural.work.pairs == 0:
+            return [(natural,)]
+        parts, orderings = self._proposals(_terms(predicate))
+        if len(parts) == 1 or len(orderings) == 1:
+            return [(natural,)] + [(self._pass(predicate, ordering),) for ordering in orderings[1:]]
+
+        # Costing each part alone ignores their overlaps. That is enough to pick the few plans worth costing properly.
+        alone = np.array([[self._walk_cost(part, ordering) for ordering in orderings] for part in parts])
+        likeliest = np.argsort(alone[:, 1:].sum(0), kind="stable")[:3] + 1
+        plans: list[Plan] = [(natural,)] + [(self._pass(predicate, orderings[index]),) for index in likeliest]
+        for count in range(2, min(MOST_PASSES, len(parts), len(orderings)) + 1):
+            subsets = np.array(list(itertools.combinations(range(len(orderings)), count)))
+            chosen = subsets[alone[:, subsets].min(2).sum(0).argmin()]
+            home = chosen[alone[:, chosen].argmin(1)]
+            if len(set(home)) == count:
+                groups = [disjoin(itertools.compress(parts, home == index)) for index in chosen]
+                plans.append(self._disjoint_passes(groups, [orderings[index] for index in chosen]))
+        return plans
+
+    def _proposals(self, terms: list[Predicate]) -> tuple[list[Predicate], list[Ordering]]:
+        """Groups the terms that ask for the same orders into parts, and lists those orders, the natural one first."""
+        families: dict[tuple[tuple[Arrangement, ...], bool], list[Predicate]] = {}
+        for term in terms:
+            arrangements = packing_arrangements(term)
+            for factor in factors(term):
+                if isinstance(factor, Entries) and not factor.is_random:
+                    arrangements += clustering_arrangements(factor)
+            families.setdefault((arrangements, is_selection(term)), []).append(term)
+        parts = [disjoin(family) for family in families.values()]
+        parts[_MOST_PARTS - 1 :] = [disjoin(parts[_MOST_PARTS - 1 :])] if len(parts) >= _MOST_PARTS else []
+
+        # Taking turns lets every family be heard before the list is cut short.
+        turns = itertools.zip_longest(*(arrangements for arrangements, _ in families))
+        packings = [arrangement for turn in turns for arrangement in turn if arrangement is not None]
+        selecting = selecting_arrangement(terms)
+        one_sided = [Arrangement(query_keys=selecting.query_keys), Arrangement(key_keys=selecting.key_keys)]
+        orderings: dict[Ordering, None] = {}
+        for arrangement in (NATURAL, selecting, *one_sided, *packings, *map(selecting.then, packings)):
+            if len(orderings) < _MOST_ORDERINGS:
+                orderings[self._ordering(arrangement)] = None
+        return parts, list(orderings)
+
+    def _disjoint_passes(self, groups: list[Predicate], orderings: list[Ordering]) -> Plan:
+        """Pairs that several groups allow go to the first. A pass left with nothing is harmless, and never chosen."""
+        return tuple(
+            self._pass(conjoin([group, negate(disjoin(groups[:index]))]), ordering)
+            for index, (group, ordering) in enumerate(zip(groups, orderings, strict=True))
+        )
+
+    def _walk_cost(self, part: Predicate, ordering: Ordering) -> float:
+        work = self._pass(part, ordering).work
+        return self._model(work) - work.rows * self._model.row
+
+    def _pass(self, predicate: Predicate, ordering: Ordering) -> PlannedPass:
+        work = estimate_work(predicate, ordering.queries, ordering.keys, is_gathered=ordering != self.natural)
+        return PlannedPass(predicate, ordering, work)
+
+    def _ordering(self, arrangement: Arrangement) -> Ordering:
+        return Ordering(
+            self._axis(arrangement.query_keys, arrangement.padded, self._extent.queries, self._extent.q_offset),
+            self._axis(arrangement.key_keys, arrangement.padded, self._extent.keys, 0),
+        )
+
+    def _axis(self, keys: tuple[SortKey, ...], padded: bool, length: int, offset: int) -> Axis:
+        """Equal orders give the same object, however they were asked for."""
+        request = (keys, padded and bool(keys), length, offset)
+        if request not in self._by_keys:
+            order = sort_tokens(keys, padded, length, offset)
+            content = (hash(order.tobytes()), offset)
+            twin = self._by_content.get(content)
+            if twin is None or not np.array_equal(twin.order, order):
+                self._by_content[content] = Axis(order, offset)
+            self._by_keys[request] = self._by_content[content]
+        return self._by_keys[request]
+
+
+def _terms(predicate: Predicate) -> list[Predicate]:
+    """Intersections whose union is the predicate. Unions inside intersections are multiplied out while that is cheap."""
+    match predicate:
+        case Or(parts):
+            return [term for part in parts for term in _terms(part)]
+        case And(parts):
+            choices: list[list[Predicate]] = []
+            for part in parts:
+                terms = _terms(part)
+                choices.append(terms if math.prod(map(len, choices)) * len(terms) <= _MOST_TERMS else [part])
+            return [term for term in map(conjoin, itertools.product(*choices)) if term != NEVER]
+        case Entries(is_random=False):
+            return list(split_by_distance(predicate))
+    return [predicate]

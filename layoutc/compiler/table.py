@@ -1,0 +1,99 @@
+"""The lookup table of one pass: which tiles hold allowed pairs, and which pairs those are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from layoutc.compiler.arrays import coverage, distinct_rows, expand_ranges
+
+# The side of the tiles that a layout stores. Tables for other shapes are derived from these.
+TILE = 64
+# Fills the slots of a token order that hold no token. It is past every length, so one bounds check covers both.
+HOLE = 1 << 30
+
+
+def full_word(bits: int) -> np.uint64:
+    return np.uint64((1 << bits) - 1)
+
+
+def empty_and_full_masks(height: int, width: int) -> np.ndarray:
+    return np.repeat(np.array([[0], [full_word(width)]], np.uint64), height, axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class TileTable:
+    """A grid of `rows` x `columns` tiles of `height` x `width` slots, of which only the non-empty ones are listed.
+
+    runs      int32 [n, 3]: row, begin, end. The tiles of these columns are full: every slot holds a token and every
+              pair is allowed. Sorted, and as long as they can be.
+    partials  int32 [n, 3]: row, column, mask. Sorted.
+    masks     uint64 [n, height]: bit c of word r is set where slot r may pair with slot c. Holes are never set.
+    """
+
+    height: int
+    width: int
+    rows: int
+    columns: int
+    runs: np.ndarray
+    partials: np.ndarray
+    masks: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        return self.runs.nbytes + self.partials.nbytes + self.masks.nbytes
+
+    def full_tiles(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and column of every full tile."""
+        run, column = expand_ranges(self.runs[:, 1], self.runs[:, 2])
+        return self.runs[run, 0], column
+
+    def full_per_row(self) -> np.ndarray:
+        return np.bincount(self.runs[:, 0], self.runs[:, 2] - self.runs[:, 1], self.rows).astype(np.int64)
+
+    def partial_per_row(self) -> np.ndarray:
+        return np.bincount(self.partials[:, 0], minlength=self.rows)
+
+    def pairs_per_row(self) -> np.ndarray:
+        """How many pairs each row of tiles allows."""
+        per_mask = np.bitwise_count(self.masks).sum(1, dtype=np.int64)
+        in_partials = np.bincount(self.partials[:, 0], per_mask[self.partials[:, 2]], self.rows).astype(np.int64)
+        return self.full_per_row() * self.height * self.width + in_partials
+
+
+def assemble(
+    tile_shape: tuple[int, int], grid: tuple[int, int], runs: np.ndarray, tiles: np.ndarray, masks: np.ndarray
+) -> TileTable:
+    """A table from disjoint `runs` and masked `tiles` in any order. The masks may be empty, full or repeated."""
+    masks, mask_of = distinct_rows(masks)
+    is_full = (masks == full_word(tile_shape[1])).all(1)
+    is_partial = masks.any(1) & ~is_full
+    mask = mask_of[tiles[:, 2]]
+
+    # One spare column keeps a row's last run apart from the next row's first.
+    pitch = np.int64(grid[1] + 1)
+    place = tiles[:, 0] * pitch + tiles[:, 1]
+    filled = place[is_full[mask]]
+    begins = np.concatenate([runs[:, 0] * pitch + runs[:, 1], filled])
+    ends = np.concatenate([runs[:, 0] * pitch + runs[:, 2], filled + 1])
+    begins, ends, depth = coverage(begins, ends, np.ones(len(begins)))
+    begins, ends = begins[depth > 0], ends[depth > 0]
+
+    kept = np.flatnonzero(is_partial[mask])
+    kept = kept[np.argsort(place[kept], kind="stable")]
+    is_used = np.zeros(len(masks), bool)
+    is_used[mask[kept]] = True
+    return TileTable(
+        *tile_shape,
+        *grid,
+        runs=triples(begins // pitch, begins % pitch, ends % pitch),
+        partials=triples(tiles[kept, 0], tiles[kept, 1], (is_used.cumsum() - 1)[mask[kept]]),
+        masks=masks[is_used],
+    )
+
+
+def triples(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
+    table = np.empty((len(first), 3), np.int32)
+    table[:, 0], table[:, 1], table[:, 2] = first, second, third
+    return table

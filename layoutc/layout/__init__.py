@@ -1,0 +1,1 @@
+"""Layouts: a pattern compiled for given lengths, with their files, caches and exports."""

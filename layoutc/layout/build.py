@@ -1,0 +1,59 @@
+"""`compile`: from a pattern and lengths to a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from layoutc import limits
+from layoutc.compiler import planner
+from layoutc.compiler.cost import CostModel
+from layoutc.compiler.predicate import Predicate
+from layoutc.compiler.tiling import build_table
+from layoutc.language.nodes import Pattern
+from layoutc.layout.cache import cached_layout
+from layoutc.layout.contents import Contents
+from layoutc.layout.layout import Layout
+from layoutc.layout.passes import Pass
+from layoutc.layout.request import Request
+
+
+def compile(
+    pattern: Pattern,
+    seq_len: int,
+    heads: int = 1,
+    kv_len: int | None = None,
+    q_offset: int | None = None,
+    layer: int | None = None,
+) -> Layout:
+    """Plans `pattern` for `seq_len` queries and `kv_len` keys (as many, by default). Cached in memory and on disk.
+
+    Query row r has position r + `q_offset`, by default such that the last query lines up with the last key.
+    `layer` is required if the pattern has `layers`.
+    """
+    return cached_layout(Request.checked(pattern, seq_len, heads, kv_len, q_offset, layer), build_contents)
+
+
+def build_contents(
+    request: Request, choose: Callable[[planner.Planner, Predicate], planner.Plan] = planner.Planner.plan
+) -> Contents:
+    """Compiles without the caches. Tests and calibration pass `choose` to get plans other than the cheapest."""
+    predicates, depends_on_head = request.lower()
+    plan_indices = {predicate: index for index, predicate in enumerate(dict.fromkeys(predicates))}
+    shared = planner.Planner(request.extent, CostModel())
+    plans = []
+    for predicate in plan_indices:
+        plans.append(choose(shared, predicate))
+        size = sum(part.work.table_bytes for plan in plans for part in plan)
+        if size > limits.max_table_bytes():
+            limits.check_table_bytes(size * len(plan_indices) / len(plans), "the pattern's tables")
+
+    def tabulate(part: planner.PlannedPass) -> Pass:
+        queries, keys = part.ordering.queries, part.ordering.keys
+        return Pass(
+            None if queries is shared.natural.queries else queries.order,
+            None if keys is shared.natural.keys else keys.order,
+            build_table(part.predicate, queries, keys),
+        )
+
+    head_plans = tuple(plan_indices[predicate] for predicate in predicates) if depends_on_head else None
+    return Contents(request, tuple(tuple(map(tabulate, plan)) for plan in plans), head_plans)

@@ -1,0 +1,135 @@
+"""Layouts by request: a bounded cache in memory, in front of a bounded one on disk.
+
+The disk cache takes no locks. Entries are renamed into place whole, and any that cannot be used is rebuilt.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from layoutc import limits
+from layoutc.atomic import TEMPORARY_SUFFIX, write_atomically
+from layoutc.layout import file
+from layoutc.layout.contents import Contents
+from layoutc.layout.layout import Layout
+from layoutc.layout.request import Request
+from layoutc.lru import LruCache
+
+_ENTRY_SUFFIX = ".layout"
+_SOURCE_SUFFIX = ".py"
+_ABANDONED_AFTER_SECONDS = 3600
+
+_memory = LruCache(limits.MAX_LAYOUTS_IN_MEMORY, limits.MAX_LAYOUT_BYTES_IN_MEMORY)
+_troubled_folders: set[Path] = set()
+
+
+def cached_layout(request: Request, build: Callable[[Request], Contents]) -> Layout:
+    return _memory.get(request, lambda: Layout(_through_disk(request, build)))
+
+
+def clear_memory() -> None:
+    _memory.clear()
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("LAYOUTC_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    # Unlike Path.home, this does not raise for a user without a home, as in some containers.
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or home / "AppData" / "Local") / "layoutc"
+    if sys.platform == "darwin":
+        return home / "Library" / "Caches" / "layoutc"
+    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache") / "layoutc"
+
+
+def store_source(source: str) -> Path:
+    """Keeps generated source where people and profilers can read it. It is never run from there."""
+    path = cache_folder() / "sources" / (hashlib.sha256(source.encode()).hexdigest() + _SOURCE_SUFFIX)
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == source.encode():
+            return path
+    _store(path, len(source), lambda: write_atomically(path, source.encode()))
+    return path
+
+
+def _through_disk(request: Request, build: Callable[[Request], Contents]) -> Contents:
+    path = cache_folder() / "layouts" / (_entry_name(request) + _ENTRY_SUFFIX)
+    try:
+        contents = file.read(path, request.pattern)
+        if contents.request != request:
+            raise ValueError(f"{path} is for other lengths")
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, ValueError) as error:
+        _warn_once(f"rebuilding a cache entry: {error}")
+    else:
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return contents
+    built = build(request)
+    _store(path, built.nbytes, lambda: file.write(path, built, with_pattern=False))
+    return built
+
+
+def _entry_name(request: Request) -> str:
+    sizes = (request.seq_len, request.kv_len, request.q_offset, request.heads, request.layer)
+    return hashlib.sha256(repr((request.pattern.digest, sizes, file.VERSION, _planner_version())).encode()).hexdigest()
+
+
+@functools.cache
+def _planner_version() -> str:
+    """The source of all that makes a layout, the cost model of the target included. No one can forget to bump it."""
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256(sys.modules["layoutc"].__version__.encode())
+    for stage in ("language", "compiler", "layout"):
+        for path in sorted((package / stage).glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _store(path: Path, size: int, write: Callable[[], None]) -> None:
+    most_bytes = limits.max_cache_bytes()
+    if size > most_bytes:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write()
+        _evict(path.parent.parent, most_bytes)
+    except OSError as error:
+        _warn_once(f"cannot write to its cache, so later processes will compile again: {error}")
+
+
+def _evict(folder: Path, most_bytes: int) -> None:
+    """Removes the least recently used entries, and what killed writers left. Other files are not ours to touch."""
+    entries = []
+    for path in (*(folder / "layouts").glob("*"), *(folder / "sources").glob("*")):
+        name, _, suffix = path.name.lstrip(".").partition(".")
+        if len(name) != 64:
+            continue
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            if f".{suffix}" in (_ENTRY_SUFFIX, _SOURCE_SUFFIX):
+                entries.append((status.st_mtime_ns, status.st_size, path))
+            elif suffix.endswith(TEMPORARY_SUFFIX) and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                path.unlink()
+    size = 0
+    for newer, (_, entry_size, path) in enumerate(sorted(entries, reverse=True)):
+        size += entry_size
+        if size > most_bytes or newer >= limits.MAX_CACHE_ENTRIES:
+            path.unlink(missing_ok=True)
+
+
+def _warn_once(message: str) -> None:
+    folder = cache_folder()
+    if folder not in _troubled_folders:
+        _troubled_folders.add(folder)
+        warnings.warn(f"layoutc: {message}. LAYOUTC_CACHE_DIR sets the cache's folder.", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,72 @@
+"""What a layout is compiled for, checked and with its defaults filled in."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from layoutc import limits
+from layoutc.compiler.lower import Extent, Lowering
+from layoutc.compiler.predicate import Predicate
+from layoutc.language.nodes import Pattern
+
+
+@dataclass(frozen=True)
+class Request:
+    pattern: Pattern
+    seq_len: int
+    kv_len: int
+    q_offset: int
+    heads: int
+    layer: int | None
+
+    @classmethod
+    def checked(cls, pattern: Any, seq_len: Any, heads: Any, kv_len: Any, q_offset: Any, layer: Any) -> Request:
+        if not isinstance(pattern, Pattern):
+            raise not_a_pattern(pattern, "a Pattern")
+        seq_len = whole_number(seq_len, "seq_len", 1)
+        kv_len = seq_len if kv_len is None else whole_number(kv_len, "kv_len", 1)
+        q_offset = max(kv_len - seq_len, 0) if q_offset is None else whole_number(q_offset, "q_offset", 0)
+        longest = max(q_offset + seq_len, kv_len)
+        if longest > limits.MAX_TOKENS:
+            raise ValueError(f"the sequence has {longest:,} tokens, over the limit of {limits.MAX_TOKENS:,}")
+        return cls(pattern, seq_len, kv_len, q_offset, whole_number(heads, "heads", 1), checked_layer(pattern, layer))
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.seq_len, self.kv_len, self.q_offset)
+
+    def lower(self) -> tuple[list[Predicate], bool]:
+        """Each head's predicate, or a single one for all heads; and whether the pattern depends on the head."""
+        lowering = Lowering(self.extent, self.heads, self.layer)
+        predicates = [lowering.lower(self.pattern, 0)]
+        if lowering.read_head:
+            predicates += [lowering.lower(self.pattern, head) for head in range(1, self.heads)]
+        return predicates, lowering.read_head
+
+
+def checked_layer(pattern: Pattern, layer: Any) -> int | None:
+    """None for a pattern that is the same in every layer, so that all layers share one layout."""
+    if layer is None:
+        if pattern.has_layers:
+            raise ValueError("the pattern has `layers`, so pass layer= to say which layer this is")
+        return None
+    layer = whole_number(layer, "layer", 0)
+    return layer if pattern.has_layers else None
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    return number
+
+
+def not_a_pattern(value: object, expected: str) -> TypeError:
+    fix = "Read a file or a preset with lc.load(...)."
+    if hasattr(value, "shape"):
+        fix = "A mask is not taken for a pattern: to mean its non-zero entries, pass lc.matrix(mask)."
+    return TypeError(f"expected {expected}, got {type(value).__name__}. {fix}")
