@@ -168,7 +168,7 @@ class _TiledEntries:
             (np.bitwise_count(self._words.data), self._words.indices, self._words.indptr), self._words.shape
         )
         slots = sparse.csr_array(
-            (queries.is_token.ravel().astype(np.int32), used_row_of.ravel(), np.arange(queries.tiles + 1) * TILE),
+            (queries.is_token.ravel().astype(np.int32), used_row_of.flatten(), np.arange(queries.tiles + 1) * TILE),
             (queries.tiles, len(used_rows)),
         )
         slots.sum_duplicates()
