@@ -1,0 +1,48 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+# Triton reads this once, when it is first imported, and a process cannot switch afterwards.
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("reference", "targets", "plans", "processes")
+
+from targets import TARGETS  # noqa: E402
+
+
+def pytest_configure(config):
+    folder = tempfile.mkdtemp(prefix="layoutc-tests-")
+    os.environ["LAYOUTC_CACHE_DIR"] = folder
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Each backend on each device that it can run on here."""
+    yield request.param
+    if request.param.device == "cuda":
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """Empty caches, in memory and on disk."""
+    from layoutc.layout import cache
+
+    monkeypatch.setenv("LAYOUTC_CACHE_DIR", str(tmp_path / "cache"))
+    cache.clear_memory()
+    yield tmp_path / "cache"
+    cache.clear_memory()

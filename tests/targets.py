@@ -1,0 +1,58 @@
+"""The backend and device pairs that the attention tests run on."""
+
+import importlib.util
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import layoutc as lc
+import oracle
+import reference
+from random_specs import to_pattern
+
+
+@dataclass(frozen=True)
+class Target:
+    """`dtype` serves the tests that are not about dtypes. Compiled kernels use float16, which builds sooner."""
+
+    backend: str
+    device: str
+    dtype: torch.dtype = torch.float32
+
+    def inputs(self, *shape, dtype=None, **sizes):
+        return reference.random_inputs(*shape, dtype=dtype or self.dtype, device=self.device, **sizes)
+
+    def attention(self, q, k, v, pattern, **options):
+        return lc.attention(q, k, v, pattern, backend=self.backend, **options)
+
+    def check(self, q, k, v, spec, *, layout=None, **options):
+        """Runs `spec`, or a `layout` of it, and holds the results to dense attention under the oracle's mask."""
+        q_offset = options.get("q_offset", None if layout is None else layout.q_offset)
+        mask = oracle.allowed(
+            spec,
+            q.shape[-2],
+            k.shape[-2],
+            heads=q.shape[1] if q.ndim == 4 else 1,
+            q_offset=None if q_offset is None else int(q_offset),
+            layer=options.get("layer"),
+        )
+        return reference.check_attention(q, k, v, layout or to_pattern(spec), mask, backend=self.backend, **options)
+
+
+_can_interpret = not torch.cuda.is_available() and importlib.util.find_spec("triton") is not None
+
+TORCH_CPU = pytest.param(Target("torch", "cpu"), id="torch-cpu")
+TRITON_INTERPRETED = pytest.param(
+    Target("triton", "cpu"),
+    id="triton-interpreted",
+    marks=pytest.mark.skipif(not _can_interpret, reason="Triton is interpreted where it is installed without a GPU"),
+)
+TORCH_CUDA = pytest.param(Target("torch", "cuda"), id="torch-cuda", marks=pytest.mark.gpu)
+TRITON_CUDA = pytest.param(Target("triton", "cuda", torch.float16), id="triton-cuda", marks=pytest.mark.gpu)
+TARGETS = [TORCH_CPU, TRITON_INTERPRETED, TORCH_CUDA, TRITON_CUDA]
+
+
+def only_on(*targets):
+    """Narrows the `target` fixture for one test."""
+    return pytest.mark.parametrize("target", targets, indirect=True)
