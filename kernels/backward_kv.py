@@ -1,0 +1,125 @@
+"""Fused attention, dK and dV. A program owns a tile of keys and walks over the queries of each head that reads them.
+
+Tiles are transposed, [keys, queries]: dV = p dO and dK = scale * dS Q. No two programs add to one key, so there
+are no atomics and every run gives the same bits.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from layoutc.kernels.gradients import finish_gradient
+from layoutc.kernels.records import Strided, Tables
+from layoutc.kernels.tiles import Head, head_of, load_tile, matmul, narrow, pair_products
+from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_walk, statistics_row, walked_tokens
+
+
+class Owned(NamedTuple):
+    """What a program holds of its keys, and where that came from."""
+
+    k_tile: tl.tensor
+    v_tile: tl.tensor
+    k: Head
+    v: Head
+
+
+class Walked(NamedTuple):
+    """One query head."""
+
+    q: Head
+    d_out: Head
+    lse: tl.tensor
+    delta: tl.tensor
+
+
+@triton.jit
+def _accumulate(
+    dk: tl.tensor,
+    dv: tl.tensor,
+    own: Owned,
+    walked: Walked,
+    tables: Tables,
+    item: Item,
+    walk: Walk,
+    q_offset: tl.tensor,
+    score_scale: tl.tensor,
+    FORMULA: tl.constexpr,
+    V: tl.constexpr,
+    PARTIAL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    for step in tl.range(
+        walk.partial_begin if PARTIAL else walk.full_begin, walk.partial_end if PARTIAL else walk.full_end
+    ):
+        queries = walked_tokens(tables, walk, step, V, PARTIAL)
+        q_tile = load_tile(walked.q, queries, item.first_dim, V, not PARTIAL)
+        d_out_tile = load_tile(walked.d_out, queries, item.first_dim, V, not PARTIAL)
+        if PARTIAL and tables.walk_orders is not None:
+            lse = tl.load(walked.lse + queries.index, queries.is_real, other=0.0)
+            delta = tl.load(walked.delta + queries.index, queries.is_real, other=0.0)
+        else:
+            # Rows of statistics are padded to whole tiles. What the padding holds is masked below.
+            lse, delta = tl.load(walked.lse + queries.index), tl.load(walked.delta + queries.index)
+            if PARTIAL:
+                delta = tl.where(queries.is_real, delta, 0.0)
+        scores = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q, queries, V)
+        d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out, queries, V)
+        weights = tl.exp2(scores * score_scale - lse[None, :])
+        if PARTIAL:
+            positions = queries.index[None, :] + q_offset
+            allowed = allowed_pairs(tables, step, positions, item.tokens.index[:, None], queries, FORMULA, V)
+            weights = tl.where(allowed, weights, 0.0)
+        dv = matmul(narrow(weights, q_tile.dtype), d_out_tile, dv, V)
+        dk = matmul(narrow(weights * (d_weights - delta[None, :]), q_tile.dtype), q_tile, dk, V)
+    return dk, dv
+
+
+@triton.jit(do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "queries", "keys", "q_offset"])
+def attention_backward_kv(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    q_descriptor: tl.tensor_descriptor,
+    d_out_descriptor: tl.tensor_descriptor,
+    d_out: Strided,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    dk: Strided,
+    dv: Strided,
+    piece_dk: tl.tensor,
+    piece_dv: tl.tensor,
+    tables: Tables,
+    batches: tl.tensor,
+    items: tl.tensor,
+    heavy_items: tl.tensor,
+    walks: tl.tensor,
+    pieces: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    q_offset: tl.tensor,
+    statistics_stride: tl.tensor,
+    order_batch_stride: tl.tensor,
+    score_scale: tl.tensor,
+    scale: tl.tensor,
+    FORMULA: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    item = find_item(tables, batches, items, heavy_items, walks, order_batch_stride, keys, V)
+    k_head, v_head = head_of(k, None, item.batch, item.head, V), head_of(v, None, item.batch, item.head, V)
+    k_tile = load_tile(k_head, item.tokens, item.first_dim, V)
+    own = Owned(k_tile, load_tile(v_head, item.tokens, item.first_dim, V), k_head, v_head)
+
+    total_dk = tl.zeros([V.height, V.slice_dim], tl.float32)
+    total_dv = tl.zeros([V.height, V.slice_dim], tl.float32)
+    for nth in tl.range(walks):
+        walk = find_walk(item, nth, 0, queries, V)
+        row = statistics_row(item.batch, walk.head, heads, statistics_stride)
+        q_head = head_of(q, q_descriptor, item.batch, walk.head, V)
+        walked = Walked(q_head, head_of(d_out, d_out_descriptor, item.batch, walk.head, V), lse + row, delta + row)
+        for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
+            total_dk, total_dv = _accumulate(
+                total_dk, total_dv, own, walked, tables, item, walk, q_offset, score_scale, FORMULA, V, partial
+            )
+    finish_gradient(dk, piece_dk, pieces, item, keys, total_dk * scale, V)
+    finish_gradient(dv, piece_dv, pieces, item, keys, total_dv, V)

@@ -1,0 +1,132 @@
+"""Fused attention, dQ. A program owns a tile of queries and walks over its key tiles.
+
+With weights p, dS = p * (dO V^T - delta) and dQ = scale * dS K, where delta = sum(O * dO) for each query.
+The first launch also stores delta for the dK/dV kernel, which saves a pass over O and dO.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from layoutc.kernels.gradients import finish_gradient
+from layoutc.kernels.records import Strided, Tables
+from layoutc.kernels.tiles import Head, head_of, load_tile, matmul, narrow, pair_products
+from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_walk, statistics_row, walked_tokens
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Owned(NamedTuple):
+    """What a program holds of its queries, and where that came from."""
+
+    q_tile: tl.tensor
+    d_out_tile: tl.tensor
+    lse: tl.tensor
+    delta: tl.tensor
+    q: Head
+    d_out: Head
+
+
+@triton.jit
+def _accumulate(
+    dq: tl.tensor,
+    own: Owned,
+    k: Head,
+    v: Head,
+    tables: Tables,
+    item: Item,
+    walk: Walk,
+    q_offset: tl.tensor,
+    score_scale: tl.tensor,
+    FORMULA: tl.constexpr,
+    V: tl.constexpr,
+    PARTIAL: tl.constexpr,
+) -> tl.tensor:
+    all_real: tl.constexpr = not (PARTIAL or V.has_padding)
+    for step in tl.range(
+        walk.partial_begin if PARTIAL else walk.full_begin, walk.partial_end if PARTIAL else walk.full_end
+    ):
+        keys = walked_tokens(tables, walk, step, V, PARTIAL)
+        k_tile = load_tile(k, keys, item.first_dim, V, all_real)
+        v_tile = load_tile(v, keys, item.first_dim, V, all_real)
+        scores = pair_products(own.q_tile, own.q, item.tokens, k_tile, k, keys, V)
+        d_weights = pair_products(own.d_out_tile, own.d_out, item.tokens, v_tile, v, keys, V)
+        weights = tl.exp2(scores * score_scale - own.lse[:, None])
+        if PARTIAL:
+            positions = item.tokens.index[:, None] + q_offset
+            weights = tl.where(
+                allowed_pairs(tables, step, positions, keys.index[None, :], keys, FORMULA, V), weights, 0.0
+            )
+        if V.has_padding:
+            weights = tl.where(keys.is_real[None, :], weights, 0.0)
+        dq = matmul(narrow(weights * (d_weights - own.delta[:, None]), k_tile.dtype), k_tile, dq, V)
+    return dq
+
+
+@triton.jit
+def _delta(out: Head, d_out: Head, d_out_tile: tl.tensor, item: Item, V: tl.constexpr) -> tl.tensor:
+    delta = tl.zeros([V.height], tl.float32)
+    for nth in tl.static_range(V.slices):
+        d_out_slice = d_out_tile if V.slices == 1 else load_tile(d_out, item.tokens, nth * V.slice_dim, V)
+        delta += tl.sum(
+            load_tile(out, item.tokens, nth * V.slice_dim, V).to(tl.float32) * d_out_slice.to(tl.float32), 1
+        )
+    return delta
+
+
+@triton.jit(do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "queries", "keys", "q_offset"])
+def attention_backward_q(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    k_descriptor: tl.tensor_descriptor,
+    v_descriptor: tl.tensor_descriptor,
+    out: Strided,
+    d_out: Strided,
+    lse: tl.tensor,
+    d_lse: tl.tensor,
+    delta: tl.tensor,
+    dq: Strided,
+    piece_dq: tl.tensor,
+    tables: Tables,
+    batches: tl.tensor,
+    items: tl.tensor,
+    heavy_items: tl.tensor,
+    pieces: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    q_offset: tl.tensor,
+    statistics_stride: tl.tensor,
+    order_batch_stride: tl.tensor,
+    score_scale: tl.tensor,
+    scale: tl.tensor,
+    FORMULA: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    item = find_item(tables, batches, items, heavy_items, 1, 0, queries, V)
+    walk = find_walk(item, 0, order_batch_stride, keys, V)
+    q_head = head_of(q, None, item.batch, item.head, V)
+    d_out_head = head_of(d_out, None, item.batch, item.head, V)
+    k_head = head_of(k, k_descriptor, item.batch, walk.head, V)
+    v_head = head_of(v, v_descriptor, item.batch, walk.head, V)
+    rows = statistics_row(item.batch, item.head, heads, statistics_stride) + item.tokens.index
+    is_real = item.tokens.is_real
+
+    q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
+    d_out_tile = load_tile(d_out_head, item.tokens, item.first_dim, V)
+    own_lse = tl.load(lse + rows, is_real, other=0.0)
+    if V.continues:
+        own_delta = tl.load(delta + rows, is_real, other=0.0)
+    else:
+        own_delta = _delta(head_of(out, None, item.batch, item.head, V), d_out_head, d_out_tile, item, V)
+        if d_lse is not None:
+            own_delta -= tl.load(d_lse + rows, is_real, other=0.0) * _LOG2_E
+        tl.store(delta + rows, own_delta, is_real)
+
+    own = Owned(q_tile, d_out_tile, own_lse, own_delta, q_head, d_out_head)
+    total = tl.zeros([V.height, V.slice_dim], tl.float32)
+    for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
+        total = _accumulate(total, own, k_head, v_head, tables, item, walk, q_offset, score_scale, FORMULA, V, partial)
+    finish_gradient(dq, piece_dq, pieces, item, queries, total * scale, V)

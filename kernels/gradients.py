@@ -1,0 +1,59 @@
+"""How the backward kernels write a finished tile of a gradient, whole or in pieces."""
+
+import triton
+import triton.language as tl
+
+from layoutc.kernels.records import Strided, Tables
+from layoutc.kernels.tiles import Tokens, head_of, load_tile, store_tile
+from layoutc.kernels.work import Item, find_item, find_walk, scratch_rows, scratch_tile
+
+
+@triton.jit
+def _write(gradient: Strided, item: Item, length: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> None:
+    head = head_of(gradient, None, item.batch, item.head, V)
+    tokens = item.tokens
+    if V.has_padding:
+        # A padded key took no part, and its rows of the tile may hold anything. Its gradient is still written: zero.
+        tile = tl.where(tokens.is_real[:, None], tile, 0.0)
+        index = tl.where(tokens.index < 0, ~tokens.index, tokens.index)
+        tokens = Tokens(tokens.first_slot, index, index < length)
+    if V.continues:
+        tile += load_tile(head, tokens, item.first_dim, V).to(tl.float32)
+    store_tile(head, tokens, item.first_dim, tile, V)
+
+
+@triton.jit
+def finish_gradient(
+    gradient: Strided,
+    scratch: tl.tensor,
+    pieces: tl.tensor,
+    item: Item,
+    length: tl.tensor,
+    tile: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    if V.has_pieces and item.piece >= 0:
+        tl.store(scratch_tile(scratch, scratch_rows(item.batch, item.piece, pieces, V), item.first_dim, V), tile)
+    else:
+        _write(gradient, item, length, tile, V)
+
+
+@triton.jit(do_not_specialize=["batches", "items", "pieces", "length"])
+def sum_gradient_pieces(
+    gradient: Strided,
+    scratch: tl.tensor,
+    tables: Tables,
+    batches: tl.tensor,
+    items: tl.tensor,
+    pieces: tl.tensor,
+    length: tl.tensor,
+    order_batch_stride: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Adds up the pieces of each split row, always in the same order."""
+    item = find_item(tables, batches, items, 0, 1, order_batch_stride, length, V)
+    walk = find_walk(item, 0, 0, 0, V)
+    tile = tl.zeros([V.height, V.slice_dim], tl.float32)
+    for piece in tl.range(walk.full_begin, walk.full_end):
+        tile += tl.load(scratch_tile(scratch, scratch_rows(item.batch, piece, pieces, V), item.first_dim, V))
+    _write(gradient, item, length, tile, V)

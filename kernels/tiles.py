@@ -1,0 +1,126 @@
+"""Loads, stores and products of tiles, shared by every kernel. Offsets are 64-bit before any stride multiplies them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from layoutc.kernels.records import Strided
+
+# The interpreter multiplies bfloat16 as integers, and truncates where a GPU rounds.
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Tokens(NamedTuple):
+    """The tokens of a tile. `is_real` is false for holes, past the sequence's end and for padded keys."""
+
+    first_slot: tl.tensor
+    index: tl.tensor
+    is_real: tl.tensor
+
+
+class Head(NamedTuple):
+    """The [tokens, dim] matrix of one head. `descriptor`, if not None, can fetch consecutive tokens of it."""
+
+    pointer: tl.tensor
+    token_stride: tl.tensor
+    dim_stride: tl.tensor
+    descriptor: tl.tensor_descriptor
+    batch: tl.tensor
+    head: tl.tensor
+
+
+@triton.jit
+def head_of(
+    tensor: Strided, descriptor: tl.tensor_descriptor, batch: tl.tensor, head: tl.tensor, V: tl.constexpr
+) -> Head:
+    offset = batch.to(tl.int64) * tensor.batch_stride + head.to(tl.int64) * tensor.head_stride
+    if V.alignment > 1:
+        offset = tl.multiple_of(offset, V.alignment)
+    return Head(tensor.pointer + offset, tensor.token_stride, tensor.dim_stride, descriptor, batch, head)
+
+
+@triton.jit
+def tokens_at(
+    order: tl.tensor, order_start: tl.tensor, first_slot: tl.tensor, length: tl.tensor, SIZE: tl.constexpr
+) -> Tokens:
+    index = first_slot + tl.arange(0, SIZE)
+    if order is not None:
+        index = tl.load(order + order_start + index)
+    # Compared unsigned, a padded key's negative index is out of range too.
+    return Tokens(first_slot, index, index.to(tl.uint32) < length.to(tl.uint32))
+
+
+@triton.jit
+def _addresses(head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    dims = first_dim + tl.arange(0, V.slice_dim)
+    rows = tokens.index.to(tl.int64) * head.token_stride
+    if V.alignment > 1:
+        rows = tl.multiple_of(rows, V.alignment)
+    return head.pointer + rows[:, None] + dims.to(tl.int64)[None, :] * head.dim_stride, (dims < V.head_dim)[None, :]
+
+
+@triton.jit
+def load_tile(
+    head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr, ALL_REAL: tl.constexpr = False
+) -> tl.tensor:
+    """[tokens, slice_dim], with zeros for unreal tokens and past the head size."""
+    if head.descriptor is not None:
+        tile = head.descriptor.load([head.batch, head.head, tokens.first_slot, first_dim])
+        tile = tile.reshape(tokens.index.shape[0], V.slice_dim)
+    else:
+        addresses, is_dim = _addresses(head, tokens, first_dim, V)
+        if V.slice_dim * V.slices != V.head_dim:
+            tile = tl.load(addresses, tokens.is_real[:, None] & is_dim, other=0.0)
+        elif ALL_REAL:
+            tile = tl.load(addresses)
+        else:
+            tile = tl.load(addresses, tokens.is_real[:, None], other=0.0)
+    return tile
+
+
+@triton.jit
+def store_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> None:
+    addresses, is_dim = _addresses(head, tokens, first_dim, V)
+    tl.store(addresses, narrow(tile, head.pointer.dtype.element_ty), tokens.is_real[:, None] & is_dim)
+
+
+@triton.jit
+def narrow(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """float32 to `dtype`, rounded to nearest."""
+    if _INTERPRETED and dtype == tl.bfloat16:
+        bits = tile.to(tl.uint32, bitcast=True)
+        tile = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+    return tile.to(dtype)
+
+
+@triton.jit
+def matmul(left: tl.tensor, right: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """left @ right + total in float32. `total` may be None."""
+    if _INTERPRETED:
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=V.precision)
+
+
+@triton.jit
+def pair_products(
+    own_tile: tl.tensor,
+    own_head: Head,
+    own: Tokens,
+    walked_tile: tl.tensor,
+    walked_head: Head,
+    walked: Tokens,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """[own, walked]: the dot product of every pair of tokens over the whole head size.
+
+    The tiles at hand serve when one slice is all of it. Otherwise every slice is fetched in turn.
+    """
+    if V.slices == 1:
+        products = matmul(own_tile, walked_tile.T, None, V)
+    else:
+        products = tl.zeros([V.height, V.width], tl.float32)
+        for nth in tl.range(V.slices, num_stages=1):
+            own_slice = load_tile(own_head, own, nth * V.slice_dim, V)
+            products = matmul(own_slice, load_tile(walked_head, walked, nth * V.slice_dim, V).T, products, V)
+    return products

@@ -1,0 +1,131 @@
+"""How a program finds its work in the tables, steps through it and masks its partial tiles."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from layoutc.backends import schedule
+from layoutc.kernels.records import Tables
+from layoutc.kernels.tiles import Tokens, tokens_at
+
+_HEADER_FIELDS = tl.constexpr(len(schedule.HEADER_FIELDS))
+_WALK_FIELDS = tl.constexpr(len(schedule.WALK_FIELDS))
+
+
+class Item(NamedTuple):
+    """The tile that a program owns. A `piece` of a long row (0 or more) leaves its result in scratch memory."""
+
+    record: tl.tensor
+    batch: tl.tensor
+    head: tl.tensor
+    first_dim: tl.tensor
+    piece: tl.tensor
+    tokens: Tokens
+
+
+class Walk(NamedTuple):
+    """The tiles of one head that an item visits."""
+
+    head: tl.tensor
+    order_start: tl.tensor
+    length: tl.tensor
+    full_begin: tl.tensor
+    full_end: tl.tensor
+    partial_begin: tl.tensor
+    partial_end: tl.tensor
+
+
+@triton.jit
+def find_item(
+    tables: Tables,
+    batches: tl.tensor,
+    items: tl.tensor,
+    heavy_items: tl.tensor,
+    walks: tl.tensor,
+    order_batch_stride: tl.tensor,
+    length: tl.tensor,
+    V: tl.constexpr,
+) -> Item:
+    """The heavy items of all batch rows start first. The rest go batch row by batch row, to share the L2 cache."""
+    program = tl.program_id(0) // V.slices
+    first_dim = 0 if V.slices == 1 else tl.program_id(0) % V.slices * V.slice_dim
+    if program < heavy_items * batches:
+        batch, index = program % batches, program // batches
+    else:
+        light, light_items = program - heavy_items * batches, items - heavy_items
+        batch, index = light // light_items, heavy_items + light % light_items
+    record = tables.items + index.to(tl.int64) * (_HEADER_FIELDS + walks * _WALK_FIELDS)
+    head, order_start, row, piece = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+    order_start = _order_start(order_start, batch, order_batch_stride, V)
+    tokens = tokens_at(tables.own_orders, order_start, row * V.height, length, V.height)
+    return Item(record, batch, head, first_dim, piece, tokens)
+
+
+@triton.jit
+def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
+    record = item.record + _HEADER_FIELDS + nth * _WALK_FIELDS
+    order_start = _order_start(tl.load(record + 1), item.batch, order_batch_stride, V)
+    full_begin, full_end = tl.load(record + 2), tl.load(record + 3)
+    return Walk(tl.load(record), order_start, length, full_begin, full_end, tl.load(record + 4), tl.load(record + 5))
+
+
+@triton.jit
+def _order_start(start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.has_padding:
+        start += batch.to(tl.int64) * batch_stride
+    return tl.multiple_of(start, 64)
+
+
+@triton.jit
+def walked_tokens(tables: Tables, walk: Walk, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
+    if PARTIAL:
+        column = tl.load(tables.partial_tiles + 2 * step)
+    elif V.full_is_run:
+        column = step
+    else:
+        column = tl.load(tables.full_tiles + step)
+    return tokens_at(tables.walk_orders, walk.order_start, column * V.width, walk.length, V.width)
+
+
+@triton.jit
+def allowed_pairs(
+    tables: Tables,
+    step: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    walked: Tokens,
+    FORMULA: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """[own, walked] for a partial tile. `queries` and `keys` are positions, each along its own axis of the tile."""
+    if FORMULA is not None:
+        allowed = FORMULA(queries, keys) & walked.is_real[None, :]
+    else:
+        mask = tl.load(tables.partial_tiles + 2 * step + 1).to(tl.int64)
+        words = tables.masks + mask * (V.height * ((V.width + 31) // 32)) + tl.arange(0, V.height)
+        column = tl.arange(0, V.width)[None, :]
+        word = tl.load(words)[:, None]
+        if V.width > 32:
+            word = tl.where(column < 32, word, tl.load(words + V.height)[:, None])
+        # In a tensor core's layout only bits 1 and 2 of a column depend on the thread. Shifting by those first
+        # leaves constant bit tests, which need no registers.
+        allowed = ((word >> (column & 6)) & (1 << (column & 25))) != 0
+    return allowed
+
+
+@triton.jit
+def scratch_rows(batch: tl.tensor, piece: tl.tensor, pieces: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Where a piece's rows lie in a [batch, pieces, height] scratch tensor."""
+    return (batch.to(tl.int64) * pieces + piece) * V.height + tl.arange(0, V.height)
+
+
+@triton.jit
+def scratch_tile(scratch: tl.tensor, rows: tl.tensor, first_dim: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return scratch + rows[:, None] * (V.slices * V.slice_dim) + (first_dim + tl.arange(0, V.slice_dim))[None, :]
+
+
+@triton.jit
+def statistics_row(batch: tl.tensor, head: tl.tensor, heads: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Where a head's values begin in a [batch, heads, stride] tensor of one value per query."""
+    return (batch.to(tl.int64) * heads + head) * stride

@@ -1,0 +1,228 @@
+"""The `triton` backend: allocates the results and launches the fused kernels, stage by stage."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from layoutc.backends.call import LOG2_E, Call, empty_lse
+from layoutc.backends.settings import Kernel, slice_dim_for
+from layoutc.backends.stages import Stage, stages_for
+from layoutc.backends.target import Target, target_of
+from layoutc.compiler.table import HOLE
+from layoutc.kernels.backward_kv import attention_backward_kv
+from layoutc.kernels.backward_q import attention_backward_q
+from layoutc.kernels.forward import attention_forward, merge_forward_pieces
+from layoutc.kernels.gradients import sum_gradient_pieces
+from layoutc.kernels.records import Strided, Variant
+
+_VECTOR_BYTES = 16
+_MOST_PROGRAMS = (1 << 31) - 1
+# Each launch rounds what it adds to. Past this many, the running result is kept in float32.
+_MOST_ROUNDINGS = 2
+
+
+def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
+    target = target or target_of(call.q.device)
+    stages = stages_for("forward", call, target)
+    out, lse = _accumulator(call.q, stages), empty_lse(call.q)
+    with _on_device(call.q.device):
+        for stage in stages:
+            launch = _Launch("forward", call, stage, target, lse, q=call.q, k=call.k, v=call.v, out=out)
+            launch.arguments.update(
+                k_descriptor=launch.descriptor(call.k),
+                v_descriptor=launch.descriptor(call.v),
+                # The slices of one tile all read the earlier normaliser, and any of them may be first to replace it.
+                earlier_lse=lse.clone() if stage.continues and launch.slices > 1 else lse,
+                piece_out=launch.scratch(launch.slices * launch.slice_dim),
+                piece_lse=launch.scratch(1),
+            )
+            launch.run(attention_forward)
+            launch.join_pieces(merge_forward_pieces)
+    return out.to(call.q.dtype), lse
+
+
+def backward(
+    call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, target: Target | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    target = target or target_of(call.q.device)
+    q_stages, kv_stages = stages_for("dq", call, target), stages_for("dkv", call, target)
+    dq, dk, dv = _accumulator(call.q, q_stages), _accumulator(call.k, kv_stages), _accumulator(call.v, kv_stages)
+    lse, delta, d_out = lse.contiguous(), empty_lse(call.q), _with_vectors_in_memory(grad_out)
+    inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
+    with _on_device(call.q.device):
+        for stage in q_stages:
+            launch = _Launch("dq", call, stage, target, lse, **inputs, out=out, dq=dq)
+            scratch = launch.scratch(launch.slices * launch.slice_dim)
+            launch.arguments.update(
+                k_descriptor=launch.descriptor(call.k),
+                v_descriptor=launch.descriptor(call.v),
+                d_lse=None if grad_lse is None else grad_lse.contiguous(),
+                delta=delta,
+                piece_dq=scratch,
+            )
+            launch.run(attention_backward_q)
+            launch.join_pieces(sum_gradient_pieces, gradient=_strided(dq), scratch=scratch, length=dq.shape[2])
+        for stage in kv_stages:
+            launch = _Launch("dkv", call, stage, target, lse, **inputs, dk=dk, dv=dv)
+            piece_dk, piece_dv = (launch.scratch(launch.slices * launch.slice_dim) for _ in range(2))
+            launch.arguments.update(
+                q_descriptor=launch.descriptor(call.q),
+                d_out_descriptor=launch.descriptor(d_out),
+                delta=delta,
+                piece_dk=piece_dk,
+                piece_dv=piece_dv,
+            )
+            launch.run(attention_backward_kv)
+            for gradient, scratch in ((dk, piece_dk), (dv, piece_dv)):
+                launch.join_pieces(
+                    sum_gradient_pieces, gradient=_strided(gradient), scratch=scratch, length=dk.shape[2]
+                )
+    return dq.to(call.q.dtype), dk.to(call.k.dtype), dv.to(call.v.dtype)
+
+
+class _Launch:
+    """The arguments of one stage, by the names that the kernels give them. Each kernel takes those that it names."""
+
+    def __init__(
+        self, kernel: Kernel, call: Call, stage: Stage, target: Target, lse: Tensor, **tensors: Tensor
+    ) -> None:
+        self.stage, self.target, self.device = stage, target, call.q.device
+        self.batch, heads, queries, head_dim = call.q.shape
+        self.slice_dim = slice_dim_for(head_dim, call.q.element_size())
+        self.slices = -(-head_dim // self.slice_dim)
+        strided = {name: _strided(tensor) for name, tensor in tensors.items()}
+        vector = _VECTOR_BYTES // call.q.element_size()
+        is_aligned = all(stride % vector == 0 for tensor in strided.values() for stride in tensor[1:4])
+
+        self.tables, order_batch_stride = stage.tables, 0
+        if call.key_padding_mask is not None:
+            side = "own_orders" if kernel == "dkv" else "walk_orders"
+            orders = _mark_padding(getattr(stage.tables, side), call.key_padding_mask)
+            self.tables, order_batch_stride = stage.tables._replace(**{side: orders}), orders.stride(0)
+
+        variant = _variant(
+            height=stage.settings.height,
+            width=stage.settings.width,
+            head_dim=head_dim,
+            slice_dim=self.slice_dim,
+            slices=self.slices,
+            alignment=vector if is_aligned else 1,
+            precision="tf32" if call.q.dtype == torch.float32 and _torch_allows_tf32() else "ieee",
+            has_full=stage.has_full,
+            has_partial=stage.tables.partial_tiles is not None,
+            full_is_run=stage.tables.full_tiles is None,
+            has_padding=call.key_padding_mask is not None,
+            has_pieces=stage.pieces > 0,
+            continues=stage.continues,
+            scale_is_positive=call.scale >= torch.finfo(torch.float32).tiny,
+        )
+        self.arguments: dict[str, Any] = strided | {
+            "lse": lse,
+            "tables": self.tables,
+            "batches": self.batch,
+            "items": stage.items,
+            "heavy_items": stage.heavy_items,
+            "walks": stage.walks,
+            "pieces": stage.pieces,
+            "heads": heads,
+            "queries": queries,
+            "keys": call.k.shape[2],
+            "q_offset": call.layout.q_offset,
+            "statistics_stride": lse.shape[2],
+            "order_batch_stride": order_batch_stride,
+            "score_scale": call.scale * LOG2_E,
+            "scale": call.scale,
+            "FORMULA": stage.formula,
+            "V": variant,
+        }
+
+    def descriptor(self, tensor: Tensor) -> TensorDescriptor | None:
+        """For the copy engine, which fetches consecutive tokens from aligned memory."""
+        settings = self.stage.settings
+        if not settings.descriptors or self.tables.walk_orders is not None or self.slices > 1:
+            return None
+        vector = _VECTOR_BYTES // tensor.element_size()
+        *strides, dim_stride = (
+            vector if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        if (
+            dim_stride != 1
+            or tensor.data_ptr() % _VECTOR_BYTES
+            or any(stride % vector or not stride for stride in strides)
+        ):
+            return None
+        return TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], [1, 1, settings.width, self.slice_dim])
+
+    def scratch(self, values_per_token: int) -> Tensor | None:
+        if not self.stage.pieces:
+            return None
+        shape = (self.batch, self.stage.pieces, self.stage.settings.height, values_per_token)
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    def run(self, kernel: Any) -> None:
+        settings = self.stage.settings
+        self._start(
+            kernel, self.arguments, num_warps=settings.warps, num_stages=settings.stages, maxnreg=settings.registers
+        )
+
+    def join_pieces(self, kernel: Any, **arguments: Any) -> None:
+        if (merges := self.stage.merges) is not None:
+            arguments |= {"tables": self.tables._replace(items=merges), "items": len(merges)}
+            self._start(kernel, self.arguments | arguments, num_warps=8)
+
+    def _start(self, kernel: Any, arguments: dict[str, Any], **options: int | None) -> None:
+        programs = self.batch * arguments["items"] * self.slices
+        if programs > _MOST_PROGRAMS:
+            raise ValueError(f"the call needs {programs:,} programs, over CUDA's limit of {_MOST_PROGRAMS:,}")
+        self.target.launch(kernel, programs, {name: arguments[name] for name in kernel.arg_names} | options)
+
+
+@functools.cache
+def _variant(**constants: object) -> Variant:
+    return Variant(**{name: tl.constexpr(value) for name, value in constants.items()})
+
+
+def _strided(tensor: Tensor) -> Strided:
+    """An axis of one has an arbitrary stride, which must not make Triton compile another kernel."""
+    (batch, heads, tokens, dim), strides = tensor.shape, tensor.stride()
+    return Strided(
+        tensor,
+        strides[0] * (batch > 1),
+        strides[1] * (heads > 1),
+        strides[2] * (tokens > 1),
+        strides[3] if dim > 1 else 1,
+    )
+
+
+def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:
+    return torch.empty_like(like, dtype=torch.float32 if len(stages) > _MOST_ROUNDINGS else like.dtype)
+
+
+def _with_vectors_in_memory(gradient: Tensor) -> Tensor:
+    """`out.sum().backward()` sends one number broadcast along every axis. Spelling out the last keeps loads wide."""
+    if gradient.stride(-1) != 0:
+        return gradient
+    distinct = gradient[tuple(slice(None if stride else 1) for stride in gradient.stride()[:-1])]
+    return distinct.contiguous().expand_as(gradient)
+
+
+def _mark_padding(key_orders: Tensor, padding: Tensor) -> Tensor:
+    """[batch, slots], with padded keys complemented, so that one lookup tells a kernel both which key and whether."""
+    is_padded = padding.index_select(1, key_orders.clamp(max=padding.shape[1] - 1)) & (key_orders != HOLE)
+    return torch.where(is_padded, ~key_orders, key_orders).contiguous()
+
+
+def _torch_allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    # Triton launches on the current device, wherever the tensors are.
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,0 +1,66 @@
+"""Launch settings for the fused kernels. Nothing autotunes: `python -m benchmarks.tune` measures, and this records."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kernel = Literal["forward", "dq", "dkv"]
+
+# Shared memory that one program may use, in bytes, by compute capability. Other cards get the smallest's settings.
+SHARED_MEMORY = {90: 232_448, 80: 166_912, 86: 101_376}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A program owns `height` tokens and walks `width` at a time. `cost` is the relative time of a visited pair."""
+
+    height: int
+    width: int
+    warps: int
+    stages: int
+    cost: float = 1.0
+    descriptors: bool = False
+    registers: int | None = None
+    # With at least this share of partial tiles, masking every tile beats running a second loop for the full ones.
+    one_loop_from: float = 2.0
+    # Up to this many atoms, a formula is quicker to evaluate than a bitmask is to fetch and test.
+    formula_atoms: int = 2
+
+
+def slice_dim_for(head_dim: int, itemsize: int) -> int:
+    """A power of two that tensor cores take, and small enough for a tile's operands to fit every card."""
+    return min(max(1 << (head_dim - 1).bit_length(), 16), 256 if itemsize == 2 else 128)
+
+
+def measured_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize: int) -> tuple[Settings, ...]:
+    """The settings that are best on some layout. The launcher takes the one whose tiles cost least on its own."""
+    if itemsize == 4:
+        return (Settings(32, 32 if slice_dim <= 64 else 16, 4, 2),)
+    table = _HOPPER if capability == 90 else _AMPERE
+    return table[max(slice_dim, 64)][kernel]
+
+
+_HOPPER: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
+    64: {
+        "forward": (Settings(64, 64, 4, 3, descriptors=True),),
+        "dq": (Settings(64, 64, 4, 3, descriptors=True),),
+        "dkv": (Settings(64, 32, 4, 5, descriptors=True),),
+    },
+    128: {
+        "forward": (Settings(64, 64, 4, 3, descriptors=True),),
+        "dq": (Settings(64, 64, 4, 3, descriptors=True),),
+        "dkv": (Settings(64, 64, 4, 3, descriptors=True),),
+    },
+    256: {
+        "forward": (Settings(64, 32, 4, 2, descriptors=True),),
+        "dq": (Settings(64, 32, 4, 2, descriptors=True),),
+        "dkv": (Settings(64, 32, 8, 2, descriptors=True),),
+    },
+}
+
+_AMPERE: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
+    64: {"forward": (Settings(64, 64, 4, 3),), "dq": (Settings(64, 64, 4, 3),), "dkv": (Settings(64, 32, 4, 3),)},
+    128: {"forward": (Settings(64, 64, 4, 3),), "dq": (Settings(64, 32, 4, 3),), "dkv": (Settings(64, 32, 4, 3),)},
+    256: {"forward": (Settings(32, 32, 4, 2),), "dq": (Settings(32, 16, 4, 2),), "dkv": (Settings(32, 16, 4, 2),)},
+}

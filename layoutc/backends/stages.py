@@ -1,0 +1,139 @@
+"""Readies a layout for the fused kernels: picks each launch's tiles, and keeps its tables on the device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layoutc.backends import schedule
+from layoutc.backends.call import Call
+from layoutc.backends.schedule import Stint, Tiling
+from layoutc.backends.settings import Kernel, Settings, slice_dim_for
+from layoutc.backends.target import Target
+from layoutc.codegen.formula import jitted_formula
+from layoutc.compiler.predicate import atoms
+from layoutc.compiler.table import TILE
+from layoutc.kernels.records import Tables
+from layoutc.layout.layout import Layout
+
+# A heavy row is cut once it has more steps than each of this many programs per multiprocessor would take if the
+# work were spread evenly, but never into pieces so short that their start and end outweigh their steps.
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_FEWEST_KEYS_PER_PIECE = 16 * TILE
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One launch of one kernel, and the launch that joins its pieces if it has any."""
+
+    settings: Settings
+    tables: Tables
+    has_full: bool
+    continues: bool
+    formula: Any
+    items: int
+    walks: int
+    heavy_items: int
+    merges: Tensor | None
+    pieces: int
+
+
+@dataclass(frozen=True)
+class Stages:
+    stages: list[Stage]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a launch needs whatever the batch size."""
+
+    tables: Tables
+    has_full: bool
+    items: np.ndarray = field(repr=False)
+    nbytes: int
+
+
+def stages_for(kernel: Kernel, call: Call, target: Target) -> list[Stage]:
+    batch, heads, _, head_dim = call.q.shape
+    itemsize = call.q.element_size()
+    choices = target.settings(kernel, target.capability, slice_dim_for(head_dim, itemsize), itemsize)
+    # Batch sizes within a factor of two share their work lists.
+    rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
+    shape = (heads, heads // call.k.shape[1], call.key_padding_mask is not None, call.q.device)
+    request = (kernel == "dkv", choices, rows_per_program, *shape)
+    return call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request)).stages
+
+
+def _build_stages(
+    layout: Layout,
+    transposed: bool,
+    choices: tuple[Settings, ...],
+    rows_per_program: float,
+    heads: int,
+    group: int,
+    has_padding: bool,
+    device: torch.device,
+) -> Stages:
+    launches = (schedule.key_launches if transposed else schedule.query_launches)(layout.contents, heads, group)
+    stages = []
+    for nth, stints in enumerate(launches):
+        settings, partial_share = _cheapest(choices, stints, transposed)
+        one_loop = partial_share >= settings.one_loop_from
+        tiling = Tiling(settings.height, settings.width, transposed, one_loop, has_padding)
+        build = functools.partial(_upload_work, layout, stints, tiling, nth > 0, device)
+        work = layout.derived(("work", nth, tiling, heads, group, device), build)
+        if len(work.items) == 0:
+            continue
+        even_share = int(schedule.count_steps(work.items).sum() * rows_per_program)
+        balanced = schedule.balance(work.items, max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width))
+        formula = layout.formula
+        uses_formula = formula is not None and len(list(atoms(formula))) <= settings.formula_atoms
+        stages.append(
+            Stage(
+                settings,
+                work.tables._replace(items=_upload(balanced.items, device)),
+                has_full=work.has_full,
+                continues=nth > 0,
+                formula=jitted_formula(formula) if uses_formula and work.tables.masks is not None else None,
+                items=len(balanced.items),
+                walks=max(len(stint.walks) for stint in stints),
+                heavy_items=balanced.heavy_items,
+                merges=_upload(balanced.merges, device) if balanced.pieces else None,
+                pieces=balanced.pieces,
+            )
+        )
+    return Stages(stages, _total_bytes(stage.tables.items for stage in stages))
+
+
+def _cheapest(choices: tuple[Settings, ...], stints: list[Stint], transposed: bool) -> tuple[Settings, float]:
+    """The settings under which these passes take least time, and the share of their tiles that is then partial."""
+    passes = dict.fromkeys(part for stint in stints for _, part in stint.walks)
+
+    def count_tiles(settings: Settings) -> tuple[int, int]:
+        tables = [part.tiles(settings.height, settings.width, transposed) for part in passes]
+        return sum(int(table.full_per_row().sum()) for table in tables), sum(len(table.partials) for table in tables)
+
+    best = min(choices, key=lambda choice: sum(count_tiles(choice)) * choice.height * choice.width * choice.cost)
+    full, partial = count_tiles(best)
+    return best, partial / max(full + partial, 1)
+
+
+def _upload_work(layout: Layout, stints: list[Stint], tiling: Tiling, continues: bool, device: torch.device) -> _Work:
+    lookups, items = schedule.list_work(stints, layout.contents, tiling, continues)
+    tables = Tables(None, *(_upload(getattr(lookups, name), device) for name in Tables._fields[1:]))
+    return _Work(tables, lookups.has_full, items, items.nbytes + _total_bytes(tables))
+
+
+def _upload(table: np.ndarray | None, device: torch.device) -> Tensor | None:
+    return None if table is None else torch.tensor(table, device=device)
+
+
+def _total_bytes(tensors: Iterable[Tensor | None]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)

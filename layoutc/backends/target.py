@@ -1,0 +1,52 @@
+"""The card that the fused kernels are launched for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from layoutc.backends.settings import Kernel, Settings, measured_settings
+
+
+def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
+    kernel[(programs,)](**arguments)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Tests and tuning replace `settings` to try others, and `launch` to compile for a card that is not there."""
+
+    capability: int
+    multiprocessors: int
+    settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = measured_settings
+    launch: Callable[[Any, int, dict[str, Any]], None] = _launch
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if triton.knobs.runtime.interpret:
+        _mend_interpreter()
+        return Target(capability=90, multiprocessors=1)
+    card = torch.cuda.get_device_properties(device)
+    return Target(card.major * 10 + card.minor, card.multi_processor_count)
+
+
+@functools.cache
+def _mend_interpreter() -> None:
+    """Under NumPy 2.4, Triton 3.6's interpreter cannot run a loop whose bounds are tensors. Later ones can."""
+    if not triton.__version__.startswith("3.6."):
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
