@@ -11,7 +11,7 @@ import triton.language as tl
 
 from layoutc.kernels.gradients import finish_gradient
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.tiles import Head, head_of, load_tile, matmul, narrow, pair_products
+from layoutc.kernels.tiles import Head, head_of, load_tile, load_walked_tile, matmul, narrow, pair_products
 from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_walk, statistics_row, walked_tokens
 
 
@@ -39,6 +39,8 @@ def _accumulate(
     dv: tl.tensor,
     own: Owned,
     walked: Walked,
+    q_descriptor: tl.tensor_descriptor,
+    d_out_descriptor: tl.tensor_descriptor,
     tables: Tables,
     item: Item,
     walk: Walk,
@@ -52,8 +54,8 @@ def _accumulate(
         walk.partial_begin if PARTIAL else walk.full_begin, walk.partial_end if PARTIAL else walk.full_end
     ):
         queries = walked_tokens(tables, walk, step, V, PARTIAL)
-        q_tile = load_tile(walked.q, queries, item.first_dim, V, not PARTIAL)
-        d_out_tile = load_tile(walked.d_out, queries, item.first_dim, V, not PARTIAL)
+        q_tile = load_walked_tile(walked.q, q_descriptor, queries, item.first_dim, V, not PARTIAL)
+        d_out_tile = load_walked_tile(walked.d_out, d_out_descriptor, queries, item.first_dim, V, not PARTIAL)
         if PARTIAL and tables.walk_orders is not None:
             lse = tl.load(walked.lse + queries.index, queries.is_real, other=0.0)
             delta = tl.load(walked.delta + queries.index, queries.is_real, other=0.0)
@@ -106,7 +108,7 @@ def attention_backward_kv(
     V: tl.constexpr,
 ) -> None:
     item = find_item(tables, batches, items, heavy_items, walks, order_batch_stride, keys, V)
-    k_head, v_head = head_of(k, None, item.batch, item.head, V), head_of(v, None, item.batch, item.head, V)
+    k_head, v_head = head_of(k, item.batch, item.head, V), head_of(v, item.batch, item.head, V)
     k_tile = load_tile(k_head, item.tokens, item.first_dim, V)
     own = Owned(k_tile, load_tile(v_head, item.tokens, item.first_dim, V), k_head, v_head)
 
@@ -115,11 +117,24 @@ def attention_backward_kv(
     for nth in tl.range(walks):
         walk = find_walk(item, nth, 0, queries, V)
         row = statistics_row(item.batch, walk.head, heads, statistics_stride)
-        q_head = head_of(q, q_descriptor, item.batch, walk.head, V)
-        walked = Walked(q_head, head_of(d_out, d_out_descriptor, item.batch, walk.head, V), lse + row, delta + row)
+        q_head = head_of(q, item.batch, walk.head, V)
+        walked = Walked(q_head, head_of(d_out, item.batch, walk.head, V), lse + row, delta + row)
         for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
             total_dk, total_dv = _accumulate(
-                total_dk, total_dv, own, walked, tables, item, walk, q_offset, score_scale, FORMULA, V, partial
+                total_dk,
+                total_dv,
+                own,
+                walked,
+                q_descriptor,
+                d_out_descriptor,
+                tables,
+                item,
+                walk,
+                q_offset,
+                score_scale,
+                FORMULA,
+                V,
+                partial,
             )
     finish_gradient(dk, piece_dk, pieces, item, keys, total_dk * scale, V)
     finish_gradient(dv, piece_dv, pieces, item, keys, total_dv, V)

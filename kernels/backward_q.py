@@ -11,7 +11,7 @@ import triton.language as tl
 
 from layoutc.kernels.gradients import finish_gradient
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.tiles import Head, head_of, load_tile, matmul, narrow, pair_products
+from layoutc.kernels.tiles import Head, head_of, load_tile, load_walked_tile, matmul, narrow, pair_products
 from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_walk, statistics_row, walked_tokens
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -34,6 +34,8 @@ def _accumulate(
     own: Owned,
     k: Head,
     v: Head,
+    k_descriptor: tl.tensor_descriptor,
+    v_descriptor: tl.tensor_descriptor,
     tables: Tables,
     item: Item,
     walk: Walk,
@@ -48,8 +50,8 @@ def _accumulate(
         walk.partial_begin if PARTIAL else walk.full_begin, walk.partial_end if PARTIAL else walk.full_end
     ):
         keys = walked_tokens(tables, walk, step, V, PARTIAL)
-        k_tile = load_tile(k, keys, item.first_dim, V, all_real)
-        v_tile = load_tile(v, keys, item.first_dim, V, all_real)
+        k_tile = load_walked_tile(k, k_descriptor, keys, item.first_dim, V, all_real)
+        v_tile = load_walked_tile(v, v_descriptor, keys, item.first_dim, V, all_real)
         scores = pair_products(own.q_tile, own.q, item.tokens, k_tile, k, keys, V)
         d_weights = pair_products(own.d_out_tile, own.d_out, item.tokens, v_tile, v, keys, V)
         weights = tl.exp2(scores * score_scale - own.lse[:, None])
@@ -107,10 +109,10 @@ def attention_backward_q(
 ) -> None:
     item = find_item(tables, batches, items, heavy_items, 1, 0, queries, V)
     walk = find_walk(item, 0, order_batch_stride, keys, V)
-    q_head = head_of(q, None, item.batch, item.head, V)
-    d_out_head = head_of(d_out, None, item.batch, item.head, V)
-    k_head = head_of(k, k_descriptor, item.batch, walk.head, V)
-    v_head = head_of(v, v_descriptor, item.batch, walk.head, V)
+    q_head = head_of(q, item.batch, item.head, V)
+    d_out_head = head_of(d_out, item.batch, item.head, V)
+    k_head = head_of(k, item.batch, walk.head, V)
+    v_head = head_of(v, item.batch, walk.head, V)
     rows = statistics_row(item.batch, item.head, heads, statistics_stride) + item.tokens.index
     is_real = item.tokens.is_real
 
@@ -120,7 +122,7 @@ def attention_backward_q(
     if V.continues:
         own_delta = tl.load(delta + rows, is_real, other=0.0)
     else:
-        own_delta = _delta(head_of(out, None, item.batch, item.head, V), d_out_head, d_out_tile, item, V)
+        own_delta = _delta(head_of(out, item.batch, item.head, V), d_out_head, d_out_tile, item, V)
         if d_lse is not None:
             own_delta -= tl.load(d_lse + rows, is_real, other=0.0) * _LOG2_E
         tl.store(delta + rows, own_delta, is_real)
@@ -128,5 +130,20 @@ def attention_backward_q(
     own = Owned(q_tile, d_out_tile, own_lse, own_delta, q_head, d_out_head)
     total = tl.zeros([V.height, V.slice_dim], tl.float32)
     for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
-        total = _accumulate(total, own, k_head, v_head, tables, item, walk, q_offset, score_scale, FORMULA, V, partial)
+        total = _accumulate(
+            total,
+            own,
+            k_head,
+            v_head,
+            k_descriptor,
+            v_descriptor,
+            tables,
+            item,
+            walk,
+            q_offset,
+            score_scale,
+            FORMULA,
+            V,
+            partial,
+        )
     finish_gradient(dq, piece_dq, pieces, item, queries, total * scale, V)

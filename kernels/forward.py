@@ -6,7 +6,17 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.tiles import Head, Tokens, head_of, load_tile, matmul, narrow, pair_products, store_tile
+from layoutc.kernels.tiles import (
+    Head,
+    Tokens,
+    head_of,
+    load_tile,
+    load_walked_tile,
+    matmul,
+    narrow,
+    pair_products,
+    store_tile,
+)
 from layoutc.kernels.work import (
     Item,
     Walk,
@@ -66,6 +76,8 @@ def _attend(
     q: Head,
     k: Head,
     v: Head,
+    k_descriptor: tl.tensor_descriptor,
+    v_descriptor: tl.tensor_descriptor,
     tables: Tables,
     item: Item,
     walk: Walk,
@@ -83,7 +95,7 @@ def _attend(
         walk.partial_begin if PARTIAL else walk.full_begin, walk.partial_end if PARTIAL else walk.full_end
     ):
         keys = walked_tokens(tables, walk, step, V, PARTIAL)
-        k_tile = load_tile(k, keys, item.first_dim, V, all_real)
+        k_tile = load_walked_tile(k, k_descriptor, keys, item.first_dim, V, all_real)
         scores = pair_products(q_tile, q, item.tokens, k_tile, k, keys, V)
         if not V.scale_is_positive:
             scores *= score_scale
@@ -97,7 +109,7 @@ def _attend(
         weights = tl.exp2(scores * late_scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        v_tile = load_tile(v, keys, item.first_dim, V, all_real)
+        v_tile = load_walked_tile(v, v_descriptor, keys, item.first_dim, V, all_real)
         weighted = matmul(narrow(weights, v_tile.dtype), v_tile, weighted * decay[:, None], V)
         peak = new_peak
     return Softmax(weighted, peak, total)
@@ -132,17 +144,31 @@ def attention_forward(
 ) -> None:
     item = find_item(tables, batches, items, heavy_items, 1, 0, queries, V)
     walk = find_walk(item, 0, order_batch_stride, keys, V)
-    q_head = head_of(q, None, item.batch, item.head, V)
-    out_head = head_of(out, None, item.batch, item.head, V)
-    k_head = head_of(k, k_descriptor, item.batch, walk.head, V)
-    v_head = head_of(v, v_descriptor, item.batch, walk.head, V)
+    q_head = head_of(q, item.batch, item.head, V)
+    out_head = head_of(out, item.batch, item.head, V)
+    k_head = head_of(k, item.batch, walk.head, V)
+    v_head = head_of(v, item.batch, walk.head, V)
     row = statistics_row(item.batch, item.head, heads, statistics_stride)
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
     state = _initial(out_head, earlier_lse, row, item, item.piece < 0, V)
     for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
         state = _attend(
-            state, q_tile, q_head, k_head, v_head, tables, item, walk, q_offset, score_scale, FORMULA, V, partial
+            state,
+            q_tile,
+            q_head,
+            k_head,
+            v_head,
+            k_descriptor,
+            v_descriptor,
+            tables,
+            item,
+            walk,
+            q_offset,
+            score_scale,
+            FORMULA,
+            V,
+            partial,
         )
 
     out_tile, lse_tile = _finished(state)
@@ -174,7 +200,7 @@ def merge_forward_pieces(
     """Joins the pieces of each split row by their normalisers, always in the same order."""
     item = find_item(tables, batches, items, 0, 1, 0, queries, V)
     walk = find_walk(item, 0, 0, 0, V)
-    out_head = head_of(out, None, item.batch, item.head, V)
+    out_head = head_of(out, item.batch, item.head, V)
     row = statistics_row(item.batch, item.head, heads, statistics_stride)
     weighted, peak, total = _initial(out_head, earlier_lse, row, item, True, V)
     for piece in tl.range(walk.full_begin, walk.full_end):

@@ -10,7 +10,7 @@ from layoutc.kernels.work import Item, find_item, find_walk, scratch_rows, scrat
 
 @triton.jit
 def _write(gradient: Strided, item: Item, length: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> None:
-    head = head_of(gradient, None, item.batch, item.head, V)
+    head = head_of(gradient, item.batch, item.head, V)
     tokens = item.tokens
     if V.has_padding:
         # A padded key took no part, and its rows of the tile may hold anything. Its gradient is still written: zero.

@@ -20,24 +20,21 @@ class Tokens(NamedTuple):
 
 
 class Head(NamedTuple):
-    """The [tokens, dim] matrix of one head. `descriptor`, if not None, can fetch consecutive tokens of it."""
+    """The [tokens, dim] matrix of one head."""
 
     pointer: tl.tensor
     token_stride: tl.tensor
     dim_stride: tl.tensor
-    descriptor: tl.tensor_descriptor
     batch: tl.tensor
     head: tl.tensor
 
 
 @triton.jit
-def head_of(
-    tensor: Strided, descriptor: tl.tensor_descriptor, batch: tl.tensor, head: tl.tensor, V: tl.constexpr
-) -> Head:
+def head_of(tensor: Strided, batch: tl.tensor, head: tl.tensor, V: tl.constexpr) -> Head:
     offset = batch.to(tl.int64) * tensor.batch_stride + head.to(tl.int64) * tensor.head_stride
     if V.alignment > 1:
         offset = tl.multiple_of(offset, V.alignment)
-    return Head(tensor.pointer + offset, tensor.token_stride, tensor.dim_stride, descriptor, batch, head)
+    return Head(tensor.pointer + offset, tensor.token_stride, tensor.dim_stride, batch, head)
 
 
 @triton.jit
@@ -65,17 +62,30 @@ def load_tile(
     head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr, ALL_REAL: tl.constexpr = False
 ) -> tl.tensor:
     """[tokens, slice_dim], with zeros for unreal tokens and past the head size."""
-    if head.descriptor is not None:
-        tile = head.descriptor.load([head.batch, head.head, tokens.first_slot, first_dim])
-        tile = tile.reshape(tokens.index.shape[0], V.slice_dim)
+    addresses, is_dim = _addresses(head, tokens, first_dim, V)
+    if V.slice_dim * V.slices != V.head_dim:
+        tile = tl.load(addresses, tokens.is_real[:, None] & is_dim, other=0.0)
+    elif ALL_REAL:
+        tile = tl.load(addresses)
     else:
-        addresses, is_dim = _addresses(head, tokens, first_dim, V)
-        if V.slice_dim * V.slices != V.head_dim:
-            tile = tl.load(addresses, tokens.is_real[:, None] & is_dim, other=0.0)
-        elif ALL_REAL:
-            tile = tl.load(addresses)
-        else:
-            tile = tl.load(addresses, tokens.is_real[:, None], other=0.0)
+        tile = tl.load(addresses, tokens.is_real[:, None], other=0.0)
+    return tile
+
+
+@triton.jit
+def load_walked_tile(
+    head: Head,
+    descriptor: tl.tensor_descriptor,
+    tokens: Tokens,
+    first_dim: tl.tensor,
+    V: tl.constexpr,
+    ALL_REAL: tl.constexpr,
+) -> tl.tensor:
+    """As `load_tile`, by the copy engine if there is a descriptor: the tokens are then consecutive."""
+    if descriptor is None:
+        tile = load_tile(head, tokens, first_dim, V, ALL_REAL)
+    else:
+        tile = descriptor.load([head.batch, head.head, tokens.first_slot, first_dim]).reshape(V.width, V.slice_dim)
     return tile
 
 
