@@ -9,10 +9,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.kernels.gradients import finish_gradient
+from layoutc.kernels.gradients import finish_gradient, statistics_row
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.tiles import Head, head_of, load_tile, load_walked_tile, matmul, narrow, pair_products
-from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_walk, statistics_row, walked_tokens
+from layoutc.kernels.tiles import (
+    Head,
+    Tokens,
+    head_of,
+    load_own_tile,
+    load_walked_tile,
+    matmul,
+    narrow,
+    pair_products,
+)
+from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_loop, find_walk, walked_tokens
 
 
 class Owned(NamedTuple):
@@ -29,8 +38,22 @@ class Walked(NamedTuple):
 
     q: Head
     d_out: Head
-    lse: tl.tensor
-    delta: tl.tensor
+    statistics: tl.tensor
+    statistics_stride: tl.tensor
+    lse_row: tl.tensor
+
+
+@triton.jit
+def _statistic(
+    walked: Walked, descriptor: tl.tensor_descriptor, row: tl.tensor, queries: Tokens, V: tl.constexpr
+) -> tl.tensor:
+    if descriptor is None:
+        values = tl.load(
+            walked.statistics + row * walked.statistics_stride + queries.first_slot + tl.arange(0, V.width)
+        )
+    else:
+        values = descriptor.load([row.to(tl.int32), queries.first_slot]).reshape(V.width)
+    return values
 
 
 @triton.jit
@@ -41,6 +64,7 @@ def _accumulate(
     walked: Walked,
     q_descriptor: tl.tensor_descriptor,
     d_out_descriptor: tl.tensor_descriptor,
+    statistics_descriptor: tl.tensor_descriptor,
     tables: Tables,
     item: Item,
     walk: Walk,
@@ -50,20 +74,13 @@ def _accumulate(
     V: tl.constexpr,
     PARTIAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    for step in tl.range(
-        walk.partial_begin if PARTIAL else walk.full_begin, walk.partial_end if PARTIAL else walk.full_end
-    ):
-        queries = walked_tokens(tables, walk, step, V, PARTIAL)
+    loop = find_loop(walk, PARTIAL)
+    for step in tl.range(loop.begin, loop.end):
+        queries = walked_tokens(tables, walk, loop, step, V, PARTIAL)
         q_tile = load_walked_tile(walked.q, q_descriptor, queries, item.first_dim, V, not PARTIAL)
         d_out_tile = load_walked_tile(walked.d_out, d_out_descriptor, queries, item.first_dim, V, not PARTIAL)
-        if PARTIAL and tables.walk_orders is not None:
-            lse = tl.load(walked.lse + queries.index, queries.is_real, other=0.0)
-            delta = tl.load(walked.delta + queries.index, queries.is_real, other=0.0)
-        else:
-            # Rows of statistics are padded to whole tiles. What the padding holds is masked below.
-            lse, delta = tl.load(walked.lse + queries.index), tl.load(walked.delta + queries.index)
-            if PARTIAL:
-                delta = tl.where(queries.is_real, delta, 0.0)
+        lse = _statistic(walked, statistics_descriptor, walked.lse_row, queries, V)
+        delta = _statistic(walked, statistics_descriptor, walked.lse_row + 1, queries, V)
         scores = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q, queries, V)
         d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out, queries, V)
         weights = tl.exp2(scores * score_scale - lse[None, :])
@@ -76,16 +93,18 @@ def _accumulate(
     return dk, dv
 
 
-@triton.jit(do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "queries", "keys", "q_offset"])
+@triton.jit(
+    do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "passes", "queries", "keys", "q_offset"]
+)
 def attention_backward_kv(
     q: Strided,
     k: Strided,
     v: Strided,
     q_descriptor: tl.tensor_descriptor,
     d_out_descriptor: tl.tensor_descriptor,
+    statistics_descriptor: tl.tensor_descriptor,
     d_out: Strided,
-    lse: tl.tensor,
-    delta: tl.tensor,
+    statistics: tl.tensor,
     dk: Strided,
     dv: Strided,
     piece_dk: tl.tensor,
@@ -97,6 +116,7 @@ def attention_backward_kv(
     walks: tl.tensor,
     pieces: tl.tensor,
     heads: tl.tensor,
+    passes: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     q_offset: tl.tensor,
@@ -109,16 +129,16 @@ def attention_backward_kv(
 ) -> None:
     item = find_item(tables, batches, items, heavy_items, walks, order_batch_stride, keys, V)
     k_head, v_head = head_of(k, item.batch, item.head, V), head_of(v, item.batch, item.head, V)
-    k_tile = load_tile(k_head, item.tokens, item.first_dim, V)
-    own = Owned(k_tile, load_tile(v_head, item.tokens, item.first_dim, V), k_head, v_head)
+    k_tile = load_own_tile(k_head, item.tokens, item.first_dim, V)
+    own = Owned(k_tile, load_own_tile(v_head, item.tokens, item.first_dim, V), k_head, v_head)
 
     total_dk = tl.zeros([V.height, V.slice_dim], tl.float32)
     total_dv = tl.zeros([V.height, V.slice_dim], tl.float32)
     for nth in tl.range(walks):
         walk = find_walk(item, nth, 0, queries, V)
-        row = statistics_row(item.batch, walk.head, heads, statistics_stride)
+        lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes)
         q_head = head_of(q, item.batch, walk.head, V)
-        walked = Walked(q_head, head_of(d_out, item.batch, walk.head, V), lse + row, delta + row)
+        walked = Walked(q_head, head_of(d_out, item.batch, walk.head, V), statistics, statistics_stride, lse_row)
         for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
             total_dk, total_dv = _accumulate(
                 total_dk,
@@ -127,6 +147,7 @@ def attention_backward_kv(
                 walked,
                 q_descriptor,
                 d_out_descriptor,
+                statistics_descriptor,
                 tables,
                 item,
                 walk,

@@ -1,7 +1,8 @@
 """Fused attention, dQ. A program owns a tile of queries and walks over its key tiles.
 
 With weights p, dS = p * (dO V^T - delta) and dQ = scale * dS K, where delta = sum(O * dO) for each query.
-The first launch also stores delta for the dK/dV kernel, which saves a pass over O and dO.
+The first launch computes delta, which saves a pass over O and dO. Every launch leaves lse and delta in its own order
+of the queries, in which the dK/dV kernel walks them: that one then never gathers single numbers.
 """
 
 from typing import NamedTuple
@@ -9,10 +10,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.kernels.gradients import finish_gradient
+from layoutc.kernels.gradients import finish_gradient, statistics_row
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.tiles import Head, head_of, load_tile, load_walked_tile, matmul, narrow, pair_products
-from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_walk, statistics_row, walked_tokens
+from layoutc.kernels.tiles import (
+    Head,
+    head_of,
+    load_own_tile,
+    load_tile,
+    load_walked_tile,
+    matmul,
+    narrow,
+    pair_products,
+)
+from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_loop, find_walk, head_index, walked_tokens
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -46,10 +56,9 @@ def _accumulate(
     PARTIAL: tl.constexpr,
 ) -> tl.tensor:
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
-    for step in tl.range(
-        walk.partial_begin if PARTIAL else walk.full_begin, walk.partial_end if PARTIAL else walk.full_end
-    ):
-        keys = walked_tokens(tables, walk, step, V, PARTIAL)
+    loop = find_loop(walk, PARTIAL)
+    for step in tl.range(loop.begin, loop.end):
+        keys = walked_tokens(tables, walk, loop, step, V, PARTIAL)
         k_tile = load_walked_tile(k, k_descriptor, keys, item.first_dim, V, all_real)
         v_tile = load_walked_tile(v, v_descriptor, keys, item.first_dim, V, all_real)
         scores = pair_products(own.q_tile, own.q, item.tokens, k_tile, k, keys, V)
@@ -77,7 +86,9 @@ def _delta(out: Head, d_out: Head, d_out_tile: tl.tensor, item: Item, V: tl.cons
     return delta
 
 
-@triton.jit(do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "queries", "keys", "q_offset"])
+@triton.jit(
+    do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "passes", "queries", "keys", "q_offset"]
+)
 def attention_backward_q(
     q: Strided,
     k: Strided,
@@ -89,6 +100,7 @@ def attention_backward_q(
     lse: tl.tensor,
     d_lse: tl.tensor,
     delta: tl.tensor,
+    statistics: tl.tensor,
     dq: Strided,
     piece_dq: tl.tensor,
     tables: Tables,
@@ -100,6 +112,8 @@ def attention_backward_q(
     queries: tl.tensor,
     keys: tl.tensor,
     q_offset: tl.tensor,
+    passes: tl.tensor,
+    lse_stride: tl.tensor,
     statistics_stride: tl.tensor,
     order_batch_stride: tl.tensor,
     score_scale: tl.tensor,
@@ -113,11 +127,11 @@ def attention_backward_q(
     d_out_head = head_of(d_out, item.batch, item.head, V)
     k_head = head_of(k, item.batch, walk.head, V)
     v_head = head_of(v, item.batch, walk.head, V)
-    rows = statistics_row(item.batch, item.head, heads, statistics_stride) + item.tokens.index
+    rows = head_index(item.batch, item.head, heads) * lse_stride + item.tokens.index
     is_real = item.tokens.is_real
 
-    q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
-    d_out_tile = load_tile(d_out_head, item.tokens, item.first_dim, V)
+    q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)
+    d_out_tile = load_own_tile(d_out_head, item.tokens, item.first_dim, V)
     own_lse = tl.load(lse + rows, is_real, other=0.0)
     if V.continues:
         own_delta = tl.load(delta + rows, is_real, other=0.0)
@@ -125,7 +139,12 @@ def attention_backward_q(
         own_delta = _delta(head_of(out, item.batch, item.head, V), d_out_head, d_out_tile, item, V)
         if d_lse is not None:
             own_delta -= tl.load(d_lse + rows, is_real, other=0.0) * _LOG2_E
-        tl.store(delta + rows, own_delta, is_real)
+        if delta is not None:
+            tl.store(delta + rows, own_delta, is_real)
+    lse_row = statistics_row(item.batch, item.head, walk.nth_pass, heads, passes)
+    slots = statistics + lse_row * statistics_stride + item.tokens.first_slot + tl.arange(0, V.height)
+    tl.store(slots, own_lse)
+    tl.store(slots + statistics_stride, own_delta)
 
     own = Owned(q_tile, d_out_tile, own_lse, own_delta, q_head, d_out_head)
     total = tl.zeros([V.height, V.slice_dim], tl.float32)

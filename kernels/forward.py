@@ -10,6 +10,7 @@ from layoutc.kernels.tiles import (
     Head,
     Tokens,
     head_of,
+    load_own_tile,
     load_tile,
     load_walked_tile,
     matmul,
@@ -22,10 +23,11 @@ from layoutc.kernels.work import (
     Walk,
     allowed_pairs,
     find_item,
+    find_loop,
     find_walk,
+    head_index,
     scratch_rows,
     scratch_tile,
-    statistics_row,
     walked_tokens,
 )
 
@@ -91,10 +93,9 @@ def _attend(
     weighted, peak, total = state
     # A positive scale commutes with the maximum, and then folds into the exponent's multiply-add.
     late_scale = score_scale if V.scale_is_positive else 1.0
-    for step in tl.range(
-        walk.partial_begin if PARTIAL else walk.full_begin, walk.partial_end if PARTIAL else walk.full_end
-    ):
-        keys = walked_tokens(tables, walk, step, V, PARTIAL)
+    loop = find_loop(walk, PARTIAL)
+    for step in tl.range(loop.begin, loop.end):
+        keys = walked_tokens(tables, walk, loop, step, V, PARTIAL)
         k_tile = load_walked_tile(k, k_descriptor, keys, item.first_dim, V, all_real)
         scores = pair_products(q_tile, q, item.tokens, k_tile, k, keys, V)
         if not V.scale_is_positive:
@@ -136,7 +137,7 @@ def attention_forward(
     queries: tl.tensor,
     keys: tl.tensor,
     q_offset: tl.tensor,
-    statistics_stride: tl.tensor,
+    lse_stride: tl.tensor,
     order_batch_stride: tl.tensor,
     score_scale: tl.tensor,
     FORMULA: tl.constexpr,
@@ -148,9 +149,9 @@ def attention_forward(
     out_head = head_of(out, item.batch, item.head, V)
     k_head = head_of(k, item.batch, walk.head, V)
     v_head = head_of(v, item.batch, walk.head, V)
-    row = statistics_row(item.batch, item.head, heads, statistics_stride)
+    row = head_index(item.batch, item.head, heads) * lse_stride
 
-    q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
+    q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)
     state = _initial(out_head, earlier_lse, row, item, item.piece < 0, V)
     for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
         state = _attend(
@@ -194,16 +195,16 @@ def merge_forward_pieces(
     pieces: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
-    statistics_stride: tl.tensor,
+    lse_stride: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     """Joins the pieces of each split row by their normalisers, always in the same order."""
     item = find_item(tables, batches, items, 0, 1, 0, queries, V)
-    walk = find_walk(item, 0, 0, 0, V)
+    parts = find_loop(find_walk(item, 0, 0, 0, V), False)
     out_head = head_of(out, item.batch, item.head, V)
-    row = statistics_row(item.batch, item.head, heads, statistics_stride)
+    row = head_index(item.batch, item.head, heads) * lse_stride
     weighted, peak, total = _initial(out_head, earlier_lse, row, item, True, V)
-    for piece in tl.range(walk.full_begin, walk.full_end):
+    for piece in tl.range(parts.begin, parts.end):
         rows = scratch_rows(item.batch, piece, pieces, V)
         part = _resumed(tl.load(scratch_tile(piece_out, rows, item.first_dim, V)), tl.load(piece_lse + rows))
         new_peak = tl.maximum(peak, part.peak)

@@ -1,11 +1,19 @@
-"""How the backward kernels write a finished tile of a gradient, whole or in pieces."""
+"""What the backward kernels share: where the statistics lie, and writing a gradient's tile, whole or in pieces."""
 
 import triton
 import triton.language as tl
 
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.tiles import Tokens, head_of, load_tile, store_tile
-from layoutc.kernels.work import Item, find_item, find_walk, scratch_rows, scratch_tile
+from layoutc.kernels.work import Item, find_item, find_loop, find_walk, head_index, scratch_rows, scratch_tile
+
+
+@triton.jit
+def statistics_row(
+    batch: tl.tensor, head: tl.tensor, nth_pass: tl.tensor, heads: tl.tensor, passes: tl.tensor
+) -> tl.tensor:
+    """The row of lse in [batch, heads, passes, 2, slots]. Delta is in the next."""
+    return (head_index(batch, head, heads) * passes + nth_pass) * 2
 
 
 @triton.jit
@@ -52,8 +60,8 @@ def sum_gradient_pieces(
 ) -> None:
     """Adds up the pieces of each split row, always in the same order."""
     item = find_item(tables, batches, items, 0, 1, order_batch_stride, length, V)
-    walk = find_walk(item, 0, 0, 0, V)
+    parts = find_loop(find_walk(item, 0, 0, 0, V), False)
     tile = tl.zeros([V.height, V.slice_dim], tl.float32)
-    for piece in tl.range(walk.full_begin, walk.full_end):
+    for piece in tl.range(parts.begin, parts.end):
         tile += tl.load(scratch_tile(scratch, scratch_rows(item.batch, piece, pieces, V), item.first_dim, V))
     _write(gradient, item, length, tile, V)

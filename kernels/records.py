@@ -19,8 +19,9 @@ class Tables(NamedTuple):
     """A program *owns* one tile of tokens and *walks* over tiles of the other side. A None order is the natural one."""
 
     items: tl.tensor
-    full_tiles: tl.tensor
-    partial_tiles: tl.tensor
+    full_columns: tl.tensor
+    partial_columns: tl.tensor
+    mask_ids: tl.tensor
     masks: tl.tensor
     own_orders: tl.tensor
     walk_orders: tl.tensor
@@ -40,8 +41,7 @@ class Variant(NamedTuple):
     precision: tl.constexpr
     has_full: tl.constexpr
     has_partial: tl.constexpr
-    # Each row's full tiles are one run, so walking them needs no table.
-    full_is_run: tl.constexpr
+    own_in_registers: tl.constexpr
     # Key orders are per batch row, and hold the complement of each padded key's index.
     has_padding: tl.constexpr
     has_pieces: tl.constexpr

@@ -90,6 +90,15 @@ def load_walked_tile(
 
 
 @triton.jit
+def load_own_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    tile = load_tile(head, tokens, first_dim, V)
+    if V.own_in_registers:
+        dims = tl.arange(0, V.slice_dim)
+        tile = matmul(tile, tl.where(dims[:, None] == dims[None, :], 1.0, 0.0).to(tile.dtype), None, V).to(tile.dtype)
+    return tile
+
+
+@triton.jit
 def store_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> None:
     addresses, is_dim = _addresses(head, tokens, first_dim, V)
     tl.store(addresses, narrow(tile, head.pointer.dtype.element_ty), tokens.is_real[:, None] & is_dim)

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.backends import schedule
+from layoutc.backends import lookups, schedule
 from layoutc.kernels.records import Tables
 from layoutc.kernels.tiles import Tokens, tokens_at
 
 _HEADER_FIELDS = tl.constexpr(len(schedule.HEADER_FIELDS))
-_WALK_FIELDS = tl.constexpr(len(schedule.WALK_FIELDS))
+_WALK_HEADER_FIELDS = tl.constexpr(len(schedule.WALK_HEADER_FIELDS))
+_WALK_FIELDS = tl.constexpr(schedule.WALK_FIELDS)
+_LOOP_FIELDS = tl.constexpr(lookups.LOOP_FIELDS)
 
 
 class Item(NamedTuple):
@@ -24,16 +26,26 @@ class Item(NamedTuple):
     tokens: Tokens
 
 
-class Walk(NamedTuple):
-    """The tiles of one head that an item visits."""
+class Loop(NamedTuple):
+    """The steps over a row's full tiles, or over its partial ones, and the three runs that they may lie in."""
 
+    begin: tl.tensor
+    end: tl.tensor
+    first_shift: tl.tensor
+    second_begin: tl.tensor
+    second_shift: tl.tensor
+    third_begin: tl.tensor
+    third_shift: tl.tensor
+
+
+class Walk(NamedTuple):
+    """One head that an item visits."""
+
+    loops: tl.tensor
     head: tl.tensor
     order_start: tl.tensor
+    nth_pass: tl.tensor
     length: tl.tensor
-    full_begin: tl.tensor
-    full_end: tl.tensor
-    partial_begin: tl.tensor
-    partial_end: tl.tensor
 
 
 @triton.jit
@@ -66,8 +78,21 @@ def find_item(
 def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
     record = item.record + _HEADER_FIELDS + nth * _WALK_FIELDS
     order_start = _order_start(tl.load(record + 1), item.batch, order_batch_stride, V)
-    full_begin, full_end = tl.load(record + 2), tl.load(record + 3)
-    return Walk(tl.load(record), order_start, length, full_begin, full_end, tl.load(record + 4), tl.load(record + 5))
+    return Walk(record + _WALK_HEADER_FIELDS, tl.load(record), order_start, tl.load(record + 2), length)
+
+
+@triton.jit
+def find_loop(walk: Walk, PARTIAL: tl.constexpr) -> Loop:
+    at = walk.loops + PARTIAL * _LOOP_FIELDS
+    return Loop(
+        tl.load(at),
+        tl.load(at + 1),
+        tl.load(at + 2),
+        tl.load(at + 3),
+        tl.load(at + 4),
+        tl.load(at + 5),
+        tl.load(at + 6),
+    )
 
 
 @triton.jit
@@ -78,13 +103,16 @@ def _order_start(start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, V:
 
 
 @triton.jit
-def walked_tokens(tables: Tables, walk: Walk, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
-    if PARTIAL:
-        column = tl.load(tables.partial_tiles + 2 * step)
-    elif V.full_is_run:
-        column = step
+def walked_tokens(
+    tables: Tables, walk: Walk, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr
+) -> Tokens:
+    if PARTIAL and tables.partial_columns is not None:
+        column = tl.load(tables.partial_columns + step)
+    elif not PARTIAL and tables.full_columns is not None:
+        column = tl.load(tables.full_columns + step)
     else:
-        column = tl.load(tables.full_tiles + step)
+        later_shift = tl.where(step < loop.third_begin, loop.second_shift, loop.third_shift)
+        column = step + tl.where(step < loop.second_begin, loop.first_shift, later_shift)
     return tokens_at(tables.walk_orders, walk.order_start, column * V.width, walk.length, V.width)
 
 
@@ -102,7 +130,7 @@ def allowed_pairs(
     if FORMULA is not None:
         allowed = FORMULA(queries, keys) & walked.is_real[None, :]
     else:
-        mask = tl.load(tables.partial_tiles + 2 * step + 1).to(tl.int64)
+        mask = tl.load(tables.mask_ids + step).to(tl.int64)
         words = tables.masks + mask * (V.height * ((V.width + 31) // 32)) + tl.arange(0, V.height)
         column = tl.arange(0, V.width)[None, :]
         word = tl.load(words)[:, None]
@@ -126,6 +154,5 @@ def scratch_tile(scratch: tl.tensor, rows: tl.tensor, first_dim: tl.tensor, V: t
 
 
 @triton.jit
-def statistics_row(batch: tl.tensor, head: tl.tensor, heads: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """Where a head's values begin in a [batch, heads, stride] tensor of one value per query."""
-    return (batch.to(tl.int64) * heads + head) * stride
+def head_index(batch: tl.tensor, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    return batch.to(tl.int64) * heads + head

@@ -12,10 +12,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layoutc.backends.call import LOG2_E, Call, empty_lse
-from layoutc.backends.settings import Kernel, slice_dim_for
+from layoutc.backends.settings import TALLEST_TILE, Kernel, slice_dim_for
 from layoutc.backends.stages import Stage, stages_for
 from layoutc.backends.target import Target, target_of
-from layoutc.compiler.table import HOLE
+from layoutc.compiler.table import HOLE, TILE
 from layoutc.kernels.backward_kv import attention_backward_kv
 from layoutc.kernels.backward_q import attention_backward_q
 from layoutc.kernels.forward import attention_forward, merge_forward_pieces
@@ -54,13 +54,16 @@ def backward(
     target = target or target_of(call.q.device)
     q_stages, kv_stages = stages_for("dq", call, target), stages_for("dkv", call, target)
     dq, dk, dv = _accumulator(call.q, q_stages), _accumulator(call.k, kv_stages), _accumulator(call.v, kv_stages)
-    lse, delta, d_out = lse.contiguous(), empty_lse(call.q), _with_vectors_in_memory(grad_out)
+    lse, d_out, statistics = lse.contiguous(), _with_vectors_in_memory(grad_out), _empty_statistics(call)
+    delta = torch.empty_like(lse) if len(q_stages) > 1 else None
+    shared = {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
     inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
     with _on_device(call.q.device):
         for stage in q_stages:
             launch = _Launch("dq", call, stage, target, lse, **inputs, out=out, dq=dq)
             scratch = launch.scratch(launch.slices * launch.slice_dim)
             launch.arguments.update(
+                shared,
                 k_descriptor=launch.descriptor(call.k),
                 v_descriptor=launch.descriptor(call.v),
                 d_lse=None if grad_lse is None else grad_lse.contiguous(),
@@ -73,9 +76,10 @@ def backward(
             launch = _Launch("dkv", call, stage, target, lse, **inputs, dk=dk, dv=dv)
             piece_dk, piece_dv = (launch.scratch(launch.slices * launch.slice_dim) for _ in range(2))
             launch.arguments.update(
+                shared,
                 q_descriptor=launch.descriptor(call.q),
                 d_out_descriptor=launch.descriptor(d_out),
-                delta=delta,
+                statistics_descriptor=launch.statistics_descriptor(statistics),
                 piece_dk=piece_dk,
                 piece_dv=piece_dv,
             )
@@ -116,8 +120,8 @@ class _Launch:
             alignment=vector if is_aligned else 1,
             precision="tf32" if call.q.dtype == torch.float32 and _torch_allows_tf32() else "ieee",
             has_full=stage.has_full,
-            has_partial=stage.tables.partial_tiles is not None,
-            full_is_run=stage.tables.full_tiles is None,
+            has_partial=stage.tables.masks is not None,
+            own_in_registers=stage.settings.own_in_registers,
             has_padding=call.key_padding_mask is not None,
             has_pieces=stage.pieces > 0,
             continues=stage.continues,
@@ -135,7 +139,7 @@ class _Launch:
             "queries": queries,
             "keys": call.k.shape[2],
             "q_offset": call.layout.q_offset,
-            "statistics_stride": lse.shape[2],
+            "lse_stride": lse.shape[2],
             "order_batch_stride": order_batch_stride,
             "score_scale": call.scale * LOG2_E,
             "scale": call.scale,
@@ -159,6 +163,12 @@ class _Launch:
         ):
             return None
         return TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], [1, 1, settings.width, self.slice_dim])
+
+    def statistics_descriptor(self, statistics: Tensor) -> TensorDescriptor | None:
+        settings = self.stage.settings
+        if not (settings.statistics_descriptor and self.target.capability == 90 and settings.width >= 32):
+            return None
+        return TensorDescriptor.from_tensor(statistics.flatten(0, 3), [1, settings.width])
 
     def scratch(self, values_per_token: int) -> Tensor | None:
         if not self.stage.pieces:
@@ -203,6 +213,14 @@ def _strided(tensor: Tensor) -> Strided:
 
 def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:
     return torch.empty_like(like, dtype=torch.float32 if len(stages) > _MOST_ROUNDINGS else like.dtype)
+
+
+def _empty_statistics(call: Call) -> Tensor:
+    """[batch, heads, passes, 2, slots]: lse and delta in each pass's order of the queries."""
+    plans = call.layout.contents.plans
+    slots = max(part.table.rows for plan in plans for part in plan) * TILE
+    shape = (*call.q.shape[:2], max(map(len, plans)), 2, -(-slots // TALLEST_TILE) * TALLEST_TILE)
+    return call.q.new_empty(shape, dtype=torch.float32)
 
 
 def _with_vectors_in_memory(gradient: Tensor) -> Tensor:

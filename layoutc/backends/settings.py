@@ -7,6 +7,8 @@ from typing import Literal
 
 Kernel = Literal["forward", "dq", "dkv"]
 
+TALLEST_TILE = 128
+
 # Shared memory that one program may use, in bytes, by compute capability. Other cards get the smallest's settings.
 SHARED_MEMORY = {90: 232_448, 80: 166_912, 86: 101_376}
 
@@ -26,6 +28,9 @@ class Settings:
     one_loop_from: float = 2.0
     # Up to this many atoms, a formula is quicker to evaluate than a bitmask is to fetch and test.
     formula_atoms: int = 2
+    inline: bool = True
+    own_in_registers: bool = False
+    statistics_descriptor: bool = True
 
 
 def slice_dim_for(head_dim: int, itemsize: int) -> int:

@@ -86,7 +86,7 @@ def _build_stages(
     for nth, stints in enumerate(launches):
         settings, partial_share = _cheapest(choices, stints, transposed)
         one_loop = partial_share >= settings.one_loop_from
-        tiling = Tiling(settings.height, settings.width, transposed, one_loop, has_padding)
+        tiling = Tiling(settings.height, settings.width, transposed, one_loop, has_padding, settings.inline)
         build = functools.partial(_upload_work, layout, stints, tiling, nth > 0, device)
         work = layout.derived(("work", nth, tiling, heads, group, device), build)
         if len(work.items) == 0:
@@ -103,7 +103,7 @@ def _build_stages(
                 continues=nth > 0,
                 formula=jitted_formula(formula) if uses_formula and work.tables.masks is not None else None,
                 items=len(balanced.items),
-                walks=max(len(stint.walks) for stint in stints),
+                walks=max(len(stint.visits) for stint in stints),
                 heavy_items=balanced.heavy_items,
                 merges=_upload(balanced.merges, device) if balanced.pieces else None,
                 pieces=balanced.pieces,
@@ -114,7 +114,7 @@ def _build_stages(
 
 def _cheapest(choices: tuple[Settings, ...], stints: list[Stint], transposed: bool) -> tuple[Settings, float]:
     """The settings under which these passes take least time, and the share of their tiles that is then partial."""
-    passes = dict.fromkeys(part for stint in stints for _, part in stint.walks)
+    passes = schedule.distinct_passes(stints)
 
     def count_tiles(settings: Settings) -> tuple[int, int]:
         tables = [part.tiles(settings.height, settings.width, transposed) for part in passes]
@@ -126,9 +126,9 @@ def _cheapest(choices: tuple[Settings, ...], stints: list[Stint], transposed: bo
 
 
 def _upload_work(layout: Layout, stints: list[Stint], tiling: Tiling, continues: bool, device: torch.device) -> _Work:
-    lookups, items = schedule.list_work(stints, layout.contents, tiling, continues)
-    tables = Tables(None, *(_upload(getattr(lookups, name), device) for name in Tables._fields[1:]))
-    return _Work(tables, lookups.has_full, items, items.nbytes + _total_bytes(tables))
+    work = schedule.list_work(stints, layout.contents, tiling, continues)
+    tables = Tables(items=None, **{name: _upload(table, device) for name, table in work.tables.items()})
+    return _Work(tables, work.has_full, work.items, work.items.nbytes + _total_bytes(tables))
 
 
 def _upload(table: np.ndarray | None, device: torch.device) -> Tensor | None:
