@@ -21,7 +21,7 @@ from layoutc.kernels.tiles import (
     narrow,
     pair_products,
 )
-from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_loop, find_walk, walked_tokens
+from layoutc.kernels.work import Item, Walk, find_item, find_loop, find_walk, mask_tile, walked_tokens
 
 
 class Owned(NamedTuple):
@@ -86,8 +86,7 @@ def _accumulate(
         weights = tl.exp2(scores * score_scale - lse[None, :])
         if PARTIAL:
             positions = queries.index[None, :] + q_offset
-            allowed = allowed_pairs(tables, step, positions, item.tokens.index[:, None], queries, FORMULA, V)
-            weights = tl.where(allowed, weights, 0.0)
+            weights = mask_tile(weights, 0.0, tables, step, positions, item.tokens.index[:, None], queries, FORMULA, V)
         dv = matmul(narrow(weights, q_tile.dtype), d_out_tile, dv, V)
         dk = matmul(narrow(weights * (d_weights - delta[None, :]), q_tile.dtype), q_tile, dk, V)
     return dk, dv

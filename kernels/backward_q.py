@@ -22,7 +22,7 @@ from layoutc.kernels.tiles import (
     narrow,
     pair_products,
 )
-from layoutc.kernels.work import Item, Walk, allowed_pairs, find_item, find_loop, find_walk, head_index, walked_tokens
+from layoutc.kernels.work import Item, Walk, find_item, find_loop, find_walk, head_index, mask_tile, walked_tokens
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -66,9 +66,7 @@ def _accumulate(
         weights = tl.exp2(scores * score_scale - own.lse[:, None])
         if PARTIAL:
             positions = item.tokens.index[:, None] + q_offset
-            weights = tl.where(
-                allowed_pairs(tables, step, positions, keys.index[None, :], keys, FORMULA, V), weights, 0.0
-            )
+            weights = mask_tile(weights, 0.0, tables, step, positions, keys.index[None, :], keys, FORMULA, V)
         if V.has_padding:
             weights = tl.where(keys.is_real[None, :], weights, 0.0)
         dq = matmul(narrow(weights * (d_weights - own.delta[:, None]), k_tile.dtype), k_tile, dq, V)

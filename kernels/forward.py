@@ -21,11 +21,11 @@ from layoutc.kernels.tiles import (
 from layoutc.kernels.work import (
     Item,
     Walk,
-    allowed_pairs,
     find_item,
     find_loop,
     find_walk,
     head_index,
+    mask_tile,
     scratch_rows,
     scratch_tile,
     walked_tokens,
@@ -102,8 +102,7 @@ def _attend(
             scores *= score_scale
         if PARTIAL:
             positions = item.tokens.index[:, None] + q_offset
-            allowed = allowed_pairs(tables, step, positions, keys.index[None, :], keys, FORMULA, V)
-            scores = tl.where(allowed, scores, _MINUS_INFINITY)
+            scores = mask_tile(scores, _MINUS_INFINITY, tables, step, positions, keys.index[None, :], keys, FORMULA, V)
         if V.has_padding:
             scores = tl.where(keys.is_real[None, :], scores, _MINUS_INFINITY)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * late_scale)

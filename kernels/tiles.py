@@ -7,8 +7,8 @@ import triton.language as tl
 
 from layoutc.kernels.records import Strided
 
-# The interpreter multiplies bfloat16 as integers, and truncates where a GPU rounds.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# The interpreter multiplies bfloat16 as integers, truncates where a GPU rounds, and runs no PTX.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Tokens(NamedTuple):
@@ -51,10 +51,12 @@ def tokens_at(
 @triton.jit
 def _addresses(head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     dims = first_dim + tl.arange(0, V.slice_dim)
-    rows = tokens.index.to(tl.int64) * head.token_stride
+    # Widening both factors as unsigned makes this one instruction, where signed ones take four.
+    stride = head.token_stride.to(tl.uint32) if head.token_stride.dtype == tl.int32 else head.token_stride
+    rows = tokens.index.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
     if V.alignment > 1:
         rows = tl.multiple_of(rows, V.alignment)
-    return head.pointer + rows[:, None] + dims.to(tl.int64)[None, :] * head.dim_stride, (dims < V.head_dim)[None, :]
+    return (head.pointer + dims.to(tl.int64) * head.dim_stride)[None, :] + rows[:, None], (dims < V.head_dim)[None, :]
 
 
 @triton.jit
@@ -107,7 +109,7 @@ def store_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, tile: tl.tensor
 @triton.jit
 def narrow(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 to `dtype`, rounded to nearest."""
-    if _INTERPRETED and dtype == tl.bfloat16:
+    if INTERPRETED and dtype == tl.bfloat16:
         bits = tile.to(tl.uint32, bitcast=True)
         tile = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
     return tile.to(dtype)
@@ -116,7 +118,7 @@ def narrow(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def matmul(left: tl.tensor, right: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """left @ right + total in float32. `total` may be None."""
-    if _INTERPRETED:
+    if INTERPRETED:
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total, input_precision=V.precision)
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from layoutc.backends import lookups, schedule
 from layoutc.kernels.records import Tables
-from layoutc.kernels.tiles import Tokens, tokens_at
+from layoutc.kernels.tiles import INTERPRETED, Tokens, tokens_at
 
 _HEADER_FIELDS = tl.constexpr(len(schedule.HEADER_FIELDS))
 _WALK_HEADER_FIELDS = tl.constexpr(len(schedule.WALK_HEADER_FIELDS))
@@ -117,7 +117,9 @@ def walked_tokens(
 
 
 @triton.jit
-def allowed_pairs(
+def mask_tile(
+    tile: tl.tensor,
+    blocked_value: tl.constexpr,
     tables: Tables,
     step: tl.tensor,
     queries: tl.tensor,
@@ -126,9 +128,9 @@ def allowed_pairs(
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:
-    """[own, walked] for a partial tile. `queries` and `keys` are positions, each along its own axis of the tile."""
+    """Replaces the forbidden pairs of a partial tile. `queries` and `keys` are positions, each along its own axis."""
     if FORMULA is not None:
-        allowed = FORMULA(queries, keys) & walked.is_real[None, :]
+        tile = tl.where(FORMULA(queries, keys) & walked.is_real[None, :], tile, blocked_value)
     else:
         mask = tl.load(tables.mask_ids + step).to(tl.int64)
         words = tables.masks + mask * (V.height * ((V.width + 31) // 32)) + tl.arange(0, V.height)
@@ -137,9 +139,21 @@ def allowed_pairs(
         if V.width > 32:
             word = tl.where(column < 32, word, tl.load(words + V.height)[:, None])
         # In a tensor core's layout only bits 1 and 2 of a column depend on the thread. Shifting by those first
-        # leaves constant bit tests, which need no registers.
-        allowed = ((word >> (column & 6)) & (1 << (column & 25))) != 0
-    return allowed
+        # leaves constant bit tests, which the GPU makes several at a time.
+        tile = _where_nonzero((word >> (column & 6)) & (1 << (column & 25)), tile, blocked_value)
+    return tile
+
+
+@triton.jit
+def _where_nonzero(bits: tl.tensor, tile: tl.tensor, otherwise: tl.constexpr) -> tl.tensor:
+    """Given `tl.where`, LLVM packs the tests into a vector and unpacks them again, at twice the mask's cost."""
+    if INTERPRETED:
+        tile = tl.where(bits != 0, tile, otherwise)
+    else:
+        select: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $1, 0; selp.f32 $0, $2, $3, p; }"
+        operands = [bits, tile, tl.full(tile.shape, otherwise, tl.float32)]
+        tile = tl.inline_asm_elementwise(select, "=f,r,f,f", operands, tl.float32, is_pure=True, pack=1)
+    return tile
 
 
 @triton.jit

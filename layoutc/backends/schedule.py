@@ -75,7 +75,7 @@ def distinct_passes(stints: list[Stint]) -> list[Pass]:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a launch sees its passes. Padding is marked in the key orders, so it needs them even where they are natural."""
+    """How a launch sees its passes. Padding is marked in the key orders, so it needs even the natural one listed."""
 
     height: int
     width: int
