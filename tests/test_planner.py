@@ -1,0 +1,153 @@
+"""The planner finds orders that pack a pattern. The measure is pairs in visited tiles over allowed pairs."""
+
+import numpy as np
+import pytest
+
+import layoutc as lc
+import oracle
+from layoutc.layout import cache
+from plans import visited_per_allowed
+from processes import ROOT
+
+SUITE = ROOT / "benchmarks" / "suite"
+
+
+def band(radius):
+    return lc.window(before=radius, after=radius)
+
+
+def assert_packed(layout, most, natural_at_least):
+    """The second bound shows that the natural order would not have done."""
+    natural_tiles = sum(layout.to_scipy(64, head).nnz for head in range(layout.heads))
+    allowed = layout.density * layout.heads * layout.seq_len * layout.kv_len
+    assert natural_tiles * 64 * 64 / allowed >= natural_at_least > most
+    assert 1 <= visited_per_allowed(layout) <= most
+
+
+@pytest.mark.parametrize(
+    ("name", "most", "natural"),
+    [("fixed", 1.15, 3.8), ("ds_fixed", 1.05, 3.9), ("strided", 1.6, 21), ("dilated", 1.2, 4), ("natten", 3.2, 9.5)],
+)
+def test_the_benchmark_patterns_that_need_reordering(name, most, natural):
+    assert_packed(lc.compile(lc.load(SUITE / f"{name}.yaml"), 16384, heads=4), most, natural)
+
+
+@pytest.mark.parametrize("name", ["causal", "window", "longformer", "bigbird", "phi3", "random128"])
+def test_aligned_patterns_keep_one_pass_in_natural_order(name):
+    layout = lc.compile(lc.load(SUITE / f"{name}.yaml"), 16384, heads=4)
+    assert {tuple(order is None for part in plan for order in part.orders()) for plan in layout.contents.plans} == {
+        (True, True)
+    }
+
+
+UNLIKE = {
+    "prime stride": (lc.stride(37), 10_007, 1.6, 35),
+    "odd strided, ragged": ((lc.window(last=97) | lc.stride(97)) & lc.causal(), 15_001, 2.3, 40),
+    "odd dilation": (lc.window(before=200, after=200, dilation=7), 12_345, 1.6, 7),
+    "stride of odd blocks": (lc.block(6, lc.stride(13)), 10_000, 1.2, 13),
+    "two residues at once": (lc.stride(6) & lc.stride(10), 10_000, 1.6, 30),
+    "a difference": (lc.stride(21) - band(500), 10_000, 1.5, 21),
+    "a complement": (~lc.columns(every=5, width=4), 8000, 1.1, 4.9),
+    "periodic rows": (lc.rows(every=10) | lc.window(last=256), 8000, 1.3, 7.5),
+    "scattered global tokens": (band(128) | lc.global_(at=range(7, 12_000, 190)), 12_000, 1.4, 18),
+    "rows and columns of an image": (lc.chunks(120) | lc.stride(120), 14_400, 1.8, 60),
+    "window, stride and columns": (band(128) | lc.stride(53) | lc.columns(every=41, offset=5), 12_001, 1.5, 15),
+    "window and two strides": (band(128) | lc.stride(31) | lc.stride(47), 12_001, 1.5, 13),
+    "four parts": (
+        lc.any(*(lc.window(last=256, dilation=step) for step in (1, 5, 23)), lc.columns(every=50)),
+        16_001,
+        1.6,
+        17,
+    ),
+    "unions within intersections": (
+        (lc.chunks(4000) & (lc.stride(11) | lc.window(last=200))) | (lc.causal() & lc.columns(every=29, width=2)),
+        12_001,
+        1.5,
+        8.5,
+    ),
+    "segments of growing dilation": (lc.any(lc.chunks(512 * n) & lc.stride(n) for n in (1, 4, 16)), 16_384, 1.3, 6),
+    "ragged clipped grid": (lc.neighborhood([100, 150], [15, 15], edges="clip"), 15_000, 3, 10),
+    "dilated grid": (lc.neighborhood([120, 120], [13, 13], dilation=[2, 3]), 14_400, 3.3, 12),
+    "grid and global tokens": (lc.neighborhood([128, 128], [13, 13]) | lc.global_(every=500), 16_384, 3.1, 22),
+    "3-D grid": (lc.neighborhood([16, 32, 32], [7, 9, 9]), 16_384, 2.8, 3.9),
+    "ragged 3-D grid": (lc.neighborhood([13, 30, 37], [5, 11, 11]), 14_430, 3.7, 4.2),
+}
+
+
+@pytest.mark.parametrize(("pattern", "tokens", "most", "natural"), UNLIKE.values(), ids=UNLIKE)
+def test_patterns_unlike_the_benchmarks(pattern, tokens, most, natural):
+    assert_packed(lc.compile(pattern, tokens), most, natural)
+
+
+def test_fewer_queries_than_keys():
+    assert_packed(lc.compile(lc.stride(19) & lc.causal(), 3000, kv_len=12_000), 1.6, 19)
+
+
+def test_each_head_gets_the_plan_that_suits_it():
+    layout = lc.compile(lc.heads(lc.stride(24), lc.window(last=512), lc.columns(every=10)), 8000, heads=3)
+    is_natural = [[order is None for order in layout.contents.plan_of(head)[0].orders()] for head in range(3)]
+    assert is_natural == [[False, False], [True, True], [True, False]]
+    assert_packed(layout, 1.3, 10)
+
+
+TOKENS = 4096
+SHUFFLE = np.random.default_rng(0).permutation(TOKENS)
+GROUP = np.random.default_rng(1).integers(16, size=TOKENS)
+
+
+def groups():
+    return GROUP[:, None] == GROUP
+
+
+def shuffled_band():
+    return abs(SHUFFLE[:, None] - SHUFFLE) <= 128
+
+
+def chance(share):
+    return np.random.default_rng(2).random((TOKENS, TOKENS), np.float32) < share
+
+
+def mask_of(spec):
+    return oracle.allowed(spec, TOKENS)[0]
+
+
+DATA = {
+    "shuffled groups": (groups, 1.35, 15),
+    "groups of unequal lengths": (lambda: groups()[:3000], 1.5, 15),
+    "groups with entries missing": (lambda: groups() & chance(0.8), 2, 19),
+    "groups with stray entries": (lambda: groups() | chance(1e-5), 2.3, 15),
+    "causal groups": (lambda: np.tril(groups()), 1.9, 15),
+    "shuffled band": (shuffled_band, 1.4, 15),
+    "shuffled band with hubs": (lambda: shuffled_band() | mask_of({"global": {"every": 500}}), 1.9, 15),
+    "shuffled mesh": (
+        lambda: mask_of({"neighborhood": {"grid": [64, 64], "size": [13, 13]}})[SHUFFLE][:, SHUFFLE],
+        7,
+        24,
+    ),
+    "strided": (lambda: np.tril(mask_of({"any": [{"window": {"last": 64}}, {"stride": {"every": 32}}]})), 2.6, 16),
+}
+
+
+@pytest.mark.parametrize(("make", "most", "natural"), DATA.values(), ids=DATA)
+def test_patterns_that_are_only_data(make, most, natural):
+    data = make()
+    layout = lc.compile(lc.matrix(data), len(data), kv_len=TOKENS)
+    assert_packed(layout, most, natural)
+    assert np.array_equal(layout.token_mask()[0], data)
+
+
+def test_a_bare_block_layout_packs_as_well_as_its_spec():
+    spec = lc.compile(lc.load(SUITE / "ds_fixed.yaml"), 16384, heads=4)
+    data = lc.compile(lc.block(16, lc.matrix(spec.block_mask(16))), 16384, heads=4)
+    assert data.density == spec.density
+    assert visited_per_allowed(data) <= 1.05 * visited_per_allowed(spec)
+
+
+def test_the_order_of_a_union_does_not_reach_the_plan(cache_folder, monkeypatch):
+    monkeypatch.setenv("LAYOUTC_MAX_CACHE_BYTES", "0")
+    parts = [band(64), lc.stride(31), lc.columns(every=17)]
+    first = lc.compile(lc.any(parts), 6000)
+    cache.clear_memory()
+    second = lc.compile(lc.any(parts[::-1]), 6000)
+    assert second is not first
+    assert second.digest == first.digest
