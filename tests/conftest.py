@@ -5,6 +5,8 @@ import tempfile
 import pytest
 import torch
 
+from layoutc.layout import cache
+
 HAS_GPU = torch.cuda.is_available()
 
 # Triton reads this once, when it is first imported, and a process cannot switch afterwards.
@@ -40,9 +42,15 @@ def target(request):
 @pytest.fixture
 def cache_folder(tmp_path, monkeypatch):
     """Empty caches, in memory and on disk."""
-    from layoutc.layout import cache
-
     monkeypatch.setenv("LAYOUTC_CACHE_DIR", str(tmp_path / "cache"))
     cache.clear_memory()
     yield tmp_path / "cache"
     cache.clear_memory()
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Fills what `torch.empty` returns with NaN, which shows any element that is read unwritten or never written."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

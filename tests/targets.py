@@ -11,6 +11,9 @@ import oracle
 import reference
 from random_specs import to_pattern
 
+# Has full and partial tiles from 65 tokens on, and no symmetry. Tests share it, and so share compiled kernels.
+USUAL = {"any": [{"chunks": {"size": 64}}, {"window": {"before": 20, "after": 3}}, {"columns": {"first": 3}}]}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -19,6 +22,15 @@ class Target:
     backend: str
     device: str
     dtype: torch.dtype = torch.float32
+
+    @property
+    def is_interpreted(self):
+        return (self.backend, self.device) == ("triton", "cpu")
+
+    @property
+    def tokens(self):
+        """A ragged length of several tiles. The interpreter takes a twentieth of a second for each pair of tiles."""
+        return 70 if self.is_interpreted else 200
 
     def inputs(self, *shape, dtype=None, **sizes):
         return reference.random_inputs(*shape, dtype=dtype or self.dtype, device=self.device, **sizes)
