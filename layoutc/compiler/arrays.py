@@ -12,10 +12,19 @@ def expand_ranges(begins: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.
 
 def coverage(begins: np.ndarray, ends: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Sums weighted ranges. Returns the begins, ends and sums of the longest ranges on which the sum is constant."""
-    edges, edge_of = np.unique(np.concatenate([begins, ends]), return_inverse=True)
-    changes = np.bincount(edge_of, np.concatenate([weights, -weights]), len(edges)).astype(np.int64)
-    edges, changes = edges[changes != 0], changes[changes != 0]
-    return edges[:-1], edges[1:], changes.cumsum()[:-1]
+    edges = np.concatenate([begins, ends])
+    # The edges mostly come as a few sorted sequences, which a stable sort merges in linear time.
+    order = np.argsort(edges, kind="stable")
+    edges, sums = edges[order], np.concatenate([weights, -weights])[order].cumsum()
+    last_at_edge = np.flatnonzero(np.diff(edges, append=-1))
+    edges, sums = edges[last_at_edge], sums[last_at_edge]
+    changes = np.flatnonzero(np.diff(sums, prepend=0))
+    return edges[changes[:-1]], edges[changes[1:]], sums[changes[:-1]]
+
+
+def stable_order(keys: np.ndarray, count: int) -> np.ndarray:
+    """Sorts keys below `count`. On keys of 8 or 16 bits NumPy's stable sort is a radix sort."""
+    return np.argsort(keys.astype(np.min_scalar_type(count - 1)), kind="stable")
 
 
 def distinct_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -51,24 +51,29 @@ class Axis:
         self.levels = 1
         while FAN_OUT**self.levels < self.tiles:
             self.levels += 1
+        self._samples: dict[bytes, Axis] = {}
         self._summaries: dict[object, Summary] = {}
         self._block_words: dict[tuple[int, int], sparse.csr_array] = {}
 
     def take(self, tiles: np.ndarray) -> Axis:
-        return Axis(self.order.reshape(-1, TILE)[tiles].ravel(), self.offset)
+        if tiles.tobytes() not in self._samples:
+            self._samples[tiles.tobytes()] = Axis(self.order.reshape(-1, TILE)[tiles].ravel(), self.offset)
+        return self._samples[tiles.tobytes()]
 
     def summary(self, function: Callable[[np.ndarray], np.ndarray]) -> Summary:
         if function not in self._summaries:
             if len(self._summaries) * self.positions.nbytes > _SUMMARY_BYTES:
                 self._summaries.clear()
             values = function(self.positions)
-            self._summaries[function] = Summary(values, self._pyramid(values, np.min), self._pyramid(values, np.max))
+            self._summaries[function] = Summary(
+                values, self._pyramid(values, np.minimum), self._pyramid(values, np.maximum)
+            )
         return self._summaries[function]
 
-    def _pyramid(self, values: np.ndarray, extreme: Callable[..., np.ndarray]) -> list[np.ndarray]:
+    def _pyramid(self, values: np.ndarray, extreme: np.ufunc) -> list[np.ndarray]:
         levels = []
         for _ in range(self.levels):
-            spans = extreme(values, axis=1)
+            spans = extreme.reduceat(values.ravel(), np.arange(0, values.size, values.shape[1]))
             levels.append(np.concatenate([spans, spans[-1:].repeat(-len(spans) % FAN_OUT)]))
             values = levels[-1].reshape(-1, FAN_OUT)
         return levels

@@ -8,8 +8,8 @@ import numpy as np
 
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.predicate import Chosen, Entries, Predicate, atoms
-from layoutc.compiler.table import TILE, TileTable, full_word
-from layoutc.compiler.tiling import build_table
+from layoutc.compiler.table import TILE, full_word
+from layoutc.compiler.tiling import Tiler
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Work:
     key_halves: float
     query_halves: float
     pairs: float
-    table_bytes: float
+    least_table_bytes: float
     is_gathered: bool
 
     @property
@@ -56,34 +56,44 @@ class CostModel:
 
 
 def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: bool) -> Work:
-    rows, weights = _sample_rows(predicate, queries, keys)
-    table = build_table(predicate, queries.take(rows), keys)
-    full, partial = table.full_per_row(), table.partial_per_row()
-    partial_weights = weights[table.partials[:, 0]]
-    key_halves, query_halves = (halves[table.partials[:, 2]] @ partial_weights for halves in occupied_halves(table))
-    # Masks that hardly repeat within the sample will not repeat outside it.
-    masks = partial @ weights if len(table.masks) > 0.95 * len(table.partials) > 1000 else len(table.masks)
-    listed = weights[table.runs[:, 0]].sum() + partial @ weights
+    """Bounds every tile of some rows, and works out the masks of some of the tiles that this leaves undecided."""
+    sampled_rows, weights = _sample_rows(predicate, queries, keys)
+    tiler = Tiler(predicate, queries.take(sampled_rows), keys)
+    runs, row, column = map(np.concatenate, zip(*tiler.refine(), strict=True))
+    full_tiles = (runs[:, 2] - runs[:, 1]) @ weights[runs[:, 0]]
+    has_tiles = np.bincount(np.concatenate([runs[:, 0], row]), minlength=len(weights)) > 0
+
+    tile_weights = weights[row]
+    if len(row) > _MOST_SAMPLED_MASKS:
+        share = tile_weights.sum() / _MOST_SAMPLED_MASKS
+        picks = np.bincount(np.searchsorted(tile_weights.cumsum(), _spread(_MOST_SAMPLED_MASKS) * share))
+        picked = np.flatnonzero(picks)
+        row, column, tile_weights = row[picked], column[picked], picks[picked] * share
+    masks = tiler.exact_masks(row, column)
+    pairs = np.bitwise_count(masks).sum(1)
+    is_full = pairs == TILE * TILE
+    partial_weights = tile_weights * ((pairs > 0) & ~is_full)
+    columns, left = np.bitwise_or.reduce(masks, axis=1), full_word(TILE // 2)
     return Work(
-        rows=(full + partial > 0) @ weights,
-        full_tiles=full @ weights,
-        partial_tiles=partial @ weights,
-        key_halves=key_halves,
-        query_halves=query_halves,
-        pairs=table.pairs_per_row() @ weights,
-        table_bytes=listed * 3 * table.runs.itemsize + masks * TILE * table.masks.itemsize,
+        rows=has_tiles @ weights,
+        full_tiles=full_tiles + is_full @ tile_weights,
+        partial_tiles=partial_weights.sum(),
+        key_halves=(columns & left != 0) @ partial_weights + (columns & ~left != 0) @ partial_weights,
+        query_halves=masks.reshape(len(masks), 2, TILE // 2).any(2).sum(1) @ partial_weights,
+        pairs=full_tiles * TILE * TILE + pairs @ tile_weights,
+        least_table_bytes=partial_weights.sum() * _BYTES_PER_LISTED_TILE,
         is_gathered=is_gathered,
     )
 
 
-def occupied_halves(table: TileTable) -> tuple[np.ndarray, np.ndarray]:
-    """For each mask, how many of its left and right halves hold a pair, and how many of its upper and lower ones."""
-    columns = np.bitwise_or.reduce(table.masks, axis=1)
-    left = full_word(table.width // 2)
-    across = (columns & left != 0).astype(np.int64) + (columns & ~left != 0)
-    return across, table.masks.reshape(len(table.masks), 2, table.height // 2).any(2).sum(1)
+def _spread(count: int) -> np.ndarray:
+    """One point in each of `count` unit intervals, placed irregularly, so that no period of a pattern is met in step."""
+    intervals = np.arange(count)
+    return intervals + (0.5 + intervals * _GOLDEN_RATIO) % 1
 
 
+_BYTES_PER_LISTED_TILE = 12
+_MOST_SAMPLED_MASKS = 96
 _MOST_SAMPLED_ROWS = 24
 _FEWEST_SAMPLED_ROWS = 3
 _SAMPLED_TILES = 1 << 17
@@ -108,8 +118,6 @@ def _sample_rows(predicate: Predicate, queries: Axis, keys: Axis) -> tuple[np.nd
     rows, weights = [], []
     for members in np.split(np.argsort(kind, kind="stable"), np.bincount(kind).cumsum()[:-1]):
         count = -(-wanted * len(members) // queries.tiles)
-        # One row from each equal share, at an irregular place in it, so that no period of the pattern is met in step.
-        shares = np.arange(count)
-        rows.append(members[((shares + (0.5 + shares * _GOLDEN_RATIO) % 1) * len(members) / count).astype(np.int64)])
+        rows.append(members[(_spread(count) * len(members) / count).astype(np.int64)])
         weights.append(np.full(count, len(members) / count))
     return np.concatenate(rows), np.concatenate(weights)

@@ -11,6 +11,7 @@ from layoutc import limits
 from layoutc.compiler.predicate import (
     ALWAYS,
     NEVER,
+    UNBOUNDED,
     Band,
     Chosen,
     Entries,
@@ -25,9 +26,6 @@ from layoutc.compiler.predicate import (
 from layoutc.errors import SpecError
 from layoutc.language import nodes
 from layoutc.language.draws import draw_keys
-
-# No position reaches this, so larger constants can be cut down to it, and then fit int32.
-UNBOUNDED = limits.MAX_TOKENS
 
 
 @dataclass(frozen=True)

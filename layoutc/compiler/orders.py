@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from layoutc.compiler.arrays import stable_order
 from layoutc.compiler.axis import natural_order
 from layoutc.compiler.predicate import Band, Chosen, Feature, Not, Predicate, Side, evaluate, factors
 from layoutc.compiler.table import HOLE, TILE
@@ -42,20 +43,22 @@ def sort_tokens(keys: tuple[SortKey, ...], padded: bool, length: int, offset: in
     if not keys:
         return order
     positions = order[:length] + np.int32(offset)
-    group = np.zeros(length, np.int64)
+    group, groups = np.zeros(length, np.int32), 1
     for key in keys:
         values = key(positions)
-        group = group * (int(values.max()) + 1) + values
-        if group.max() >= 4 * length:
-            group = np.unique(group, return_inverse=True)[1]
-    # On 16-bit keys NumPy's stable sort is a radix sort.
-    tokens = np.argsort(group.astype(np.uint16) if group.max() < 1 << 16 else group, kind="stable")
+        count = int(values.max()) + 1
+        if groups * count <= 4 * length:
+            group, groups = group * np.int32(count) + values, groups * count
+        else:
+            distinct, group = np.unique(group * np.int64(count) + values, return_inverse=True)
+            groups = len(distinct)
+    tokens = stable_order(group, groups)
     if padded:
         sizes = np.bincount(group)
         sizes = sizes[sizes > 0]
         starts = _padded_starts(sizes)
         slots = -(-(starts[-1] + sizes[-1]) // TILE) * TILE
-        if slots <= _MOST_PADDED_GROWTH * len(order):
+        if length < starts[-1] + sizes[-1] and slots <= _MOST_PADDED_GROWTH * len(order):
             order = np.full(slots, HOLE, np.int32)
             order[np.arange(length) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)] = tokens
             return order
@@ -108,6 +111,10 @@ def packing_arrangements(term: Predicate) -> tuple[Arrangement, ...]:
     axes = [band for band in bands if band.grid_length is not None]
     by_residue = Arrangement(residues, residues)
     found = [by_residue, Arrangement(residues, residues, padded=True)] if residues else []
+    # Chunks need no sorting, but they fill fewer tiles if each begins on a tile's edge.
+    chunks = [band.key for band in bands if band.low == band.high and band.key.modulus is None and band.key.divisor > 1]
+    if chunks and not residues and math.lcm(chunks[0].divisor, TILE) > max(chunks[0].divisor, TILE):
+        found.append(Arrangement((chunks[0],), (chunks[0],), padded=True))
     if len(axes) > 1:
         found += [by_residue.then(boxes) for boxes in _box_arrangements(axes[:_MOST_GRID_AXES])]
     return tuple(found)

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.clustering import clustering_arrangements, split_by_distance
@@ -135,9 +136,8 @@ class Planner:
         request = (keys, padded and bool(keys), length, offset)
         if request not in self._by_keys:
             order = sort_tokens(keys, padded, length, offset)
-            content = (hash(order.tobytes()), offset)
-            twin = self._by_content.get(content)
-            if twin is None or not np.array_equal(twin.order, order):
+            content = (xxhash.xxh3_128_intdigest(order.data), offset)
+            if content not in self._by_content:
                 self._by_content[content] = Axis(order, offset)
             self._by_keys[request] = self._by_content[content]
         return self._by_keys[request]

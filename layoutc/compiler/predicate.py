@@ -16,6 +16,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from layoutc.limits import MAX_TOKENS
+
+# No position reaches this, so larger constants can be cut down to it, and then fit int32.
+UNBOUNDED = MAX_TOKENS
+
 Side = Literal["query", "key"]
 
 
@@ -134,6 +139,8 @@ def negate(predicate: Predicate) -> Predicate:
     match predicate:
         case Not(atom):
             return atom
+        case Chosen(low=0):
+            return replace(predicate, low=predicate.high + 1, high=UNBOUNDED)
         case And(parts):
             return disjoin(map(negate, parts))
         case Or(parts):

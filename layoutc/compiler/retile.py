@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from layoutc.compiler.arrays import coverage, expand_ranges
+from layoutc.compiler.arrays import coverage, expand_ranges, stable_order
 from layoutc.compiler.table import TILE, TileTable, assemble, empty_and_full_masks, full_word, triples
 
 
@@ -20,17 +20,17 @@ def transpose(table: TileTable) -> TileTable:
     # A column's run begins where a tile is full and the one above it is not, and ends in the opposite case.
     pitch = np.int64(table.columns + 1)
     begins, ends = (table.runs[:, 0] * pitch + table.runs[:, edge] for edge in (1, 2))
-    ones = np.ones(len(begins))
+    ones = np.ones(len(begins), np.int8)
     begins, ends, change = coverage(np.r_[begins, begins + pitch], np.r_[ends, ends + pitch], np.r_[ones, -ones])
 
     def by_column(selected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         row, column = np.divmod(expand_ranges(begins[selected], ends[selected])[1], pitch)
-        order = np.argsort(column, kind="stable")
+        order = stable_order(column, table.columns)
         return column[order], row[order]
 
     column, first_row = by_column(change > 0)
     _, end_row = by_column(change < 0)
-    partials = table.partials[np.argsort(table.partials[:, 1], kind="stable")][:, [1, 0, 2]]
+    partials = table.partials[stable_order(table.partials[:, 1], table.columns)][:, [1, 0, 2]]
     runs = triples(column, first_row, end_row)
     return TileTable(TILE, TILE, table.columns, table.rows, runs, partials, _transpose_masks(table.masks))
 

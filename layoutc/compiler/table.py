@@ -77,7 +77,7 @@ def assemble(
     filled = place[is_full[mask]]
     begins = np.concatenate([runs[:, 0] * pitch + runs[:, 1], filled])
     ends = np.concatenate([runs[:, 0] * pitch + runs[:, 2], filled + 1])
-    begins, ends, depth = coverage(begins, ends, np.ones(len(begins)))
+    begins, ends, depth = coverage(begins, ends, np.ones(len(begins), np.int8))
     begins, ends = begins[depth > 0], ends[depth > 0]
 
     kept = np.flatnonzero(is_partial[mask])

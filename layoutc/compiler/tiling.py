@@ -22,26 +22,48 @@ _ALL = full_word(TILE)
 # Batches are sized to stay in the processor's cache.
 _SPANS_PER_BATCH = 1 << 13
 _TILES_PER_BATCH = 1 << 11
+_MASKS_HELD_AT_FIRST = 1 << 17
 
 
 def build_table(predicate: Predicate, queries: Axis, keys: Axis) -> TileTable:
-    tiler = _Tiler(predicate, queries, keys)
-    runs, tiles, masks = [np.empty((0, 3), np.int32)], [np.empty((0, 3), np.int32)], [np.empty((0, TILE), np.uint64)]
-    mask_count = size = 0
-    every_row = np.arange(queries.tiles)
-    for full_runs, rows, columns in tiler.refine(every_row, np.zeros_like(every_row), keys.levels - 1):
+    tiler = Tiler(predicate, queries, keys)
+    runs, masked = [], _MaskedTiles()
+    for full_runs, rows, columns in tiler.refine():
         runs.append(full_runs)
-        size += full_runs.nbytes
         for start in range(0, len(rows), _TILES_PER_BATCH):
             row, column = rows[start : start + _TILES_PER_BATCH], columns[start : start + _TILES_PER_BATCH]
-            distinct, mask = distinct_rows(tiler.exact_masks(row, column))
-            tiles.append(triples(row, column, mask + mask_count)[distinct.any(1)[mask]])
-            masks.append(distinct)
-            mask_count += len(distinct)
-            size += tiles[-1].nbytes + distinct.nbytes
-        if len(rows) and size > limits.max_table_bytes():
-            limits.check_table_bytes(size * queries.tiles / (rows[-1] + 1), "the pattern's tables")
-    return assemble((TILE, TILE), (queries.tiles, keys.tiles), *map(np.concatenate, (runs, tiles, masks)))
+            masked.add(row, column, tiler.exact_masks(row, column), progress=(row[-1] + 1) / queries.tiles)
+    table = assemble((TILE, TILE), (queries.tiles, keys.tiles), np.concatenate(runs), *masked.joined())
+    limits.check_table_bytes(table.nbytes, "the pattern's tables")
+    return table
+
+
+class _MaskedTiles:
+    """Collects tiles with their masks, and drops repeated masks whenever those held have doubled."""
+
+    def __init__(self) -> None:
+        self._tiles = [np.empty((0, 3), np.int32)]
+        self._masks = [np.empty((0, TILE), np.uint64)]
+        self._held = 0
+        self._most_held = _MASKS_HELD_AT_FIRST
+
+    def add(self, row: np.ndarray, column: np.ndarray, masks: np.ndarray, progress: float) -> None:
+        distinct, mask = distinct_rows(masks)
+        self._tiles.append(triples(row, column, mask + self._held)[distinct.any(1)[mask]])
+        self._masks.append(distinct)
+        self._held += len(distinct)
+        if self._held > self._most_held:
+            tiles, masks = self.joined()
+            distinct, mask = distinct_rows(masks)
+            tiles[:, 2] = mask[tiles[:, 2]]
+            # Masks that have hardly repeated so far will not begin to, so their final size can be foreseen.
+            foreseen = distinct.nbytes / (progress if len(distinct) > 0.9 * len(tiles) else 1)
+            limits.check_table_bytes(tiles.nbytes + foreseen, "the pattern's tables")
+            self._tiles, self._masks, self._held = [tiles], [distinct], len(distinct)
+            self._most_held = max(2 * self._held, self._most_held)
+
+    def joined(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.concatenate(self._tiles), np.concatenate(self._masks)
 
 
 @dataclass(frozen=True)
@@ -61,7 +83,7 @@ class _Bounds:
         return _Bounds(~self.every, ~self.some)
 
 
-class _Tiler:
+class Tiler:
     def __init__(self, predicate: Predicate, queries: Axis, keys: Axis) -> None:
         self.predicate = predicate
         self.queries = queries
@@ -70,31 +92,38 @@ class _Tiler:
         self._row_is_whole = queries.token_words == _ALL
         self._ragged_before = np.r_[0, np.cumsum(keys.token_words != _ALL)]
 
-    def refine(self, rows: np.ndarray, parents: np.ndarray, level: int) -> Iterator[tuple[np.ndarray, ...]]:
-        """Divides spans into those of `level`. Yields runs of full tiles, and undecided tiles in sorted order."""
+    def refine(self) -> Iterator[tuple[np.ndarray, ...]]:
+        """Yields runs of full tiles, each time with the rows and columns of some undecided tiles, in sorted order."""
+        # A level costs a few dozen NumPy calls however small it is, so those that would be tiny are skipped.
+        level, parents = self.keys.levels - 1, 1
+        while level > 0 and self.queries.tiles * -(-self.keys.tiles // FAN_OUT ** (level - 1)) <= _SPANS_PER_BATCH // 2:
+            level, parents = level - 1, -(-self.keys.tiles // FAN_OUT**level)
+        return self._divide(*np.divmod(np.arange(self.queries.tiles * parents), parents), level)
+
+    def _divide(self, rows: np.ndarray, parents: np.ndarray, level: int) -> Iterator[tuple[np.ndarray, ...]]:
         for start in range(0, len(rows), _SPANS_PER_BATCH):
             row = rows[start : start + _SPANS_PER_BATCH, None]
             span = parents[start : start + _SPANS_PER_BATCH, None] * FAN_OUT + np.arange(FAN_OUT)
-            begin, end = self._columns(span, level)
             bounds = self._formula_bounds(row, span, level)
-            exists = begin < end
-            has_no_hole = self._row_is_whole[row] & (self._ragged_before[begin] == self._ragged_before[end])
-            is_full = bounds.every & has_no_hole & exists
-            runs = triples(row[np.nonzero(is_full)[0], 0], begin[is_full], end[is_full])
-            undecided = bounds.some & exists & ~is_full
-            row, span = row[np.nonzero(undecided)[0], 0], span[undecided]
+            kept = np.flatnonzero(bounds.some & (span * FAN_OUT**level < self.keys.tiles))
+            is_full = np.broadcast_to(bounds.every, span.shape).ravel()[kept]
+            row, span = row.ravel()[kept // FAN_OUT], span.ravel()[kept]
+            begin, end = self._columns(span, level)
+            is_full &= self._row_is_whole[row] & (self._ragged_before[begin] == self._ragged_before[end])
+            runs = triples(row[is_full], begin[is_full], end[is_full])
+            row, span = row[~is_full], span[~is_full]
             if level == 0:
                 yield runs, row, span
             else:
                 yield runs, row[:0], span[:0]
-                yield from self.refine(row, span, level - 1)
+                yield from self._divide(row, span, level - 1)
 
     def _columns(self, span: np.ndarray, level: int) -> tuple[np.ndarray, np.ndarray]:
         begin = span * FAN_OUT**level
         return np.minimum(begin, self.keys.tiles), np.minimum(begin + FAN_OUT**level, self.keys.tiles)
 
     def _formula_bounds(self, row: np.ndarray, span: np.ndarray, level: int) -> _Bounds:
-        true = np.ones(span.shape, bool)
+        true = np.ones(1, bool)
         return evaluate(self.predicate, lambda atom: self._bounds(atom, row, span, level), _Bounds(true, true))
 
     def _bounds(self, atom: Atom, row: np.ndarray, span: np.ndarray, level: int) -> _Bounds:
@@ -151,7 +180,11 @@ class _Tiler:
         _, first, mask_of = np.unique(look, return_index=True, return_inverse=True)
         query_values = (query_shapes[query_shape[first]] + gap[first, None])[:, :, None]
         key_values = key_shapes[key_shape[first]][:, None, :]
-        allowed = (key_values <= query_values - band.low) & (key_values >= query_values - band.high)
+        if band.low == band.high:
+            allowed = key_values == query_values - band.low
+        else:
+            # Read as unsigned, a difference below the band is far above it.
+            allowed = (query_values - band.low - key_values).view(np.uint32) <= band.high - band.low
         return pack_words(allowed), mask_of
 
 
@@ -180,8 +213,10 @@ class _TiledEntries:
         self._key_tokens_before = np.r_[0, keys.is_token.sum(1).cumsum()]
 
     def bounds(self, row: np.ndarray, begin: np.ndarray, end: np.ndarray) -> _Bounds:
-        before, through = (np.searchsorted(self._places, row * self._columns + edge) for edge in (begin, end))
-        pairs = self._pairs_before[through] - self._pairs_before[before]
+        # Sibling spans adjoin, so each one's end is the next one's beginning and is searched for once.
+        edges = np.c_[begin, end[:, -1]] if begin.ndim == 2 else np.c_[begin, end]
+        found = np.searchsorted(self._places, row.reshape(-1, 1) * self._columns + edges)
+        pairs = np.diff(self._pairs_before[found]).reshape(begin.shape)
         area = self._query_tokens[row] * (self._key_tokens_before[end] - self._key_tokens_before[begin])
         return _Bounds(pairs > 0, pairs == area)
 

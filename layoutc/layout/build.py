@@ -43,7 +43,7 @@ def build_contents(
     plans = []
     for predicate in plan_indices:
         plans.append(choose(shared, predicate))
-        size = sum(part.work.table_bytes for plan in plans for part in plan)
+        size = sum(part.work.least_table_bytes for plan in plans for part in plan)
         if size > limits.max_table_bytes():
             limits.check_table_bytes(size * len(plan_indices) / len(plans), "the pattern's tables")
 
