@@ -111,7 +111,6 @@ def attention_backward_q(
     keys: tl.tensor,
     q_offset: tl.tensor,
     passes: tl.tensor,
-    lse_stride: tl.tensor,
     statistics_stride: tl.tensor,
     order_batch_stride: tl.tensor,
     score_scale: tl.tensor,
@@ -125,7 +124,7 @@ def attention_backward_q(
     d_out_head = head_of(d_out, item.batch, item.head, V)
     k_head = head_of(k, item.batch, walk.head, V)
     v_head = head_of(v, item.batch, walk.head, V)
-    rows = head_index(item.batch, item.head, heads) * lse_stride + item.tokens.index
+    rows = head_index(item.batch, item.head, heads) * queries + item.tokens.index
     is_real = item.tokens.is_real
 
     q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)

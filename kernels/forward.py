@@ -136,7 +136,6 @@ def attention_forward(
     queries: tl.tensor,
     keys: tl.tensor,
     q_offset: tl.tensor,
-    lse_stride: tl.tensor,
     order_batch_stride: tl.tensor,
     score_scale: tl.tensor,
     FORMULA: tl.constexpr,
@@ -148,7 +147,7 @@ def attention_forward(
     out_head = head_of(out, item.batch, item.head, V)
     k_head = head_of(k, item.batch, walk.head, V)
     v_head = head_of(v, item.batch, walk.head, V)
-    row = head_index(item.batch, item.head, heads) * lse_stride
+    row = head_index(item.batch, item.head, heads) * queries
 
     q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)
     state = _initial(out_head, earlier_lse, row, item, item.piece < 0, V)
@@ -194,14 +193,13 @@ def merge_forward_pieces(
     pieces: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
-    lse_stride: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     """Joins the pieces of each split row by their normalisers, always in the same order."""
     item = find_item(tables, batches, items, 0, 1, 0, queries, V)
     parts = find_loop(find_walk(item, 0, 0, 0, V), False)
     out_head = head_of(out, item.batch, item.head, V)
-    row = head_index(item.batch, item.head, heads) * lse_stride
+    row = head_index(item.batch, item.head, heads) * queries
     weighted, peak, total = _initial(out_head, earlier_lse, row, item, True, V)
     for piece in tl.range(parts.begin, parts.end):
         rows = scratch_rows(item.batch, piece, pieces, V)

@@ -9,7 +9,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from layoutc.compiler.table import TILE
 from layoutc.layout.layout import Layout
 
 LOG2_E = math.log2(math.e)
@@ -28,7 +27,7 @@ class Call:
 
 
 class Backend(Protocol):
-    """`lse` is the base-2 log of each query's normaliser, as `empty_lse` lays it out. It is -inf for an empty row."""
+    """`lse` [batch, heads, queries] is the base-2 log of each query's normaliser. It is -inf for an empty row."""
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
         """The output and `lse`."""
@@ -44,6 +43,9 @@ def accumulator_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def empty_lse(q: Tensor) -> Tensor:
-    """One value per query. Rows are padded to whole tiles, so that they are aligned at any length."""
-    batch, heads, queries, _ = q.shape
-    return q.new_empty((batch, heads, (queries + TILE - 1) // TILE * TILE), dtype=accumulator_dtype(q))
+    return q.new_empty(q.shape[:3], dtype=accumulator_dtype(q))
+
+
+def has_autocast(device_type: str) -> bool:
+    # torch 2.11 cannot trace the general query, so the usual devices are named first.
+    return device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)

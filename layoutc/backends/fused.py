@@ -139,7 +139,6 @@ class _Launch:
             "queries": queries,
             "keys": call.k.shape[2],
             "q_offset": call.layout.q_offset,
-            "lse_stride": lse.shape[2],
             "order_batch_stride": order_batch_stride,
             "score_scale": call.scale * LOG2_E,
             "scale": call.scale,

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import LOG2_E, Call, accumulator_dtype, empty_lse
+from layoutc.backends.call import LOG2_E, Call, accumulator_dtype, empty_lse, has_autocast
 from layoutc.backends.strips import StripPass, Strips, build_strip_plan
 from layoutc.compiler.table import TILE
 
@@ -30,14 +30,14 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
             results = (_forward_pass(slab, part) for part in slab.passes)
             slab_out, slab_lse = functools.reduce(lambda old, new: _merge(*old, *new), results)
             out[slab.query_heads] = slab_out.to(out.dtype)
-            lse[..., : call.q.shape[2]][slab.query_heads] = slab_lse
+            lse[slab.query_heads] = slab_lse
     return out, lse
 
 
 def backward(
     call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    queries, dtype = call.q.shape[2], accumulator_dtype(call.q)
+    dtype = accumulator_dtype(call.q)
     is_grouped = call.q.shape[1] != call.k.shape[1]
     dq = torch.empty_like(call.q)
     dk, dv = (torch.zeros_like(x, dtype=dtype) if is_grouped else torch.empty_like(x) for x in (call.k, call.v))
@@ -46,9 +46,9 @@ def backward(
             d_out = grad_out[slab.query_heads].to(dtype)
             delta = (d_out * out[slab.query_heads]).sum(-1)
             if grad_lse is not None:
-                delta -= grad_lse[slab.query_heads][:, :queries] * LOG2_E
+                delta -= grad_lse[slab.query_heads] * LOG2_E
             # An empty row's scores are all -inf, and any finite normaliser turns them into zeros.
-            slab_lse = lse[slab.query_heads][:, :queries].clamp_(min=torch.finfo(dtype).min)
+            slab_lse = lse[slab.query_heads].clamp_(min=torch.finfo(dtype).min)
             results = (_backward_pass(slab, part, d_out, slab_lse, delta) for part in slab.passes)
             slab_dq, slab_dk, slab_dv = functools.reduce(lambda old, new: tuple(map(torch.add, old, new)), results)
             dq[slab.query_heads] = slab_dq.mul_(call.scale).to(dq.dtype)
@@ -184,5 +184,4 @@ def _add_in_turn(total: Tensor, where: tuple[Tensor, ...], values: Tensor) -> No
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    available = torch.amp.is_autocast_available(device.type)
-    return torch.autocast(device.type, enabled=False) if available else contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False) if has_autocast(device.type) else contextlib.nullcontext()

@@ -27,7 +27,7 @@ class Settings:
     # With at least this share of partial tiles, masking every tile beats running a second loop for the full ones.
     one_loop_from: float = 2.0
     # Up to this many atoms, a formula is quicker to evaluate than a bitmask is to fetch and test.
-    formula_atoms: int = 2
+    formula_atoms: int = 1
     inline: bool = True
     own_in_registers: bool = False
     statistics_descriptor: bool = True

@@ -29,6 +29,11 @@ class MatrixData:
     shape: tuple[int, int]
     digest: str = field(repr=False)
 
+    @property
+    def nbytes(self) -> int:
+        distinct = {id(head): head for head in self.heads}.values()
+        return sum(head.data.nbytes + head.indices.nbytes + head.indptr.nbytes for head in distinct)
+
     @classmethod
     def from_heads(cls, heads: Iterable[Any]) -> MatrixData:
         """Takes 2-D arrays or SciPy matrices, and copies them so that later edits do not reach the pattern."""

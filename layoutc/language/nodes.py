@@ -19,6 +19,7 @@ class Pattern:
 
     digest: str = dataclasses.field(init=False, repr=False)
     has_layers: bool = dataclasses.field(init=False, repr=False)
+    data_bytes: int = dataclasses.field(init=False, repr=False)
     _digest_in_block: str = dataclasses.field(init=False, repr=False)
     _depth: int = dataclasses.field(init=False, repr=False)
     _node_count: int = dataclasses.field(init=False, repr=False)
@@ -35,6 +36,7 @@ class Pattern:
         vars(self).update(
             digest=digest,
             has_layers=isinstance(self, Layers) or any(child.has_layers for child in children),
+            data_bytes=self.data.nbytes if isinstance(self, Matrix) else sum(child.data_bytes for child in children),
             _digest_in_block=self._hash(in_block=True),
             _depth=depth,
             _node_count=node_count,

@@ -98,7 +98,7 @@ def _planner_version() -> str:
 
 def _store(path: Path, size: int, write: Callable[[], None]) -> None:
     most_bytes = limits.max_cache_bytes()
-    if size > most_bytes:
+    if size >= most_bytes:
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -117,7 +117,7 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        return self.contents.nbytes + self._derived.nbytes
+        return self.contents.nbytes + self.pattern.data_bytes + self._derived.nbytes
 
     @cached_property
     def formula(self) -> Predicate | None:

@@ -91,4 +91,4 @@ def attention(
     out, lse = attention_op(queries, keys, values, key_padding_mask, pattern.digest, layer, q_offset, scale, backend)
     if q.ndim == 3:
         out, lse = out.squeeze(1), lse.squeeze(1)
-    return (out, lse[..., : q.shape[-2]] * math.log(2)) if return_lse else out
+    return (out, lse * math.log(2)) if return_lse else out

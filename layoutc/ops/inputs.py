@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layoutc import limits
+from layoutc.backends.call import has_autocast
 from layoutc.layout.request import whole_number
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -28,7 +29,7 @@ def checked_qkv(q: Any, k: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
         raise ValueError(f"q, k and v must be on one device, got {q.device}, {k.device} and {v.device}")
     _check_shapes(q, k, v)
     device_type = q.device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+    if has_autocast(device_type) and torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         q, k, v = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
@@ -85,4 +86,9 @@ def checked_q_offset(q_offset: Any) -> int | None:
         if q_offset.numel() != 1:
             raise ValueError(f"a q_offset tensor must hold one value, got shape {list(q_offset.shape)}")
         q_offset = q_offset.item()
-    return None if q_offset is None else whole_number(q_offset, "q_offset", 0)
+    if q_offset is None:
+        return None
+    q_offset = whole_number(q_offset, "q_offset", 0)
+    if q_offset >= limits.MAX_TOKENS:
+        raise ValueError(f"q_offset is {q_offset:,}, over the limit of {limits.MAX_TOKENS:,} tokens")
+    return q_offset

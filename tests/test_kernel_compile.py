@@ -1,0 +1,58 @@
+"""Every kernel compiles for each supported card, and fits its shared memory. Needs no GPU."""
+
+import pytest
+
+from layoutc.backends.settings import SHARED_MEMORY
+from processes import run_python
+
+pytest.importorskip("triton")
+
+LOOPS = {"attention_forward", "attention_backward_q", "attention_backward_kv"}
+JOINS = {"merge_forward_pieces", "sum_gradient_pieces"}
+CARDS = pytest.mark.parametrize("capability", [80, 86, 90], ids="sm_{}".format)
+
+
+def compile_calls(capability, calls):
+    """Reports for each call. A process that has run the interpreter cannot compile, so this takes a fresh one."""
+    source = f"""
+        import json
+        from ahead_of_time import compile_call
+        print(json.dumps([compile_call({capability}, **call) for call in {calls!r}]))
+    """
+    reports = run_python(source, TRITON_INTERPRET=None)
+    for call, kernels in zip(calls, reports, strict=True):
+        assert {kernel["kernel"] for kernel in kernels} >= LOOPS
+        for kernel in kernels:
+            assert kernel["shared"] <= SHARED_MEMORY[capability], (call, kernel)
+    return reports
+
+
+@CARDS
+def test_the_tuned_head_sizes_use_tensor_cores_and_asynchronous_copies(capability):
+    calls = [
+        {"layout": layout, "dtype": "bfloat16", "head_dim": head_dim}
+        for layout in ("window", "blocks")
+        for head_dim in (64, 128)
+    ]
+    wanted = {"wgmma", "cp.async.bulk"} if capability == 90 else {"mma.sync", "cp.async.cg"}
+    for kernels in compile_calls(capability, calls):
+        for kernel in kernels:
+            assert wanted <= set(kernel["uses"]), kernel
+
+
+@CARDS
+def test_every_feature_compiles_together(capability):
+    features = {"layout": "passes", "kv_heads": 2, "padded": True, "scale": -1.0}
+    for kernels in compile_calls(capability, [{"dtype": "float16", "head_dim": size, **features} for size in (80, 256)]):
+        assert {kernel["kernel"] for kernel in kernels} == LOOPS | JOINS
+
+
+@CARDS
+@pytest.mark.parametrize(("dtype", "head_dims"), [("float16", [1, 24, 192, 512]), ("float32", [64, 128, 512])])
+def test_each_class_of_head_size_fits(capability, dtype, head_dims):
+    compile_calls(capability, [{"layout": "window", "dtype": dtype, "head_dim": size} for size in head_dims])
+
+
+@CARDS
+def test_inputs_whose_head_size_is_strided_compile(capability):
+    compile_calls(capability, [{"layout": "window", "dtype": "float16", "head_dim": 128, "transposed": True}])
