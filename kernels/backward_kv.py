@@ -84,6 +84,8 @@ def _accumulate(
         scores = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q, queries, V)
         d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out, queries, V)
         weights = tl.exp2(scores * score_scale - lse[None, :])
+        if V.renormalises:
+            weights *= _statistic(walked, statistics_descriptor, walked.lse_row + 2, queries, V)[None, :]
         if PARTIAL:
             positions = queries.index[None, :] + q_offset
             weights = mask_tile(weights, 0.0, tables, step, positions, item.tokens.index[:, None], queries, FORMULA, V)
@@ -135,7 +137,7 @@ def attention_backward_kv(
     total_dv = tl.zeros([V.height, V.slice_dim], tl.float32)
     for nth in tl.range(walks):
         walk = find_walk(item, nth, 0, queries, V)
-        lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes)
+        lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes, V)
         q_head = head_of(q, item.batch, walk.head, V)
         walked = Walked(q_head, head_of(d_out, item.batch, walk.head, V), statistics, statistics_stride, lse_row)
         for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):

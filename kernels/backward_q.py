@@ -3,6 +3,10 @@
 With weights p, dS = p * (dO V^T - delta) and dQ = scale * dS K, where delta = sum(O * dO) for each query.
 The first launch computes delta, which saves a pass over O and dO. Every launch leaves lse and delta in its own order
 of the queries, in which the dK/dV kernel walks them: that one then never gathers single numbers.
+
+In float32 that delta, and the rounding of lse, would be the largest errors: the terms of dS no longer cancel as they
+do in softmax's own backward. There a first sweep (`V.measures`) sums p and p * dO V^T over each row, from the very
+numbers that the later sweeps recompute, and those sums give delta and a correction of p.
 """
 
 from typing import NamedTuple
@@ -38,9 +42,17 @@ class Owned(NamedTuple):
     d_out: Head
 
 
+class Sums(NamedTuple):
+    """Over the keys so far. A measuring sweep keeps the last two, and any other the first."""
+
+    dq: tl.tensor
+    weights: tl.tensor
+    weighted_d_weights: tl.tensor
+
+
 @triton.jit
 def _accumulate(
-    dq: tl.tensor,
+    sums: Sums,
     own: Owned,
     k: Head,
     v: Head,
@@ -54,7 +66,8 @@ def _accumulate(
     FORMULA: tl.constexpr,
     V: tl.constexpr,
     PARTIAL: tl.constexpr,
-) -> tl.tensor:
+) -> Sums:
+    dq, weight_sum, product_sum = sums
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
     loop = find_loop(walk, PARTIAL)
     for step in tl.range(loop.begin, loop.end):
@@ -69,8 +82,12 @@ def _accumulate(
             weights = mask_tile(weights, 0.0, tables, step, positions, keys.index[None, :], keys, FORMULA, V)
         if V.has_padding:
             weights = tl.where(keys.is_real[None, :], weights, 0.0)
-        dq = matmul(narrow(weights * (d_weights - own.delta[:, None]), k_tile.dtype), k_tile, dq, V)
-    return dq
+        if V.measures:
+            weight_sum += tl.sum(weights, 1)
+            product_sum += tl.sum(weights * d_weights, 1)
+        else:
+            dq = matmul(narrow(weights * (d_weights - own.delta[:, None]), k_tile.dtype), k_tile, dq, V)
+    return Sums(dq, weight_sum, product_sum)
 
 
 @triton.jit
@@ -81,6 +98,14 @@ def _delta(out: Head, d_out: Head, d_out_tile: tl.tensor, item: Item, V: tl.cons
         delta += tl.sum(
             load_tile(out, item.tokens, nth * V.slice_dim, V).to(tl.float32) * d_out_slice.to(tl.float32), 1
         )
+    return delta
+
+
+@triton.jit
+def _less_d_lse(delta: tl.tensor, d_lse: tl.tensor, rows: tl.tensor, is_real: tl.tensor) -> tl.tensor:
+    """A gradient of lse reaches each score in proportion to its weight, just as delta does."""
+    if d_lse is not None:
+        delta -= tl.load(d_lse + rows, is_real, other=0.0) * _LOG2_E
     return delta
 
 
@@ -98,6 +123,7 @@ def attention_backward_q(
     lse: tl.tensor,
     d_lse: tl.tensor,
     delta: tl.tensor,
+    row_sums: tl.tensor,
     statistics: tl.tensor,
     dq: Strided,
     piece_dq: tl.tensor,
@@ -130,24 +156,33 @@ def attention_backward_q(
     q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)
     d_out_tile = load_own_tile(d_out_head, item.tokens, item.first_dim, V)
     own_lse = tl.load(lse + rows, is_real, other=0.0)
-    if V.continues:
+    if V.renormalises:
+        weight_sum = tl.load(row_sums + 2 * rows, is_real, other=0.0)
+        product_sum = tl.load(row_sums + 2 * rows + 1, is_real, other=0.0)
+        divisor = tl.where(weight_sum == 0, 1.0, weight_sum)
+        own_delta = _less_d_lse(tl.div_rn(product_sum, divisor), d_lse, rows, is_real)
+    elif V.continues:
         own_delta = tl.load(delta + rows, is_real, other=0.0)
     else:
         own_delta = _delta(head_of(out, item.batch, item.head, V), d_out_head, d_out_tile, item, V)
-        if d_lse is not None:
-            own_delta -= tl.load(d_lse + rows, is_real, other=0.0) * _LOG2_E
+        own_delta = _less_d_lse(own_delta, d_lse, rows, is_real)
         if delta is not None:
             tl.store(delta + rows, own_delta, is_real)
-    lse_row = statistics_row(item.batch, item.head, walk.nth_pass, heads, passes)
-    slots = statistics + lse_row * statistics_stride + item.tokens.first_slot + tl.arange(0, V.height)
-    tl.store(slots, own_lse)
-    tl.store(slots + statistics_stride, own_delta)
+
+    if not V.measures:
+        lse_row = statistics_row(item.batch, item.head, walk.nth_pass, heads, passes, V)
+        slots = statistics + lse_row * statistics_stride + item.tokens.first_slot + tl.arange(0, V.height)
+        tl.store(slots, own_lse)
+        tl.store(slots + statistics_stride, own_delta)
+        if V.renormalises:
+            tl.store(slots + 2 * statistics_stride, 1.0 / divisor)
 
     own = Owned(q_tile, d_out_tile, own_lse, own_delta, q_head, d_out_head)
-    total = tl.zeros([V.height, V.slice_dim], tl.float32)
+    no_sum = tl.zeros([V.height], tl.float32)
+    sums = Sums(tl.zeros([V.height, V.slice_dim], tl.float32), no_sum, no_sum)
     for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
-        total = _accumulate(
-            total,
+        sums = _accumulate(
+            sums,
             own,
             k_head,
             v_head,
@@ -162,4 +197,10 @@ def attention_backward_q(
             V,
             partial,
         )
-    finish_gradient(dq, piece_dq, pieces, item, queries, total * scale, V)
+
+    if V.measures:
+        tl.store(row_sums + 2 * rows, weight_sum + sums.weights, is_real & (item.first_dim == 0))
+        tl.store(row_sums + 2 * rows + 1, product_sum + sums.weighted_d_weights, is_real & (item.first_dim == 0))
+    else:
+        row_scale = (scale / divisor)[:, None] if V.renormalises else scale
+        finish_gradient(dq, piece_dq, pieces, item, queries, sums.dq * row_scale, V)

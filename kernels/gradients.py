@@ -10,10 +10,10 @@ from layoutc.kernels.work import Item, find_item, find_loop, find_walk, head_ind
 
 @triton.jit
 def statistics_row(
-    batch: tl.tensor, head: tl.tensor, nth_pass: tl.tensor, heads: tl.tensor, passes: tl.tensor
+    batch: tl.tensor, head: tl.tensor, nth_pass: tl.tensor, heads: tl.tensor, passes: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
-    """The row of lse in [batch, heads, passes, 2, slots]. Delta is in the next."""
-    return (head_index(batch, head, heads) * passes + nth_pass) * 2
+    """The row of lse in [batch, heads, passes, statistic, slots]. Delta follows, then any correction of the weights."""
+    return (head_index(batch, head, heads) * passes + nth_pass) * (3 if V.renormalises else 2)
 
 
 @triton.jit

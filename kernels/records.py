@@ -48,3 +48,6 @@ class Variant(NamedTuple):
     # The outputs hold the result of earlier launches, which this one extends.
     continues: tl.constexpr
     scale_is_positive: tl.constexpr
+    # The backward pass takes delta and a correction of the weights from a measuring sweep, and whether this is it.
+    renormalises: tl.constexpr
+    measures: tl.constexpr

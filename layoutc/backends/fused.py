@@ -34,7 +34,7 @@ def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
     out, lse = _accumulator(call.q, stages), empty_lse(call.q)
     with _on_device(call.q.device):
         for stage in stages:
-            launch = _Launch("forward", call, stage, target, lse, q=call.q, k=call.k, v=call.v, out=out)
+            launch = _Launch("forward", call, stage, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
             launch.arguments.update(
                 k_descriptor=launch.descriptor(call.k),
                 v_descriptor=launch.descriptor(call.v),
@@ -55,12 +55,16 @@ def backward(
     q_stages, kv_stages = stages_for("dq", call, target), stages_for("dkv", call, target)
     dq, dk, dv = _accumulator(call.q, q_stages), _accumulator(call.k, kv_stages), _accumulator(call.v, kv_stages)
     lse, d_out, statistics = lse.contiguous(), _with_vectors_in_memory(grad_out), _empty_statistics(call)
-    delta = torch.empty_like(lse) if len(q_stages) > 1 else None
+    row_sums = lse.new_zeros((*lse.shape, 2)) if _is_exact_float32(call) else None
+    sweeps = [(stage, False) for stage in q_stages]
+    if row_sums is not None:
+        sweeps = [(stage, True) for stage in stages_for("dq", call, target, may_cut=False)] + sweeps
+    delta = torch.empty_like(lse) if len(q_stages) > 1 and row_sums is None else None
     shared = {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
     inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
     with _on_device(call.q.device):
-        for stage in q_stages:
-            launch = _Launch("dq", call, stage, target, lse, **inputs, out=out, dq=dq)
+        for stage, measures in sweeps:
+            launch = _Launch("dq", call, stage, target, lse, inputs | {"out": out, "dq": dq}, measures)
             scratch = launch.scratch(launch.slices * launch.slice_dim)
             launch.arguments.update(
                 shared,
@@ -68,12 +72,13 @@ def backward(
                 v_descriptor=launch.descriptor(call.v),
                 d_lse=None if grad_lse is None else grad_lse.contiguous(),
                 delta=delta,
+                row_sums=row_sums,
                 piece_dq=scratch,
             )
             launch.run(attention_backward_q)
             launch.join_pieces(sum_gradient_pieces, gradient=_strided(dq), scratch=scratch, length=dq.shape[2])
         for stage in kv_stages:
-            launch = _Launch("dkv", call, stage, target, lse, **inputs, dk=dk, dv=dv)
+            launch = _Launch("dkv", call, stage, target, lse, inputs | {"dk": dk, "dv": dv})
             piece_dk, piece_dv = (launch.scratch(launch.slices * launch.slice_dim) for _ in range(2))
             launch.arguments.update(
                 shared,
@@ -95,7 +100,14 @@ class _Launch:
     """The arguments of one stage, by the names that the kernels give them. Each kernel takes those that it names."""
 
     def __init__(
-        self, kernel: Kernel, call: Call, stage: Stage, target: Target, lse: Tensor, **tensors: Tensor
+        self,
+        kernel: Kernel,
+        call: Call,
+        stage: Stage,
+        target: Target,
+        lse: Tensor,
+        tensors: dict[str, Tensor],
+        measures: bool = False,
     ) -> None:
         self.stage, self.target, self.device = stage, target, call.q.device
         self.batch, heads, queries, head_dim = call.q.shape
@@ -118,13 +130,15 @@ class _Launch:
             slice_dim=self.slice_dim,
             slices=self.slices,
             alignment=vector if is_aligned else 1,
-            precision="tf32" if call.q.dtype == torch.float32 and _torch_allows_tf32() else "ieee",
+            precision="ieee" if _is_exact_float32(call) else "tf32",
             has_full=stage.has_full,
             has_partial=stage.tables.masks is not None,
             own_in_registers=stage.settings.own_in_registers,
             has_padding=call.key_padding_mask is not None,
             has_pieces=stage.pieces > 0,
             continues=stage.continues,
+            renormalises=_is_exact_float32(call),
+            measures=measures,
             scale_is_positive=call.scale >= torch.finfo(torch.float32).tiny,
         )
         self.arguments: dict[str, Any] = strided | {
@@ -215,10 +229,15 @@ def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:
 
 
 def _empty_statistics(call: Call) -> Tensor:
-    """[batch, heads, passes, 2, slots]: lse and delta in each pass's order of the queries."""
+    """[batch, heads, passes, statistic, slots]: what dK/dV needs of each query, in each pass's order of them."""
     plans = call.layout.contents.plans
     slots = max(part.table.rows for plan in plans for part in plan) * TILE
-    shape = (*call.q.shape[:2], max(map(len, plans)), 2, -(-slots // TALLEST_TILE) * TALLEST_TILE)
+    shape = (
+        *call.q.shape[:2],
+        max(map(len, plans)),
+        3 if _is_exact_float32(call) else 2,
+        -(-slots // TALLEST_TILE) * TALLEST_TILE,
+    )
     return call.q.new_empty(shape, dtype=torch.float32)
 
 
@@ -236,8 +255,8 @@ def _mark_padding(key_orders: Tensor, padding: Tensor) -> Tensor:
     return torch.where(is_padded, ~key_orders, key_orders).contiguous()
 
 
-def _torch_allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+def _is_exact_float32(call: Call) -> bool:
+    return call.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
 def _on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

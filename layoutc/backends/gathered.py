@@ -43,13 +43,12 @@ def backward(
     dk, dv = (torch.zeros_like(x, dtype=dtype) if is_grouped else torch.empty_like(x) for x in (call.k, call.v))
     with _without_autocast(call.q.device):
         for slab in _slabs(call):
-            d_out = grad_out[slab.query_heads].to(dtype)
-            delta = (d_out * out[slab.query_heads]).sum(-1)
-            if grad_lse is not None:
-                delta -= grad_lse[slab.query_heads] * LOG2_E
             # An empty row's scores are all -inf, and any finite normaliser turns them into zeros.
             slab_lse = lse[slab.query_heads].clamp_(min=torch.finfo(dtype).min)
-            results = (_backward_pass(slab, part, d_out, slab_lse, delta) for part in slab.passes)
+            d_lse = torch.zeros_like(slab_lse) if grad_lse is None else grad_lse[slab.query_heads] * LOG2_E
+            upstream = grad_out[slab.query_heads].to(dtype), slab_lse, d_lse
+            row_sums = torch.stack([_sums_of_divided_rows(slab, part, *upstream[:2]) for part in slab.passes]).sum(0)
+            results = (_backward_pass(slab, part, *upstream, row_sums) for part in slab.passes)
             slab_dq, slab_dk, slab_dv = functools.reduce(lambda old, new: tuple(map(torch.add, old, new)), results)
             dq[slab.query_heads] = slab_dq.mul_(call.scale).to(dq.dtype)
             for total, share in ((dk, slab_dk.mul_(call.scale)), (dv, slab_dv)):
@@ -139,18 +138,45 @@ def _forward_pass(slab: _Slab, part: StripPass) -> tuple[Tensor, Tensor]:
     return part.queries.restore(out), part.queries.restore(lse)
 
 
-def _backward_pass(slab: _Slab, part: StripPass, d_out: Tensor, lse: Tensor, delta: Tensor) -> tuple[Tensor, ...]:
+def _sums_of_divided_rows(slab: _Slab, part: StripPass, d_out: Tensor, lse: Tensor) -> Tensor:
+    """[pairs, queries, 2]: this pass's share of `_row_sums`, for the rows that no single strip holds whole."""
+    if all(strips.is_whole for strips in part.strips):
+        return lse.new_zeros((*lse.shape, 2))
     tiles = _Tiles(slab, part)
-    per_query = [tiles.q, *(part.queries.arrange(values, part.height) for values in (d_out, lse, delta))]
+    per_query = [tiles.q, *(part.queries.arrange(values, part.height) for values in (d_out, lse))]
+    sums = lse.new_zeros((*tiles.q.shape[:3], 2))
+    for strips in tiles.batches():
+        if not strips.is_whole:
+            q, d_rows, row_lse = (values.index_select(1, strips.rows) for values in per_query)
+            weights = tiles.scores(q, _gather(tiles.k, strips.columns), strips).sub_(row_lse[..., None]).exp2_()
+            products = (d_rows @ _gather(tiles.v, strips.columns).mT).mul_(weights)
+            sums.index_add_(1, strips.rows, _row_sums(weights, products))
+    return part.queries.restore(sums)
+
+
+def _row_sums(weights: Tensor, products: Tensor) -> Tensor:
+    """Softmax's backward needs sum(p * dp). Taking it from the recomputed p, and dividing by their own sum, makes
+    its terms cancel as they should: sum(out * d_out) and a rounded lse would be float32's largest errors."""
+    return torch.stack([weights.sum(-1), products.sum(-1)], dim=-1)
+
+
+def _backward_pass(
+    slab: _Slab, part: StripPass, d_out: Tensor, lse: Tensor, d_lse: Tensor, divided_sums: Tensor
+) -> tuple[Tensor, ...]:
+    tiles = _Tiles(slab, part)
+    per_query = [tiles.q, *(part.queries.arrange(values, part.height) for values in (d_out, lse, d_lse, divided_sums))]
     dq, dk, dv = (tile.new_zeros(tile.shape) for tile in (tiles.q, tiles.k, tiles.v))
     for strips in tiles.batches():
-        q, d_rows, row_lse, row_delta = (values.index_select(1, strips.rows) for values in per_query)
+        q, d_rows, row_lse, row_d_lse, sums = (values.index_select(1, strips.rows) for values in per_query)
         k, v = _gather(tiles.k, strips.columns), _gather(tiles.v, strips.columns)
         weights = tiles.scores(q, k, strips).sub_(row_lse[..., None]).exp2_()
-        _scatter_add(dv, strips.columns, weights.mT @ d_rows)
-        d_scores = (d_rows @ v.mT).sub_(row_delta[..., None]).mul_(weights)
-        _scatter_add(dk, strips.columns, d_scores.mT @ q)
-        dq.index_add_(1, strips.rows, d_scores @ k)
+        products = (d_rows @ v.mT).mul_(weights)
+        weight_sum, product_sum = (_row_sums(weights, products) if strips.is_whole else sums).split(1, dim=-1)
+        divisor = weight_sum.masked_fill(weight_sum == 0, 1)
+        _scatter_add(dv, strips.columns, weights.mT @ (d_rows / divisor))
+        d_scores = products.addcmul_(weights, row_d_lse[..., None] - product_sum / divisor)
+        _scatter_add(dk, strips.columns, d_scores.mT @ (q / divisor))
+        dq.index_add_(1, strips.rows, (d_scores @ k).div_(divisor))
     return part.queries.restore(dq), part.keys.restore(dk), part.keys.restore(dv)
 
 

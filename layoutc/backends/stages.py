@@ -60,14 +60,14 @@ class _Work:
     nbytes: int
 
 
-def stages_for(kernel: Kernel, call: Call, target: Target) -> list[Stage]:
+def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True) -> list[Stage]:
     batch, heads, _, head_dim = call.q.shape
     itemsize = call.q.element_size()
     choices = target.settings(kernel, target.capability, slice_dim_for(head_dim, itemsize), itemsize)
     # Batch sizes within a factor of two share their work lists.
     rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
     shape = (heads, heads // call.k.shape[1], call.key_padding_mask is not None, call.q.device)
-    request = (kernel == "dkv", choices, rows_per_program, *shape)
+    request = (kernel == "dkv", choices, rows_per_program if may_cut else None, *shape)
     return call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request)).stages
 
 
@@ -75,7 +75,7 @@ def _build_stages(
     layout: Layout,
     transposed: bool,
     choices: tuple[Settings, ...],
-    rows_per_program: float,
+    rows_per_program: float | None,
     heads: int,
     group: int,
     has_padding: bool,
@@ -91,7 +91,8 @@ def _build_stages(
         work = layout.derived(("work", nth, tiling, heads, group, device), build)
         if len(work.items) == 0:
             continue
-        even_share = int(schedule.count_steps(work.items).sum() * rows_per_program)
+        steps = int(schedule.count_steps(work.items).sum())
+        even_share = steps if rows_per_program is None else int(steps * rows_per_program)
         balanced = schedule.balance(work.items, max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width))
         formula = layout.formula
         uses_formula = formula is not None and len(list(atoms(formula))) <= settings.formula_atoms

@@ -15,25 +15,28 @@ from layoutc.layout.passes import Pass, slots
 
 # Longer rows are cut into several strips, which bounds the scores held at once.
 _MOST_TILES_PER_STRIP = 32
-# A call with few queries, as in decoding, would mostly multiply padding in tiles of the usual height.
-_SHORT_HEIGHT = 8
 
 
 @dataclass(frozen=True)
 class Strips:
     """Different rows of tiles, each with the same number of key tiles, of which the last few are masked.
 
-    rows [n]; columns [n, tiles]; mask_ids [n, masked tiles]. `continues` marks rows that an earlier strip began.
+    rows [n]; columns [n, tiles]; mask_ids [n, masked tiles].
+    `continues` marks rows that an earlier strip began, and `is_whole` those that have no other strip in any pass.
     """
 
     rows: Tensor
     columns: Tensor
     mask_ids: Tensor
     continues: bool
+    is_whole: bool
 
     def split(self, most_rows: int) -> list[Strips]:
         parts = (table.split(most_rows) for table in (self.rows, self.columns, self.mask_ids))
-        return [Strips(rows, columns, mask_ids, self.continues) for rows, columns, mask_ids in zip(*parts, strict=True)]
+        return [
+            Strips(rows, columns, mask_ids, self.continues, self.is_whole)
+            for rows, columns, mask_ids in zip(*parts, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,8 @@ def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: to
         return TokenOrder(length, len(order), upload(tokens), upload(np.argsort(tokens, kind="stable")[:length]))
 
     def build_pass(part: Pass) -> StripPass:
-        height = _SHORT_HEIGHT if queries <= TILE // 2 else TILE
+        # With few queries, as in decoding, tiles of the usual height would be mostly padding.
+        height = min(1 << (queries - 1).bit_length(), TILE)
         table = part.tiles(height, TILE)
         full, partial = table.full_per_row(), table.partial_per_row()
         limits.check_table_bytes(8 * (full.sum() + 2 * partial.sum()), "the torch backend's tables")
@@ -108,16 +112,18 @@ def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: to
         row, nth = expand_ranges(np.zeros_like(counts), -(-counts // _MOST_TILES_PER_STRIP))
         begin = nth * _MOST_TILES_PER_STRIP
         end = np.minimum(begin + _MOST_TILES_PER_STRIP, counts[row])
-        shapes, shape_of = np.unique(
-            np.c_[nth, end - begin, end - full[row].clip(begin, end)], axis=0, return_inverse=True
-        )
+        is_whole = (end - begin == counts[row]) & (len(plan) == 1)
+        traits = np.c_[nth, is_whole, end - begin, end - full[row].clip(begin, end)]
+        shapes, shape_of = np.unique(traits, axis=0, return_inverse=True)
         members = np.split(np.argsort(shape_of.ravel(), kind="stable"), np.bincount(shape_of.ravel()).cumsum()[:-1])
         first_entry = (counts.cumsum() - counts)[row] + begin
         strips = []
-        for (strip_index, tiles, masked), member in zip(shapes, members, strict=False):
+        for (strip_index, whole, tiles, masked), member in zip(shapes, members, strict=False):
             entries = first_entry[member, None] + np.arange(tiles)
             tables = (row[member], columns[entries], mask_ids[entries[:, tiles - masked :]])
-            strips.append(Strips(upload(tables[0]), upload(tables[1]), upload(tables[2]), bool(strip_index)))
+            strips.append(
+                Strips(upload(tables[0]), upload(tables[1]), upload(tables[2]), bool(strip_index), bool(whole))
+            )
         return StripPass(
             height,
             token_order(part.query_order, queries),
