@@ -46,7 +46,9 @@ class Launch:
 def record_launches(q, k, v, layout, capability, padding=None, scale=0.125, grad_out=None, **target_fields):
     """Forward and backward on CPU tensors, launching nothing."""
     launches = []
-    target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)), **target_fields)
+    target = Target(
+        capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)), **target_fields
+    )
     call = Call(q, k, v, padding, layout, scale)
     out, lse = fused.forward(call, target)
     fused.backward(call, out, lse, torch.empty_like(out) if grad_out is None else grad_out, None, target)

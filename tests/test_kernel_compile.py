@@ -43,7 +43,9 @@ def test_the_tuned_head_sizes_use_tensor_cores_and_asynchronous_copies(capabilit
 @CARDS
 def test_every_feature_compiles_together(capability):
     features = {"layout": "passes", "kv_heads": 2, "padded": True, "scale": -1.0}
-    for kernels in compile_calls(capability, [{"dtype": "float16", "head_dim": size, **features} for size in (80, 256)]):
+    for kernels in compile_calls(
+        capability, [{"dtype": "float16", "head_dim": size, **features} for size in (80, 256)]
+    ):
         assert {kernel["kernel"] for kernel in kernels} == LOOPS | JOINS
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import sys
+import time
 from pathlib import Path
 
 import layoutc as lc
@@ -47,10 +48,10 @@ def disk(max_tokens: int) -> list[str]:
     tokens = min(8192, max_tokens)
     while True:
         with empty_caches() as folder:
-            cold, compiled_digest = in_fresh_process(_compile_random, tokens)
+            cold, _, compiled_digest = in_fresh_process(_compile_random, tokens)
             if cold > _SLOW_SECONDS or 2 * tokens > max_tokens:
                 stored_bytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-                hit, loaded_digest = in_fresh_process(_compile_random, tokens)
+                hit, deriving, loaded_digest = in_fresh_process(_compile_random, tokens)
                 break
         tokens *= 2
     row = {
@@ -58,16 +59,22 @@ def disk(max_tokens: int) -> list[str]:
         "cold ms": f"{cold * 1e3:.1f}",
         "disk hit ms": f"{hit * 1e3:.1f}",
         "speed-up": f"{cold / hit:.1f}x",
+        "ms to derive dK/dV's table": f"{deriving * 1e3:.1f}",
         "MiB on disk": f"{stored_bytes / 2**20:.1f}",
     }
-    print(table("8 random keys per query, with tables, a fresh process for each", [row]), flush=True)
+    print(table("lc.compile of 8 random keys per query, a fresh process for each", [row]), flush=True)
     if cold <= _SLOW_SECONDS:
         print("note: no compile up to this length took a second; raise --tokens", flush=True)
     failures = [] if stored_bytes else ["the compile left nothing in the disk cache"]
     return failures + ([] if loaded_digest == compiled_digest else ["the loaded layout differs from the compiled one"])
 
 
-def _compile_random(tokens: int) -> tuple[float, str]:
-    seconds, layout = timed_compile(lc.random(8, seed=0), tokens)
+def _compile_random(tokens: int) -> tuple[float, float, str]:
+    """Seconds for the layout, then for the tables that are derived from it and not kept on disk; and a digest."""
+    pattern = lc.random(8, seed=0)
+    start = time.perf_counter()
+    lc.compile(pattern, tokens, heads=HEADS)
+    seconds = time.perf_counter() - start
+    deriving, layout = timed_compile(pattern, tokens)
     # Blocks this small are mostly empty, so that different draws differ.
-    return seconds, hashlib.sha256(layout.block_mask(max(tokens // 2048, 1))[0].tobytes()).hexdigest()
+    return seconds, deriving, hashlib.sha256(layout.block_mask(max(tokens // 2048, 1))[0].tobytes()).hexdigest()

@@ -26,7 +26,7 @@ def split_by_distance(atom: Entries) -> list[Entries]:
 
     def part(name: str, kept: np.ndarray) -> Entries:
         matrix = sparse.csr_array((entries.data[kept], (entries.row[kept], entries.col[kept])), entries.shape)
-        return replace(atom, name=f"{atom.name} {name}", matrix=matrix)
+        return replace(atom, name=f"{atom.name} {name}", make=lambda: matrix)
 
     return [part("near", is_near), part("far", ~is_near)]
 

@@ -23,7 +23,8 @@ class Work:
     key_halves: float
     query_halves: float
     pairs: float
-    least_table_bytes: float
+    # An upper bound: adjacent runs have not been merged.
+    runs: float
     is_gathered: bool
 
     @property
@@ -66,7 +67,7 @@ def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: 
     tile_weights = weights[row]
     if len(row) > _MOST_SAMPLED_MASKS:
         share = tile_weights.sum() / _MOST_SAMPLED_MASKS
-        picks = np.bincount(np.searchsorted(tile_weights.cumsum(), _spread(_MOST_SAMPLED_MASKS) * share))
+        picks = np.bincount(np.searchsorted(tile_weights.cumsum(), spread(_MOST_SAMPLED_MASKS) * share))
         picked = np.flatnonzero(picks)
         row, column, tile_weights = row[picked], column[picked], picks[picked] * share
     masks = tiler.exact_masks(row, column)
@@ -81,18 +82,17 @@ def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: 
         key_halves=(columns & left != 0) @ partial_weights + (columns & ~left != 0) @ partial_weights,
         query_halves=masks.reshape(len(masks), 2, TILE // 2).any(2).sum(1) @ partial_weights,
         pairs=full_tiles * TILE * TILE + pairs @ tile_weights,
-        least_table_bytes=partial_weights.sum() * _BYTES_PER_LISTED_TILE,
+        runs=weights[runs[:, 0]].sum(),
         is_gathered=is_gathered,
     )
 
 
-def _spread(count: int) -> np.ndarray:
+def spread(count: int) -> np.ndarray:
     """One point in each of `count` unit intervals, placed irregularly, so that no period of a pattern is met in step."""
     intervals = np.arange(count)
     return intervals + (0.5 + intervals * _GOLDEN_RATIO) % 1
 
 
-_BYTES_PER_LISTED_TILE = 12
 _MOST_SAMPLED_MASKS = 96
 _MOST_SAMPLED_ROWS = 24
 _FEWEST_SAMPLED_ROWS = 3
@@ -118,6 +118,6 @@ def _sample_rows(predicate: Predicate, queries: Axis, keys: Axis) -> tuple[np.nd
     rows, weights = [], []
     for members in np.split(np.argsort(kind, kind="stable"), np.bincount(kind).cumsum()[:-1]):
         count = -(-wanted * len(members) // queries.tiles)
-        rows.append(members[(_spread(count) * len(members) / count).astype(np.int64)])
+        rows.append(members[(spread(count) * len(members) / count).astype(np.int64)])
         weights.append(np.full(count, len(members) / count))
     return np.concatenate(rows), np.concatenate(weights)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 from layoutc import limits
 from layoutc.compiler.predicate import (
@@ -116,16 +117,18 @@ class Lowering:
         keys = self.extent.key_blocks(block)
         stream = head if node.per_head else 0
         name = f"{node.digest} head {stream} block {block}"
-        if name not in self._draws:
-            blocks = self.extent.query_blocks(block)
-            draws = len(blocks) * min(node.per_row, keys) * (self.heads if node.per_head else 1)
-            limits.check_table_bytes(draws * np.dtype(np.int64).itemsize, "the draws of a `random` node")
+        blocks = self.extent.query_blocks(block)
+        draws = len(blocks) * min(node.per_row, keys) * (self.heads if node.per_head else 1)
+        limits.check_table_bytes(draws * np.dtype(np.int64).itemsize, "the draws of a `random` node")
+
+        def draw() -> sparse.csr_array:
             rows = np.arange(blocks.start, blocks.stop)
             candidates = np.minimum(rows + 1, keys) if node.among == "past" else np.full(len(rows), keys)
             drawn = draw_keys(node.seed, stream, rows, candidates, node.per_row)
             drawn.resize(len(rows), keys)
-            self._draws[name] = Entries(name, block, blocks.start, True, drawn)
-        return self._draws[name]
+            return drawn
+
+        return self._draws.setdefault(name, Entries(name, block, blocks.start, True, draw))
 
     def _neighborhood(self, node: nodes.Neighborhood, block: int) -> Predicate:
         cells = math.prod(node.grid)
@@ -158,7 +161,7 @@ class Lowering:
         entries = data.heads[head % len(data.heads)]
         first_equal_head = next(index for index, other in enumerate(data.heads) if other is entries)
         name = f"{data.digest} head {first_equal_head}"
-        return Entries(name, block, 0 if rows_are_positions else blocks.start, False, entries)
+        return Entries(name, block, 0 if rows_are_positions else blocks.start, False, lambda: entries)
 
 
 _SIDES: dict[str, tuple[Side, ...]] = {"columns": ("key",), "rows": ("query",), "global": ("query", "key")}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import and_, or_
 from typing import Any, Literal, TypeAlias
 
@@ -79,13 +79,17 @@ class Chosen:
 
 @dataclass(frozen=True)
 class Entries:
-    """matrix[i // block - first_row, j // block]. `name` stands for the matrix in comparisons."""
+    """matrix[i // block - first_row, j // block]. `name` stands for the matrix, which `make` gives on first use."""
 
     name: str
     block: int
     first_row: int
     is_random: bool
-    matrix: sparse.csr_array = field(compare=False, repr=False)
+    make: Callable[[], sparse.csr_array] = field(compare=False, repr=False)
+
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        return self.make()
 
 
 Atom: TypeAlias = Band | Chosen | Entries

@@ -32,10 +32,8 @@ def build_table(predicate: Predicate, queries: Axis, keys: Axis) -> TileTable:
         runs.append(full_runs)
         for start in range(0, len(rows), _TILES_PER_BATCH):
             row, column = rows[start : start + _TILES_PER_BATCH], columns[start : start + _TILES_PER_BATCH]
-            masked.add(row, column, tiler.exact_masks(row, column), progress=(row[-1] + 1) / queries.tiles)
-    table = assemble((TILE, TILE), (queries.tiles, keys.tiles), np.concatenate(runs), *masked.joined())
-    limits.check_table_bytes(table.nbytes, "the pattern's tables")
-    return table
+            masked.add(row, column, tiler.exact_masks(row, column))
+    return assemble((TILE, TILE), (queries.tiles, keys.tiles), np.concatenate(runs), *masked.joined())
 
 
 class _MaskedTiles:
@@ -47,7 +45,7 @@ class _MaskedTiles:
         self._held = 0
         self._most_held = _MASKS_HELD_AT_FIRST
 
-    def add(self, row: np.ndarray, column: np.ndarray, masks: np.ndarray, progress: float) -> None:
+    def add(self, row: np.ndarray, column: np.ndarray, masks: np.ndarray) -> None:
         distinct, mask = distinct_rows(masks)
         self._tiles.append(triples(row, column, mask + self._held)[distinct.any(1)[mask]])
         self._masks.append(distinct)
@@ -56,9 +54,7 @@ class _MaskedTiles:
             tiles, masks = self.joined()
             distinct, mask = distinct_rows(masks)
             tiles[:, 2] = mask[tiles[:, 2]]
-            # Masks that have hardly repeated so far will not begin to, so their final size can be foreseen.
-            foreseen = distinct.nbytes / (progress if len(distinct) > 0.9 * len(tiles) else 1)
-            limits.check_table_bytes(tiles.nbytes + foreseen, "the pattern's tables")
+            limits.check_table_bytes(tiles.nbytes + distinct.nbytes, "part of the pattern's tables")
             self._tiles, self._masks, self._held = [tiles], [distinct], len(distinct)
             self._most_held = max(2 * self._held, self._most_held)
 

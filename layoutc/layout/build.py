@@ -8,6 +8,7 @@ from layoutc import limits
 from layoutc.compiler import planner
 from layoutc.compiler.cost import CostModel
 from layoutc.compiler.predicate import Predicate
+from layoutc.compiler.size import check_room
 from layoutc.compiler.tiling import build_table
 from layoutc.language.nodes import Pattern
 from layoutc.layout.cache import cached_layout
@@ -40,12 +41,6 @@ def build_contents(
     predicates, depends_on_head = request.lower()
     plan_indices = {predicate: index for index, predicate in enumerate(dict.fromkeys(predicates))}
     shared = planner.Planner(request.extent, CostModel())
-    plans = []
-    for predicate in plan_indices:
-        plans.append(choose(shared, predicate))
-        size = sum(part.work.least_table_bytes for plan in plans for part in plan)
-        if size > limits.max_table_bytes():
-            limits.check_table_bytes(size * len(plan_indices) / len(plans), "the pattern's tables")
 
     def tabulate(part: planner.PlannedPass) -> Pass:
         queries, keys = part.ordering.queries, part.ordering.keys
@@ -55,5 +50,12 @@ def build_contents(
             build_table(part.predicate, queries, keys),
         )
 
+    plans, size = [], 0
+    for nth, predicate in enumerate(plan_indices):
+        plan = choose(shared, predicate)
+        check_room(plan, size, plans_left=len(plan_indices) - nth)
+        plans.append(tuple(map(tabulate, plan)))
+        size += sum(part.table.nbytes for part in plans[-1])
+        limits.check_table_bytes(size, "the pattern's tables")
     head_plans = tuple(plan_indices[predicate] for predicate in predicates) if depends_on_head else None
-    return Contents(request, tuple(tuple(map(tabulate, plan)) for plan in plans), head_plans)
+    return Contents(request, tuple(plans), head_plans)

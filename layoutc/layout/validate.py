@@ -7,6 +7,8 @@ from layoutc.compiler.table import HOLE, TILE, full_word
 from layoutc.layout.contents import Contents
 from layoutc.layout.passes import Pass, slots
 
+_RUNS_PER_BATCH = 1 << 15
+
 
 def validate(contents: Contents) -> None:
     request, plans, head_plans = contents.request, contents.plans, contents.head_plans
@@ -30,27 +32,30 @@ def _validate_pass(part: Pass, queries: int, keys: int) -> None:
         ("masks", table.masks, np.uint64, TILE),
     ):
         _require(array.dtype == dtype and array.shape[1:] == (width,), f"{name} has the wrong type or shape")
-    (run_row, begin, end), (row, column, mask) = table.runs.T, table.partials.T
-    for name, values, stop in (
-        ("run's row", run_row, table.rows),
-        ("run's begin", begin, end),
-        ("run's end", end, table.columns + 1),
-        ("tile's row", row, table.rows),
-        ("tile's column", column, table.columns),
-        ("tile's mask", mask, len(table.masks)),
-    ):
-        _require(((values >= 0) & (values < stop)).all(), f"a {name} is out of range")
-
-    pitch = np.int64(table.columns + 1)
-    run_edges = np.stack([run_row * pitch + begin, run_row * pitch + end], axis=1).ravel()
-    places = row * pitch + column
-    _require((np.diff(run_edges) > 0).all() and (np.diff(places) > 0).all(), "tiles are out of order or repeated")
-    _require((np.searchsorted(run_edges, places, side="right") % 2 == 0).all(), "a tile is both full and partial")
-
     whole = full_word(TILE)
-    ragged_before = np.r_[0, np.cumsum(key_words != whole)]
-    is_whole = (query_words[run_row] == whole) & (ragged_before[begin] == ragged_before[end])
-    _require(is_whole.all(), "a full tile reaches outside the sequence")
+    ragged_before = np.r_[0, np.cumsum(key_words != whole)].astype(np.int32)
+    # Batches stay in the processor's cache. They overlap by one run, so that the order is checked across them too.
+    for start in range(0, len(table.runs), _RUNS_PER_BATCH):
+        row, begin, end = table.runs[start : start + _RUNS_PER_BATCH + 1].T.copy()
+        _require_below("run's row", row, table.rows)
+        _require_below("run's begin", begin, end)
+        _require_below("run's end", end, table.columns + 1)
+        is_sorted = (row[1:] > row[:-1]) | ((row[1:] == row[:-1]) & (begin[1:] > end[:-1]))
+        _require(is_sorted.all(), "tiles are out of order or repeated")
+        is_whole = (query_words.take(row) == whole) & (ragged_before.take(begin) == ragged_before.take(end))
+        _require(is_whole.all(), "a full tile reaches outside the sequence")
+
+    row, column, mask = table.partials.T.copy()
+    _require_below("tile's row", row, table.rows)
+    _require_below("tile's column", column, table.columns)
+    _require_below("tile's mask", mask, len(table.masks))
+    pitch = np.int64(table.columns + 1)
+    places = row * pitch + column
+    _require((np.diff(places) > 0).all(), "tiles are out of order or repeated")
+    if len(table.runs):
+        run = table.runs[np.searchsorted(table.runs[:, 0] * pitch + table.runs[:, 1], places, side="right") - 1]
+        is_inside = (run[:, 0] == row) & (run[:, 1] <= column) & (column < run[:, 2])
+        _require(not is_inside.any(), "a tile is both full and partial")
     ragged = (query_words[row] & key_words[column]) != whole
     words = table.masks[mask[ragged]]
     strays = pack_words(words != 0) & ~query_words[row[ragged]]
@@ -66,6 +71,10 @@ def _token_words(order: np.ndarray | None, length: int) -> np.ndarray:
         _require(len(tokens) == length and tokens.min() >= 0 and tokens.max() < length, "a token is out of range")
         _require(np.bincount(tokens).max() == 1, "an order repeats a token")
     return pack_words(slots(order, length).reshape(-1, TILE) != HOLE)
+
+
+def _require_below(name: str, values: np.ndarray, stop: np.ndarray | int) -> None:
+    _require(((values >= 0) & (values < stop)).all(), f"a {name} is out of range")
 
 
 def _require(condition: bool | np.bool_, otherwise: str) -> None:
