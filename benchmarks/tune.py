@@ -6,17 +6,19 @@ Its winners are recorded in `layoutc.backends.settings`. Workers compile and che
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import json
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 
 import layoutc as lc
 from benchmarks.cases import CASES, SUITE
@@ -33,6 +35,7 @@ KERNELS: dict[str, Kernel] = {
 }
 _MOST_ERROR = 1e-2
 _REPLAYS = 4
+_LONGEST_WAIT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,8 @@ class Bench:
             (got[-1:] - want).float().norm() / want.float().norm()
             for got, want in zip(results, self.expected, strict=True)
         ]
-        for gradient in results[1:]:
-            gradient.fill_(torch.nan)  # The next run reuses this memory, and must not find the right answer in it.
+        for result in results:
+            result.fill_(torch.nan)  # The next run reuses this memory, and must not find the right answer in it.
         return float(torch.stack(errors).max()), replays
 
 
@@ -103,7 +106,7 @@ def work(tasks: list[Task], compiled: Any, gpu_turn: Any, report: Path) -> None:
             for settings in settings_to_try(task.kernel, bench.call.q.shape[3], bench.call.q.element_size()):
                 try:
                     error = bench.run(task.kernel, settings)[0]
-                except OutOfResources:
+                except (OutOfResources, PTXASError):
                     continue
                 if error < _MOST_ERROR:
                     sound[task].append(settings)
@@ -112,7 +115,8 @@ def work(tasks: list[Task], compiled: Any, gpu_turn: Any, report: Path) -> None:
         del bench
         torch.cuda.empty_cache()
     finally:
-        compiled.wait()
+        with contextlib.suppress(threading.BrokenBarrierError):
+            compiled.wait(_LONGEST_WAIT_SECONDS)
     for task, candidates in sound.items():
         with gpu_turn, report.open("a") as lines:
             bench = Bench(task)
@@ -132,7 +136,7 @@ def main() -> None:
     parser.add_argument("--report", type=Path, required=True, help="every timing is appended here, as JSON lines")
     options = parser.parse_args()
     tasks = [Task(case, kernel, options.dtype) for kernel in KERNELS.values() for case in options.cases]
-    jobs = min(os.cpu_count() or 1, len(tasks))
+    jobs = min(len(os.sched_getaffinity(0)), len(tasks))
     context = multiprocessing.get_context("spawn")
     shared = (context.Barrier(jobs), context.Lock(), options.report)
     workers = [context.Process(target=work, args=(tasks[nth::jobs], *shared)) for nth in range(jobs)]

@@ -75,7 +75,7 @@ def _accumulate(
     PARTIAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     loop = find_loop(walk, PARTIAL)
-    for step in tl.range(loop.begin, loop.end):
+    for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         queries = walked_tokens(tables, walk, loop, step, V, PARTIAL)
         q_tile = load_walked_tile(walked.q, q_descriptor, queries, item.first_dim, V, not PARTIAL)
         d_out_tile = load_walked_tile(walked.d_out, d_out_descriptor, queries, item.first_dim, V, not PARTIAL)
@@ -140,7 +140,7 @@ def attention_backward_kv(
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes, V)
         q_head = head_of(q, item.batch, walk.head, V)
         walked = Walked(q_head, head_of(d_out, item.batch, walk.head, V), statistics, statistics_stride, lse_row)
-        for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
+        for partial in tl.static_range(0 if V.has_full else 1, 2):
             total_dk, total_dv = _accumulate(
                 total_dk,
                 total_dv,

@@ -70,7 +70,7 @@ def _accumulate(
     dq, weight_sum, product_sum = sums
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
     loop = find_loop(walk, PARTIAL)
-    for step in tl.range(loop.begin, loop.end):
+    for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(tables, walk, loop, step, V, PARTIAL)
         k_tile = load_walked_tile(k, k_descriptor, keys, item.first_dim, V, all_real)
         v_tile = load_walked_tile(v, v_descriptor, keys, item.first_dim, V, all_real)
@@ -180,7 +180,7 @@ def attention_backward_q(
     own = Owned(q_tile, d_out_tile, own_lse, own_delta, q_head, d_out_head)
     no_sum = tl.zeros([V.height], tl.float32)
     sums = Sums(tl.zeros([V.height, V.slice_dim], tl.float32), no_sum, no_sum)
-    for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
+    for partial in tl.static_range(0 if V.has_full else 1, 2):
         sums = _accumulate(
             sums,
             own,

@@ -72,6 +72,14 @@ def _initial(
 
 
 @triton.jit
+def _store(out: Head, lse: tl.tensor, item: Item, out_tile: tl.tensor, lse_tile: tl.tensor, V: tl.constexpr) -> None:
+    if V.continues:
+        tl.debug_barrier()  # Every warp must have read the earlier result before any replaces it.
+    store_tile(out, item.tokens, item.first_dim, out_tile, V)
+    tl.store(lse + item.tokens.index, lse_tile, item.tokens.is_real)
+
+
+@triton.jit
 def _attend(
     state: Softmax,
     q_tile: tl.tensor,
@@ -94,7 +102,7 @@ def _attend(
     # A positive scale commutes with the maximum, and then folds into the exponent's multiply-add.
     late_scale = score_scale if V.scale_is_positive else 1.0
     loop = find_loop(walk, PARTIAL)
-    for step in tl.range(loop.begin, loop.end):
+    for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(tables, walk, loop, step, V, PARTIAL)
         k_tile = load_walked_tile(k, k_descriptor, keys, item.first_dim, V, all_real)
         scores = pair_products(q_tile, q, item.tokens, k_tile, k, keys, V)
@@ -151,7 +159,7 @@ def attention_forward(
 
     q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)
     state = _initial(out_head, earlier_lse, row, item, item.piece < 0, V)
-    for partial in tl.static_range(0 if V.has_full else 1, 2 if V.has_partial else 1):
+    for partial in tl.static_range(0 if V.has_full else 1, 2):
         state = _attend(
             state,
             q_tile,
@@ -176,8 +184,7 @@ def attention_forward(
         tl.store(scratch_tile(piece_out, rows, item.first_dim, V), out_tile)
         tl.store(piece_lse + rows, lse_tile)
     else:
-        store_tile(out_head, item.tokens, item.first_dim, out_tile, V)
-        tl.store(lse + row + item.tokens.index, lse_tile, item.tokens.is_real)
+        _store(out_head, lse + row, item, out_tile, lse_tile, V)
 
 
 @triton.jit(do_not_specialize=["batches", "items", "pieces", "heads", "queries"])
@@ -210,5 +217,4 @@ def merge_forward_pieces(
         total = total * decay + share
         peak = new_peak
     out_tile, lse_tile = _finished(Softmax(weighted, peak, total))
-    store_tile(out_head, item.tokens, item.first_dim, out_tile, V)
-    tl.store(lse + row + item.tokens.index, lse_tile, item.tokens.is_real)
+    _store(out_head, lse + row, item, out_tile, lse_tile, V)

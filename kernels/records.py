@@ -40,7 +40,8 @@ class Variant(NamedTuple):
     alignment: tl.constexpr
     precision: tl.constexpr
     has_full: tl.constexpr
-    has_partial: tl.constexpr
+    full_stages: tl.constexpr
+    partial_stages: tl.constexpr
     own_in_registers: tl.constexpr
     # Key orders are per batch row, and hold the complement of each padded key's index.
     has_padding: tl.constexpr

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from dataclasses import dataclass
 
-
-@dataclass(eq=False)
-class Entry:
-    """Shared by all equal values, so the digest resolves for as long as any of them lives."""
-
-    value: object
-
+# Equal values by id. Each of them holds the entry and none is held by it, so all are freed as soon as they are dropped.
+Entry = weakref.WeakValueDictionary[int, object]
 
 _entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
 
 
 def register(digest: str, value: object) -> Entry:
-    return _entries.setdefault(digest, Entry(value))
+    """The value must keep the result: its digest then resolves for as long as it, or any equal value, lives."""
+    with _lock:
+        entry = _entries.setdefault(digest, Entry())
+        entry[id(value)] = value
+    return entry
 
 
 def lookup(digest: str) -> object:
-    entry = _entries.get(digest)
-    if entry is None:
-        raise LookupError(f"no pattern or layout with digest {digest} is alive in this process")
-    return entry.value
+    with _lock:
+        entry = _entries.get(digest)
+        for value in () if entry is None else entry.values():
+            return value
+    raise LookupError(f"no pattern or layout with digest {digest} is alive in this process")

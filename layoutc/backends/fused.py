@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -55,6 +56,8 @@ def backward(
     q_stages, kv_stages = stages_for("dq", call, target), stages_for("dkv", call, target)
     dq, dk, dv = _accumulator(call.q, q_stages), _accumulator(call.k, kv_stages), _accumulator(call.v, kv_stages)
     lse, d_out, statistics = lse.contiguous(), _with_vectors_in_memory(grad_out), _empty_statistics(call)
+    # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
+    assert min(stage.settings.height for stage in q_stages) >= max(stage.settings.width for stage in kv_stages)
     row_sums = lse.new_zeros((*lse.shape, 2)) if _is_exact_float32(call) else None
     sweeps = [(stage, False) for stage in q_stages]
     if row_sums is not None:
@@ -132,7 +135,8 @@ class _Launch:
             alignment=vector if is_aligned else 1,
             precision="ieee" if _is_exact_float32(call) else "tf32",
             has_full=stage.has_full,
-            has_partial=stage.tables.masks is not None,
+            full_stages=stage.pipeline_stages(partial=False),
+            partial_stages=stage.pipeline_stages(partial=True),
             own_in_registers=stage.settings.own_in_registers,
             has_padding=call.key_padding_mask is not None,
             has_pieces=stage.pieces > 0,
@@ -191,9 +195,7 @@ class _Launch:
 
     def run(self, kernel: Any) -> None:
         settings = self.stage.settings
-        self._start(
-            kernel, self.arguments, num_warps=settings.warps, num_stages=settings.stages, maxnreg=settings.registers
-        )
+        self._start(kernel, self.arguments, num_warps=settings.warps, maxnreg=settings.registers)
 
     def join_pieces(self, kernel: Any, **arguments: Any) -> None:
         if (merges := self.stage.merges) is not None:
@@ -259,6 +261,13 @@ def _is_exact_float32(call: Call) -> bool:
     return call.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
-def _on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    # Triton launches on the current device, wherever the tensors are.
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+@contextlib.contextmanager
+def _on_device(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current device, wherever the tensors are."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):
+        # Descriptors are encoded before a launch binds a context, and a new thread has none until this call.
+        torch.cuda.set_device(device)
+        yield

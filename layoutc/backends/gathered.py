@@ -1,7 +1,4 @@
-"""The `torch` backend: gathers each row's key tiles and runs batched matmuls on them, on any device.
-
-It works on a few heads at a time, in float32 or float64, and never holds more than a fixed number of scores.
-"""
+"""The `torch` backend: gathers each row's key tiles and runs batched matmuls on them, on any device."""
 
 from __future__ import annotations
 
@@ -9,28 +6,24 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, accumulator_dtype, empty_lse, has_autocast
-from layoutc.backends.strips import StripPass, Strips, build_strip_plan
+from layoutc.backends.slabs import Slab, scatter_add, slabs
+from layoutc.backends.strips import StripPass, Strips
 from layoutc.compiler.table import TILE
-
-# Elements in one working tensor. A CPU is quickest while they stay in its cache; other devices want few launches.
-_CPU_ELEMENTS_PER_THREAD = 1 << 18
-_DEVICE_ELEMENTS = 1 << 23
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     out, lse = torch.empty_like(call.q), empty_lse(call.q)
     with _without_autocast(call.q.device):
-        for slab in _slabs(call):
-            results = (_forward_pass(slab, part) for part in slab.passes)
+        for slab in slabs(call):
+            results = (_forward_pass(_Tiles(slab, nth)) for nth in range(len(slab.passes)))
             slab_out, slab_lse = functools.reduce(lambda old, new: _merge(*old, *new), results)
-            out[slab.query_heads] = slab_out.to(out.dtype)
-            lse[slab.query_heads] = slab_lse
+            slab.heads.write(out, slab_out)
+            slab.heads.write(lse, slab_lse)
     return out, lse
 
 
@@ -42,116 +35,91 @@ def backward(
     dq = torch.empty_like(call.q)
     dk, dv = (torch.zeros_like(x, dtype=dtype) if is_grouped else torch.empty_like(x) for x in (call.k, call.v))
     with _without_autocast(call.q.device):
-        for slab in _slabs(call):
+        for slab in slabs(call):
+            d_out = slab.heads.read("d_out", grad_out)
             # An empty row's scores are all -inf, and any finite normaliser turns them into zeros.
-            slab_lse = lse[slab.query_heads].clamp_(min=torch.finfo(dtype).min)
-            d_lse = torch.zeros_like(slab_lse) if grad_lse is None else grad_lse[slab.query_heads] * LOG2_E
-            upstream = grad_out[slab.query_heads].to(dtype), slab_lse, d_lse
-            row_sums = torch.stack([_sums_of_divided_rows(slab, part, *upstream[:2]) for part in slab.passes]).sum(0)
-            results = (_backward_pass(slab, part, *upstream, row_sums) for part in slab.passes)
-            slab_dq, slab_dk, slab_dv = functools.reduce(lambda old, new: tuple(map(torch.add, old, new)), results)
-            dq[slab.query_heads] = slab_dq.mul_(call.scale).to(dq.dtype)
-            for total, share in ((dk, slab_dk.mul_(call.scale)), (dv, slab_dv)):
-                if is_grouped:
-                    _add_in_turn(total, slab.kv_heads, share)
-                else:
-                    total[slab.kv_heads] = share.to(total.dtype)
+            slab_lse = slab.heads.read("lse", lse).clamp_(min=torch.finfo(dtype).min)
+            d_lse = torch.zeros_like(slab_lse) if grad_lse is None else slab.heads.read("d_lse", grad_lse) * LOG2_E
+            passes = [_Tiles(slab, nth) for nth in range(len(slab.passes))]
+            row_sums = torch.stack([_sums_of_divided_rows(tiles, d_out, slab_lse) for tiles in passes]).sum(0)
+            results = (_backward_pass(tiles, d_out, slab_lse, d_lse, row_sums) for tiles in passes)
+            slab_dq, slab_dk, slab_dv = functools.reduce(lambda old, new: tuple(map(Tensor.add_, old, new)), results)
+            slab.heads.write(dq, slab_dq.mul_(call.scale))
+            deliver = slab.kv_heads.add if is_grouped else slab.kv_heads.write
+            deliver(dk, slab_dk.mul_(call.scale))
+            deliver(dv, slab_dv)
     return dq, dk.to(call.k.dtype), dv.to(call.v.dtype)
-
-
-@dataclass(frozen=True)
-class _Slab:
-    """Some (batch row, head) pairs that share a plan, with their inputs as [pairs, tokens, dim]."""
-
-    passes: list[StripPass]
-    query_heads: tuple[Tensor, Tensor]
-    kv_heads: tuple[Tensor, Tensor]
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    padding: Tensor | None
-    score_scale: float
-    budget: int
-
-
-def _slabs(call: Call) -> Iterator[_Slab]:
-    layout, device, dtype = call.layout, call.q.device, accumulator_dtype(call.q)
-    batch, heads, queries, dim = call.q.shape
-    budget = _CPU_ELEMENTS_PER_THREAD * torch.get_num_threads() if device.type == "cpu" else _DEVICE_ELEMENTS
-    pairs_per_slab = max(budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
-    plan_of_head = torch.tensor(layout.contents.head_plans or [0], device="cpu").expand(batch, heads)
-    for index, plan in enumerate(layout.contents.plans):
-        build = functools.partial(build_strip_plan, plan, queries, layout.kv_len, device)
-        passes = layout.derived(("strips", index, device), build).passes
-        for pairs in (plan_of_head == index).nonzero().to(device).split(pairs_per_slab):
-            row, head = pairs.unbind(1)
-            kv_heads = row, head // (heads // call.k.shape[1])
-            k, v = call.k[kv_heads].to(dtype), call.v[kv_heads].to(dtype)
-            padding = None if call.key_padding_mask is None else call.key_padding_mask[row]
-            if padding is not None:
-                k.masked_fill_(padding[..., None], 0)
-                v.masked_fill_(padding[..., None], 0)
-            q = call.q[row, head].to(dtype)
-            yield _Slab(passes, (row, head), kv_heads, q, k, v, padding, call.scale * LOG2_E, budget)
 
 
 class _Tiles:
     """A slab's inputs in the orders of one pass, as [pairs, tiles, tile, dim]."""
 
-    def __init__(self, slab: _Slab, part: StripPass) -> None:
-        self.slab, self.part = slab, part
-        self.q = part.queries.arrange(slab.q, part.height)
-        self.k, self.v = part.keys.arrange(slab.k, TILE), part.keys.arrange(slab.v, TILE)
-        self.padding = None if slab.padding is None else part.keys.arrange(slab.padding, TILE)
+    def __init__(self, slab: Slab, nth_pass: int) -> None:
+        self.part: StripPass = slab.passes[nth_pass]
+        self.workspace, self._score_scale, self._nth_pass = slab.workspace, slab.score_scale, nth_pass
+        self.q = self.by_query(slab.q)
+        self.k, self.v = self.part.keys.arrange(slab.k, TILE), self.part.keys.arrange(slab.v, TILE)
+        self._padding = None if slab.padding is None else self.part.keys.arrange(slab.padding, TILE)
+
+    def by_query(self, values: Tensor) -> Tensor:
+        return self.part.queries.arrange(values, self.part.height)
+
+    def zeros(self, name: str, like: Tensor) -> Tensor:
+        # The first pass's results hold the running total, and later ones can share a buffer.
+        return self.workspace.take(f"{name} {min(self._nth_pass, 1)}", *like.shape).zero_()
 
     def batches(self) -> Iterator[Strips]:
         pairs, _, height, dim = self.q.shape
         for strips in self.part.strips:
             elements_per_row = pairs * strips.columns.shape[1] * TILE * max(height, dim)
-            yield from strips.split(max(self.slab.budget // elements_per_row, 1))
+            yield from strips.split(max(self.workspace.budget // elements_per_row, 1))
+
+    def keys_and_values(self, strips: Strips) -> tuple[Tensor, Tensor]:
+        """[pairs, rows, the keys of each row, dim]."""
+        shape = (len(self.k), len(strips.rows), -1, self.k.shape[3])
+        k = self.workspace.select("strip keys", self.k, strips.columns.flatten())
+        return k.view(shape), self.workspace.select("strip values", self.v, strips.columns.flatten()).view(shape)
 
     def scores(self, q: Tensor, k: Tensor, strips: Strips) -> Tensor:
         """In base-2 units, and -inf where a pair is not allowed."""
-        scores = (q @ k.mT).mul_(self.slab.score_scale)
+        scores = self.workspace.matmul("scores", q, k.mT).mul_(self._score_scale)
         if masked_keys := strips.mask_ids.shape[1] * TILE:
             scores[..., -masked_keys:].masked_fill_(self.part.blocked(strips.mask_ids), -math.inf)
-        if self.padding is not None:
-            scores.masked_fill_(_gather(self.padding, strips.columns)[:, :, None], -math.inf)
+        if self._padding is not None:
+            padding = self._padding.index_select(1, strips.columns.flatten())
+            scores.masked_fill_(padding.reshape(*scores.shape[:2], 1, -1), -math.inf)
         return scores
 
+    def weights_and_products(
+        self, q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, lse: Tensor, strips: Strips
+    ) -> tuple[Tensor, Tensor]:
+        """The softmax weights p, recomputed, and p * dp."""
+        weights = self.scores(q, k, strips).sub_(lse[..., None]).exp2_()
+        return weights, self.workspace.matmul("products", d_out, v.mT).mul_(weights)
 
-def _forward_pass(slab: _Slab, part: StripPass) -> tuple[Tensor, Tensor]:
-    tiles = _Tiles(slab, part)
-    out, lse = torch.zeros_like(tiles.q), tiles.q.new_full(tiles.q.shape[:3], -math.inf)
+
+def _forward_pass(tiles: _Tiles) -> tuple[Tensor, Tensor]:
+    out, lse = tiles.zeros("out", tiles.q), tiles.q.new_full(tiles.q.shape[:3], -math.inf)
     limits = torch.finfo(out.dtype)
     for strips in tiles.batches():
-        scores = tiles.scores(tiles.q.index_select(1, strips.rows), _gather(tiles.k, strips.columns), strips)
+        k, v = tiles.keys_and_values(strips)
+        scores = tiles.scores(tiles.q.index_select(1, strips.rows), k, strips)
         peak = scores.amax(-1, keepdim=True).clamp_(min=limits.min)
         weights = scores.sub_(peak).exp2_()
         total = weights.sum(-1, keepdim=True)
-        result = (weights @ _gather(tiles.v, strips.columns)).div_(total.clamp(min=limits.tiny))
+        result = tiles.workspace.matmul("result", weights, v).div_(total.clamp(min=limits.tiny))
         result_lse = total.log2_().add_(peak).squeeze(-1)
         if strips.continues:
             result, result_lse = _merge(out[:, strips.rows], lse[:, strips.rows], result, result_lse)
         out.index_copy_(1, strips.rows, result)
         lse.index_copy_(1, strips.rows, result_lse)
-    return part.queries.restore(out), part.queries.restore(lse)
+    return tiles.part.queries.restore(out), tiles.part.queries.restore(lse)
 
 
-def _sums_of_divided_rows(slab: _Slab, part: StripPass, d_out: Tensor, lse: Tensor) -> Tensor:
-    """[pairs, queries, 2]: this pass's share of `_row_sums`, for the rows that no single strip holds whole."""
-    if all(strips.is_whole for strips in part.strips):
-        return lse.new_zeros((*lse.shape, 2))
-    tiles = _Tiles(slab, part)
-    per_query = [tiles.q, *(part.queries.arrange(values, part.height) for values in (d_out, lse))]
-    sums = lse.new_zeros((*tiles.q.shape[:3], 2))
-    for strips in tiles.batches():
-        if not strips.is_whole:
-            q, d_rows, row_lse = (values.index_select(1, strips.rows) for values in per_query)
-            weights = tiles.scores(q, _gather(tiles.k, strips.columns), strips).sub_(row_lse[..., None]).exp2_()
-            products = (d_rows @ _gather(tiles.v, strips.columns).mT).mul_(weights)
-            sums.index_add_(1, strips.rows, _row_sums(weights, products))
-    return part.queries.restore(sums)
+def _merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over the union of two disjoint sets of keys. Overwrites `out`."""
+    other_share = torch.sigmoid((other_lse - lse.clamp(min=torch.finfo(lse.dtype).min)) / LOG2_E)
+    return out.lerp_(other_out, other_share[..., None]), torch.logaddexp2(lse, other_lse)
 
 
 def _row_sums(weights: Tensor, products: Tensor) -> Tensor:
@@ -160,53 +128,36 @@ def _row_sums(weights: Tensor, products: Tensor) -> Tensor:
     return torch.stack([weights.sum(-1), products.sum(-1)], dim=-1)
 
 
+def _sums_of_divided_rows(tiles: _Tiles, d_out: Tensor, lse: Tensor) -> Tensor:
+    """[pairs, queries, 2]: this pass's share of `_row_sums`, for the rows that no single strip holds whole."""
+    sums = lse.new_zeros((*tiles.q.shape[:3], 2))
+    if not all(strips.is_whole for strips in tiles.part.strips):
+        per_query = [tiles.q, tiles.by_query(d_out), tiles.by_query(lse)]
+        for strips in tiles.batches():
+            if not strips.is_whole:
+                q, d_rows, row_lse = (values.index_select(1, strips.rows) for values in per_query)
+                terms = tiles.weights_and_products(q, *tiles.keys_and_values(strips), d_rows, row_lse, strips)
+                sums.index_add_(1, strips.rows, _row_sums(*terms))
+    return tiles.part.queries.restore(sums)
+
+
 def _backward_pass(
-    slab: _Slab, part: StripPass, d_out: Tensor, lse: Tensor, d_lse: Tensor, divided_sums: Tensor
+    tiles: _Tiles, d_out: Tensor, lse: Tensor, d_lse: Tensor, divided_sums: Tensor
 ) -> tuple[Tensor, ...]:
-    tiles = _Tiles(slab, part)
-    per_query = [tiles.q, *(part.queries.arrange(values, part.height) for values in (d_out, lse, d_lse, divided_sums))]
-    dq, dk, dv = (tile.new_zeros(tile.shape) for tile in (tiles.q, tiles.k, tiles.v))
+    per_query = [tiles.q, *map(tiles.by_query, (d_out, lse, d_lse, divided_sums))]
+    dq, dk, dv = tiles.zeros("dq", tiles.q), tiles.zeros("dk", tiles.k), tiles.zeros("dv", tiles.v)
+    matmul = functools.partial(tiles.workspace.matmul, "result")
     for strips in tiles.batches():
         q, d_rows, row_lse, row_d_lse, sums = (values.index_select(1, strips.rows) for values in per_query)
-        k, v = _gather(tiles.k, strips.columns), _gather(tiles.v, strips.columns)
-        weights = tiles.scores(q, k, strips).sub_(row_lse[..., None]).exp2_()
-        products = (d_rows @ v.mT).mul_(weights)
+        k, v = tiles.keys_and_values(strips)
+        weights, products = tiles.weights_and_products(q, k, v, d_rows, row_lse, strips)
         weight_sum, product_sum = (_row_sums(weights, products) if strips.is_whole else sums).split(1, dim=-1)
         divisor = weight_sum.masked_fill(weight_sum == 0, 1)
-        _scatter_add(dv, strips.columns, weights.mT @ (d_rows / divisor))
+        scatter_add(dv, strips.columns, matmul(weights.mT, d_rows.div_(divisor)))
         d_scores = products.addcmul_(weights, row_d_lse[..., None] - product_sum / divisor)
-        _scatter_add(dk, strips.columns, d_scores.mT @ (q / divisor))
-        dq.index_add_(1, strips.rows, (d_scores @ k).div_(divisor))
-    return part.queries.restore(dq), part.keys.restore(dk), part.keys.restore(dv)
-
-
-def _merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over the union of two disjoint sets of keys."""
-    merged_lse = torch.logaddexp2(lse, other_lse)
-    other_share = torch.sigmoid((other_lse - lse.clamp(min=torch.finfo(lse.dtype).min)) / LOG2_E)
-    return out.lerp(other_out, other_share[..., None]), merged_lse
-
-
-def _gather(tiles: Tensor, columns: Tensor) -> Tensor:
-    """[pairs, tiles, TILE, ...] to [pairs, rows, keys of each row, ...]."""
-    return tiles.index_select(1, columns.flatten()).reshape(len(tiles), len(columns), -1, *tiles.shape[3:])
-
-
-def _scatter_add(tiles: Tensor, columns: Tensor, values: Tensor) -> None:
-    values = values.reshape(len(tiles), columns.numel(), *tiles.shape[2:])
-    if tiles.device.type == "cpu":
-        tiles.index_add_(1, columns.flatten(), values)
-    else:
-        _add_in_turn(tiles.transpose(0, 1), (columns.flatten(),), values.transpose(0, 1))
-
-
-def _add_in_turn(total: Tensor, where: tuple[Tensor, ...], values: Tensor) -> None:
-    """total[where] += values, with repeated indices added in a fixed order. Each device has its own op for that."""
-    if total.device.type != "cpu":
-        total.index_put_(where, values, accumulate=True)
-        return
-    for *index, value in zip(*(indices.tolist() for indices in where), values, strict=True):
-        total[tuple(index)] += value
+        scatter_add(dk, strips.columns, matmul(d_scores.mT, q.div_(divisor)))
+        dq.index_add_(1, strips.rows, matmul(d_scores, k).div_(divisor))
+    return tiles.part.queries.restore(dq), tiles.part.keys.restore(dk), tiles.part.keys.restore(dv)
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

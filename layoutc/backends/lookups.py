@@ -1,7 +1,7 @@
 """Joins the tables and orders of a launch's passes into the flat int32 arrays that the fused kernels read.
 
 A kernel walks a row of tiles in two loops, over its full tiles and over its partial ones. A loop is a range of
-*steps*. If no row of a launch has more than INLINE_RUNS runs of adjacent columns in a loop, a step's column is the
+*steps*. If no row of a launch has more than INLINE_RUNS runs of adjacent columns in either loop, a step's column is the
 step plus its run's shift, and the loop reads no table for it. Otherwise steps index a list of columns.
 """
 
@@ -29,10 +29,6 @@ class Loop:
     records: np.ndarray
     columns: np.ndarray | None
 
-    @property
-    def is_used(self) -> bool:
-        return bool(self.records[:, 1].any())
-
 
 @dataclass(frozen=True)
 class Lookups:
@@ -49,10 +45,12 @@ def join_tables(tables: list[TileTable], masks_every_tile: bool, inline: bool = 
     """With `masks_every_tile`, full tiles join the partial loop under a full mask."""
     first_rows = np.cumsum([0] + [table.rows for table in tables])
     first_masks = np.cumsum([1] + [len(table.masks) for table in tables])
-    runs = np.concatenate([table.runs + np.int32([row, 0, 0]) for table, row in zip(tables, first_rows, strict=False)])
+    runs = np.concatenate(
+        [table.runs + np.array([row, 0, 0], np.int32) for table, row in zip(tables, first_rows, strict=False)]
+    )
     partials = np.concatenate(
         [
-            table.partials + np.int32([row, 0, mask])
+            table.partials + np.array([row, 0, mask], np.int32)
             for table, row, mask in zip(tables, first_rows, first_masks, strict=False)
         ]
     )
@@ -64,10 +62,15 @@ def join_tables(tables: list[TileTable], masks_every_tile: bool, inline: bool = 
     height, width = tables[0].height, tables[0].width
     masks = np.concatenate([empty_and_full_masks(height, width)[1:], *(table.masks for table in tables)])
     words = masks.view(np.int32).reshape(-1, height, 2)[..., : -(-width // 32)]
+    partial_runs = _runs_of(partials)
+    # One choice for both loops keeps the number of distinct kernels down.
+    is_listed = (
+        np.bincount(np.r_[runs[:, 0], partial_runs[:, 0] + first_rows[-1]]).max(initial=0) > INLINE_RUNS or not inline
+    )
     return Lookups(
         first_rows.tolist(),
-        full=_loop(runs, first_rows[-1], inline, has_masks=False),
-        partial=_loop(_runs_of(partials), first_rows[-1], inline, has_masks=True),
+        full=_loop(runs, first_rows[-1], is_listed, has_masks=False),
+        partial=_loop(partial_runs, first_rows[-1], is_listed, has_masks=True),
         mask_ids=np.ascontiguousarray(partials[:, 2]),
         masks=np.ascontiguousarray(words.transpose(0, 2, 1)),
     )
@@ -79,11 +82,10 @@ def _runs_of(tiles: np.ndarray) -> np.ndarray:
     return triples(row[first], column[first], column[first] + np.diff(first, append=len(tiles)))
 
 
-def _loop(runs: np.ndarray, rows: int, inline: bool, has_masks: bool) -> Loop:
+def _loop(runs: np.ndarray, rows: int, is_listed: bool, has_masks: bool) -> Loop:
     row, begin, end = runs.T
     steps_before = np.r_[0, np.cumsum(end - begin, dtype=np.int64)]
     first_run = np.searchsorted(row, np.arange(rows + 1))
-    is_listed = np.diff(first_run).max() > INLINE_RUNS or not inline
     row_begin, row_end, run_begin = steps_before[first_run[:-1]], steps_before[first_run[1:]], steps_before[:-1]
     if is_listed or has_masks:
         limits.check_table_bytes(4 * steps_before[-1], "the kernels' list of tiles")

@@ -91,7 +91,6 @@ class Work:
 
     items: np.ndarray
     tables: dict[str, np.ndarray | None]
-    has_full: bool
 
 
 @dataclass(frozen=True)
@@ -129,14 +128,14 @@ def list_work(stints: list[Stint], contents: Contents, tiling: Tiling, continues
         # The first launch must visit empty rows too: nothing else writes their zeros.
         per_head.append(items[longest_first[steps[longest_first] > 0] if continues else longest_first])
     named = {
-        "full_columns": lookups.full.columns if lookups.full.is_used else None,
-        "partial_columns": lookups.partial.columns if lookups.partial.is_used else None,
-        "mask_ids": lookups.mask_ids if lookups.partial.is_used else None,
-        "masks": lookups.masks if lookups.partial.is_used else None,
+        "full_columns": lookups.full.columns,
+        "partial_columns": lookups.partial.columns,
+        "mask_ids": lookups.mask_ids,
+        "masks": lookups.masks,
         "own_orders": own_orders,
         "walk_orders": walk_orders,
     }
-    return Work(np.concatenate(per_head), named, lookups.full.is_used)
+    return Work(np.concatenate(per_head), named)
 
 
 def balance(items: np.ndarray, most_steps: int) -> Schedule:

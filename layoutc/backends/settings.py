@@ -20,14 +20,15 @@ class Settings:
     height: int
     width: int
     warps: int
-    stages: int
+    # How many walked tiles are in shared memory at once.
+    buffers: int
     cost: float = 1.0
     descriptors: bool = False
     registers: int | None = None
     # With at least this share of partial tiles, masking every tile beats running a second loop for the full ones.
-    one_loop_from: float = 2.0
-    # Up to this many atoms, a formula is quicker to evaluate than a bitmask is to fetch and test.
-    formula_atoms: int = 1
+    one_loop_from: float = 0.9
+    # A formula with more comparisons than this costs more than fetching and testing a bitmask.
+    formula_comparisons: int = 1
     inline: bool = True
     own_in_registers: bool = False
     statistics_descriptor: bool = True
@@ -48,14 +49,14 @@ def measured_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
 
 _HOPPER: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
     64: {
-        "forward": (Settings(64, 64, 4, 3, descriptors=True),),
-        "dq": (Settings(64, 64, 4, 3, descriptors=True),),
-        "dkv": (Settings(64, 32, 4, 5, descriptors=True),),
+        "forward": (Settings(64, 64, 4, 2, descriptors=True),),
+        "dq": (Settings(64, 64, 4, 2, descriptors=True),),
+        "dkv": (Settings(64, 32, 4, 3, descriptors=True),),
     },
     128: {
-        "forward": (Settings(64, 64, 4, 3, descriptors=True),),
-        "dq": (Settings(64, 64, 4, 3, descriptors=True),),
-        "dkv": (Settings(64, 64, 4, 3, descriptors=True),),
+        "forward": (Settings(64, 64, 4, 2, descriptors=True),),
+        "dq": (Settings(64, 64, 4, 2, descriptors=True),),
+        "dkv": (Settings(64, 64, 4, 2, descriptors=True),),
     },
     256: {
         "forward": (Settings(64, 32, 4, 2, descriptors=True),),
@@ -65,7 +66,7 @@ _HOPPER: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
 }
 
 _AMPERE: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
-    64: {"forward": (Settings(64, 64, 4, 3),), "dq": (Settings(64, 64, 4, 3),), "dkv": (Settings(64, 32, 4, 3),)},
-    128: {"forward": (Settings(64, 64, 4, 3),), "dq": (Settings(64, 32, 4, 3),), "dkv": (Settings(64, 32, 4, 3),)},
+    64: {"forward": (Settings(64, 64, 4, 2),), "dq": (Settings(64, 64, 4, 2),), "dkv": (Settings(64, 32, 4, 2),)},
+    128: {"forward": (Settings(64, 64, 4, 2),), "dq": (Settings(64, 32, 4, 2),), "dkv": (Settings(64, 32, 4, 2),)},
     256: {"forward": (Settings(32, 32, 4, 2),), "dq": (Settings(32, 16, 4, 2),), "dkv": (Settings(32, 16, 4, 2),)},
 }

@@ -16,8 +16,7 @@ from layoutc.backends.call import Call
 from layoutc.backends.schedule import Stint, Tiling
 from layoutc.backends.settings import Kernel, Settings, slice_dim_for
 from layoutc.backends.target import Target
-from layoutc.codegen.formula import jitted_formula
-from layoutc.compiler.predicate import atoms
+from layoutc.codegen.formula import comparisons, jitted_formula
 from layoutc.compiler.table import TILE
 from layoutc.kernels.records import Tables
 from layoutc.layout.layout import Layout
@@ -26,6 +25,11 @@ from layoutc.layout.layout import Layout
 # work were spread evenly, but never into pieces so short that their start and end outweigh their steps.
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _FEWEST_KEYS_PER_PIECE = 16 * TILE
+# Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
+_LONGEST_UNSPECIALISED = 1024
+
+# A CUDA graph reads the tables that it was captured with for as long as it is replayed.
+_captured: dict[int, Stages] = {}
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,14 @@ class Stage:
     merges: Tensor | None
     pieces: int
 
+    def pipeline_stages(self, partial: bool) -> int:
+        """Triton shares its stages among the loads of a chain, so each lookup ahead of a tile's load needs its own."""
+        columns = self.tables.partial_columns if partial else self.tables.full_columns
+        lookups = (columns is not None) + (self.tables.walk_orders is not None)
+        if partial and self.formula is None:
+            lookups = max(lookups, 1)
+        return 1 + (self.settings.buffers - 1) * (1 + lookups)
+
 
 @dataclass(frozen=True)
 class Stages:
@@ -55,7 +67,6 @@ class _Work:
     """What a launch needs whatever the batch size."""
 
     tables: Tables
-    has_full: bool
     items: np.ndarray = field(repr=False)
     nbytes: int
 
@@ -68,7 +79,10 @@ def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True)
     rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
     shape = (heads, heads // call.k.shape[1], call.key_padding_mask is not None, call.q.device)
     request = (kernel == "dkv", choices, rows_per_program if may_cut else None, *shape)
-    return call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request)).stages
+    built = call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request))
+    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        _captured[id(built)] = built
+    return built.stages
 
 
 def _build_stages(
@@ -85,7 +99,7 @@ def _build_stages(
     stages = []
     for nth, stints in enumerate(launches):
         settings, partial_share = _cheapest(choices, stints, transposed)
-        one_loop = partial_share >= settings.one_loop_from
+        one_loop = partial_share >= settings.one_loop_from and layout.seq_len > _LONGEST_UNSPECIALISED
         tiling = Tiling(settings.height, settings.width, transposed, one_loop, has_padding, settings.inline)
         build = functools.partial(_upload_work, layout, stints, tiling, nth > 0, device)
         work = layout.derived(("work", nth, tiling, heads, group, device), build)
@@ -95,14 +109,14 @@ def _build_stages(
         even_share = steps if rows_per_program is None else int(steps * rows_per_program)
         balanced = schedule.balance(work.items, max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width))
         formula = layout.formula
-        uses_formula = formula is not None and len(list(atoms(formula))) <= settings.formula_atoms
+        uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons
         stages.append(
             Stage(
                 settings,
                 work.tables._replace(items=_upload(balanced.items, device)),
-                has_full=work.has_full,
+                has_full=not one_loop,
                 continues=nth > 0,
-                formula=jitted_formula(formula) if uses_formula and work.tables.masks is not None else None,
+                formula=jitted_formula(formula) if uses_formula else None,
                 items=len(balanced.items),
                 walks=max(len(stint.visits) for stint in stints),
                 heavy_items=balanced.heavy_items,
@@ -129,7 +143,7 @@ def _cheapest(choices: tuple[Settings, ...], stints: list[Stint], transposed: bo
 def _upload_work(layout: Layout, stints: list[Stint], tiling: Tiling, continues: bool, device: torch.device) -> _Work:
     work = schedule.list_work(stints, layout.contents, tiling, continues)
     tables = Tables(items=None, **{name: _upload(table, device) for name, table in work.tables.items()})
-    return _Work(tables, work.has_full, work.items, work.items.nbytes + _total_bytes(tables))
+    return _Work(tables, work.items, work.items.nbytes + _total_bytes(tables))
 
 
 def _upload(table: np.ndarray | None, device: torch.device) -> Tensor | None:

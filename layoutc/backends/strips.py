@@ -73,8 +73,9 @@ class StripPass:
 
     def blocked(self, mask_ids: Tensor) -> Tensor:
         """bool [n, height, masked tiles * TILE]: the pairs that these masks forbid."""
-        octets = self.mask_bytes[mask_ids].transpose(1, 2).flatten(2)
-        return self.blocked_in_byte[octets.long()].view(torch.bool)
+        octets = self.mask_bytes.index_select(0, mask_ids.flatten()).unflatten(0, mask_ids.shape).transpose(1, 2)
+        words = self.blocked_in_byte.index_select(0, octets.flatten().int())
+        return words.view(torch.bool).view(len(mask_ids), self.height, -1)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import re
 from typing import Any
 
 from layoutc.compiler.predicate import UNBOUNDED, And, Band, Chosen, Feature, Not, Or, Predicate
@@ -24,6 +25,11 @@ def allowed(query: tl.tensor, key: tl.tensor) -> tl.tensor:
 def formula_source(predicate: Predicate) -> str:
     """Holds the pattern's constants and nothing else: no length, and no text from a spec."""
     return _TEMPLATE.format(expression=_expression(predicate))
+
+
+def comparisons(predicate: Predicate) -> int:
+    """What the formula costs for each pair of a tile."""
+    return len(re.findall("[<>=!]=", _expression(predicate)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -88,7 +88,7 @@ def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: 
 
 
 def spread(count: int) -> np.ndarray:
-    """One point in each of `count` unit intervals, placed irregularly, so that no period of a pattern is met in step."""
+    """One point in each of `count` unit intervals, placed irregularly, so as not to keep step with a pattern."""
     intervals = np.arange(count)
     return intervals + (0.5 + intervals * _GOLDEN_RATIO) % 1
 

@@ -43,7 +43,8 @@ def sort_tokens(keys: tuple[SortKey, ...], padded: bool, length: int, offset: in
     if not keys:
         return order
     positions = order[:length] + np.int32(offset)
-    group, groups = np.zeros(length, np.int32), 1
+    group: np.ndarray = np.zeros(length, np.int32)
+    groups = 1
     for key in keys:
         values = key(positions)
         count = int(values.max()) + 1
@@ -159,20 +160,17 @@ def _box_arrangements(axes: list[Band]) -> list[Arrangement]:
     return found
 
 
-def selecting_arrangement(terms: list[Predicate]) -> Arrangement:
-    """Moves the rows and the columns that the terms select to the front."""
+def selecting_arrangement(terms: list[Predicate], merged: bool) -> Arrangement:
+    """Moves the rows and the columns that the terms select to the front: as one group, or a group for each term."""
 
     def sort_keys(side: Side) -> tuple[SortKey, ...]:
         conditions = (tuple(factor for factor in factors(term) if _selects(factor, side)) for term in terms)
         selections = tuple(dict.fromkeys(filter(None, conditions)))
-        if len(selections) > _MOST_SELECTIONS_KEPT_APART:
+        if merged and selections:
             return (_ChosenFirst(selections),)
         return tuple(_ChosenFirst((selection,)) for selection in selections)
 
     return Arrangement(sort_keys("query"), sort_keys("key"))
-
-
-_MOST_SELECTIONS_KEPT_APART = 4
 
 
 def is_selection(term: Predicate) -> bool:

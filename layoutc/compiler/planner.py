@@ -72,12 +72,12 @@ class Planner:
             return [(natural,)]
         parts, orderings = self._proposals(_terms(predicate))
         if len(parts) == 1 or len(orderings) == 1:
-            return [(natural,)] + [(self._pass(predicate, ordering),) for ordering in orderings[1:]]
+            return [(natural,), *((self._pass(predicate, ordering),) for ordering in orderings[1:])]
 
         # Costing each part alone ignores their overlaps. That is enough to pick the few plans worth costing properly.
         alone = np.array([[self._walk_cost(part, ordering) for ordering in orderings] for part in parts])
         likeliest = np.argsort(alone[:, 1:].sum(0), kind="stable")[:3] + 1
-        plans: list[Plan] = [(natural,)] + [(self._pass(predicate, orderings[index]),) for index in likeliest]
+        plans: list[Plan] = [(natural,), *((self._pass(predicate, orderings[index]),) for index in likeliest)]
         for count in range(2, min(MOST_PASSES, len(parts), len(orderings)) + 1):
             subsets = np.array(list(itertools.combinations(range(len(orderings)), count)))
             chosen = subsets[alone[:, subsets].min(2).sum(0).argmin()]
@@ -102,10 +102,12 @@ class Planner:
         # Taking turns lets every family be heard before the list is cut short.
         turns = itertools.zip_longest(*(arrangements for arrangements, _ in families))
         packings = [arrangement for turn in turns for arrangement in turn if arrangement is not None]
-        selecting = selecting_arrangement(terms)
+        selecting, merged = (
+            selecting_arrangement(terms[:_MOST_TERMS] if not merge else terms, merge) for merge in (False, True)
+        )
         one_sided = [Arrangement(query_keys=selecting.query_keys), Arrangement(key_keys=selecting.key_keys)]
         orderings: dict[Ordering, None] = {}
-        for arrangement in (NATURAL, selecting, *one_sided, *packings, *map(selecting.then, packings)):
+        for arrangement in (NATURAL, selecting, merged, *one_sided, *packings, *map(selecting.then, packings)):
             if len(orderings) < _MOST_ORDERINGS:
                 orderings[self._ordering(arrangement)] = None
         return parts, list(orderings)
@@ -144,7 +146,7 @@ class Planner:
 
 
 def _terms(predicate: Predicate) -> list[Predicate]:
-    """Intersections whose union is the predicate. Unions inside intersections are multiplied out while that is cheap."""
+    """Intersections whose union is the predicate. Inner unions are multiplied out while that is cheap."""
     match predicate:
         case Or(parts):
             return [term for part in parts for term in _terms(part)]

@@ -55,9 +55,11 @@ _MASKS_PER_BATCH = 500
 
 def _subdivide(table: TileTable, height: int, width: int) -> TileTable:
     down, across = table.height // height, table.width // width
-    runs = np.concatenate([table.runs * np.int32([down, across, across]) + np.int32([n, 0, 0]) for n in range(down)])
-    corners = np.int32([[n // across, n % across, n] for n in range(down * across)])
-    tiles = (table.partials[:, None] * np.int32([down, across, down * across]) + corners).reshape(-1, 3)
+    runs = np.concatenate(
+        [table.runs * np.array([down, across, across], np.int32) + np.array([n, 0, 0], np.int32) for n in range(down)]
+    )
+    corners = np.array([[n // across, n % across, n] for n in range(down * across)], np.int32)
+    tiles = (table.partials[:, None] * np.array([down, across, down * across], np.int32) + corners).reshape(-1, 3)
     shifts = np.arange(0, table.width, width, dtype=np.uint64)[:, None]
     masks = (table.masks.reshape(-1, down, 1, height) >> shifts) & full_word(width)
     return assemble(

@@ -47,7 +47,7 @@ class _MaskedTiles:
 
     def add(self, row: np.ndarray, column: np.ndarray, masks: np.ndarray) -> None:
         distinct, mask = distinct_rows(masks)
-        self._tiles.append(triples(row, column, mask + self._held)[distinct.any(1)[mask]])
+        self._tiles.append(triples(row, column, mask + self._held)[np.asarray(distinct.any(1))[mask]])
         self._masks.append(distinct)
         self._held += len(distinct)
         if self._held > self._most_held:
@@ -167,7 +167,7 @@ class Tiler:
         return np.concatenate([empty_and_full_masks(TILE, TILE), masks])[choice]
 
     def _band_masks(self, band: Band, row: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A band looks the same on all tiles whose two shapes lie equally far apart, so it is evaluated once for them."""
+        """A band looks the same on all tiles whose two shapes lie equally far apart, so one mask serves them."""
         query, key = self.queries.summary(band.query), self.keys.summary(band.key)
         (query_shapes, query_shape_of), (key_shapes, key_shape_of) = query.shapes, key.shapes
         query_shape, key_shape = query_shape_of[row], key_shape_of[column]

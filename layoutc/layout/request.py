@@ -57,9 +57,10 @@ def checked_layer(pattern: Pattern, layer: Any) -> int | None:
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    number = operator.index(value)
+    # Under torch.compile an int may be symbolic, and converting it would fix its value.
+    number = value if isinstance(value, int) else operator.index(value)
     if number < least:
         raise ValueError(f"{name} must be at least {least}, got {number}")
     return number

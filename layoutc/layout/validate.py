@@ -18,6 +18,7 @@ def validate(contents: Contents) -> None:
     else:
         _require(len(head_plans) == request.heads, "there is not one plan for each head")
         _require(all(type(index) is int and 0 <= index < len(plans) for index in head_plans), "no such plan")
+        _require(len(set(head_plans)) == len(plans), "a plan serves no head")
     for plan in plans:
         for part in plan:
             _validate_pass(part, request.seq_len, request.kv_len)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from layoutc import limits
 from layoutc.backends.call import has_autocast
@@ -23,6 +24,8 @@ def checked_qkv(q: Any, k: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a plain strided tensor, got a nested or sparse one ({tensor.layout})")
+        if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{name} has a tangent, but layoutc.attention has no forward-mode derivative")
         if tensor.dtype not in _DTYPES:
             raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
     if not q.device == k.device == v.device:
@@ -72,11 +75,12 @@ def check_key_padding_mask(mask: Any, k: Tensor) -> None:
 def checked_scale(scale: Any, head_dim: int) -> float:
     if scale is None:
         return head_dim**-0.5
-    if isinstance(scale, bool) or not isinstance(scale, Real):
+    if isinstance(scale, bool) or not isinstance(scale, float | int | Real):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    if not math.isfinite(scale):
+    number = float(scale)
+    if not -math.inf < number < math.inf:
         raise ValueError(f"scale must be finite, got {scale}")
-    return float(scale)
+    return number
 
 
 def checked_q_offset(q_offset: Any) -> int | None:

@@ -22,7 +22,8 @@ _INPUTS = (
 _library = torch.library.Library("layoutc", "DEF")
 _library.define(f"attention({_INPUTS}) -> (Tensor, Tensor)")
 _library.define(
-    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {_INPUTS}) -> (Tensor, Tensor, Tensor)"
+    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {_INPUTS})"
+    " -> (Tensor, Tensor, Tensor)"
 )
 attention_op = torch.ops.layoutc.attention.default
 _backward_op = torch.ops.layoutc.attention_backward.default
