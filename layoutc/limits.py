@@ -29,6 +29,11 @@ def max_cache_bytes() -> int:
     return bytes_from_environment("LAYOUTC_MAX_CACHE_BYTES", 2 << 30)
 
 
+def check_tokens(tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"the sequence has {tokens:,} tokens, over the limit of {MAX_TOKENS:,}")
+
+
 def check_table_bytes(needed: float, what: str) -> None:
     """Refuses `what` before it is built if it would pass the table limit."""
     limit = max_table_bytes()

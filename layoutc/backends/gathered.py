@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, accumulator_dtype, empty_lse, has_autocast
-from layoutc.backends.slabs import Slab, scatter_add, slabs
+from layoutc.backends.slabs import Slab, assign, scatter_add, select, slabs
 from layoutc.backends.strips import StripPass, Strips
 from layoutc.compiler.table import TILE
 
@@ -38,15 +38,15 @@ def backward(
         for slab in slabs(call):
             d_out = slab.heads.read("d_out", grad_out)
             # An empty row's scores are all -inf, and any finite normaliser turns them into zeros.
-            slab_lse = slab.heads.read("lse", lse).clamp_(min=torch.finfo(dtype).min)
+            slab_lse = slab.heads.read("lse", lse).clamp(min=torch.finfo(dtype).min)
             d_lse = torch.zeros_like(slab_lse) if grad_lse is None else slab.heads.read("d_lse", grad_lse) * LOG2_E
             passes = [_Tiles(slab, nth) for nth in range(len(slab.passes))]
             row_sums = torch.stack([_sums_of_divided_rows(tiles, d_out, slab_lse) for tiles in passes]).sum(0)
             results = (_backward_pass(tiles, d_out, slab_lse, d_lse, row_sums) for tiles in passes)
             slab_dq, slab_dk, slab_dv = functools.reduce(lambda old, new: tuple(map(Tensor.add_, old, new)), results)
-            slab.heads.write(dq, slab_dq.mul_(call.scale))
+            slab.heads.write(dq, slab_dq)
             deliver = slab.kv_heads.add if is_grouped else slab.kv_heads.write
-            deliver(dk, slab_dk.mul_(call.scale))
+            deliver(dk, slab_dk)
             deliver(dv, slab_dv)
     return dq, dk.to(call.k.dtype), dv.to(call.v.dtype)
 
@@ -56,7 +56,7 @@ class _Tiles:
 
     def __init__(self, slab: Slab, nth_pass: int) -> None:
         self.part: StripPass = slab.passes[nth_pass]
-        self.workspace, self._score_scale, self._nth_pass = slab.workspace, slab.score_scale, nth_pass
+        self.workspace, self.scale, self._nth_pass = slab.workspace, slab.scale, nth_pass
         self.q = self.by_query(slab.q)
         self.k, self.v = self.part.keys.arrange(slab.k, TILE), self.part.keys.arrange(slab.v, TILE)
         self._padding = None if slab.padding is None else self.part.keys.arrange(slab.padding, TILE)
@@ -76,15 +76,22 @@ class _Tiles:
 
     def keys_and_values(self, strips: Strips) -> tuple[Tensor, Tensor]:
         """[pairs, rows, the keys of each row, dim]."""
-        shape = (len(self.k), len(strips.rows), -1, self.k.shape[3])
-        k = self.workspace.select("strip keys", self.k, strips.columns.flatten())
-        return k.view(shape), self.workspace.select("strip values", self.v, strips.columns.flatten()).view(shape)
+        return self._keys_of("strip keys", self.k, strips), self._keys_of("strip values", self.v, strips)
+
+    def _keys_of(self, name: str, tiles: Tensor, strips: Strips) -> Tensor:
+        rows, width = len(strips.rows), strips.columns.shape[1] * TILE
+        # A view costs a matmul for each pair, which only a CPU launches more cheaply than it copies.
+        if strips.band_start is not None and rows >= len(tiles) and tiles.device.type == "cpu":
+            return tiles.flatten(1, 2).unfold(1, width, TILE).narrow(1, strips.band_start, rows).mT
+        return self.workspace.select(name, tiles, strips.columns.flatten()).view(len(tiles), rows, width, -1)
 
     def scores(self, q: Tensor, k: Tensor, strips: Strips) -> Tensor:
         """In base-2 units, and -inf where a pair is not allowed."""
-        scores = self.workspace.matmul("scores", q, k.mT).mul_(self._score_scale)
-        if masked_keys := strips.mask_ids.shape[1] * TILE:
-            scores[..., -masked_keys:].masked_fill_(self.part.blocked(strips.mask_ids), -math.inf)
+        scores = self.workspace.matmul("scores", q, k.mT).mul_(self.scale * LOG2_E)
+        if strips.masked:
+            ceilings = self.part.ceilings(strips.mask_ids).split([len(run) * TILE for run in strips.masked], dim=-1)
+            for run, ceiling in zip(strips.masked, ceilings, strict=True):
+                scores[..., run.start * TILE : run.stop * TILE].clamp_(max=ceiling)
         if self._padding is not None:
             padding = self._padding.index_select(1, strips.columns.flatten())
             scores.masked_fill_(padding.reshape(*scores.shape[:2], 1, -1), -math.inf)
@@ -103,7 +110,7 @@ def _forward_pass(tiles: _Tiles) -> tuple[Tensor, Tensor]:
     limits = torch.finfo(out.dtype)
     for strips in tiles.batches():
         k, v = tiles.keys_and_values(strips)
-        scores = tiles.scores(tiles.q.index_select(1, strips.rows), k, strips)
+        scores = tiles.scores(select(tiles.q, strips.rows), k, strips)
         peak = scores.amax(-1, keepdim=True).clamp_(min=limits.min)
         weights = scores.sub_(peak).exp2_()
         total = weights.sum(-1, keepdim=True)
@@ -111,7 +118,7 @@ def _forward_pass(tiles: _Tiles) -> tuple[Tensor, Tensor]:
         result_lse = total.log2_().add_(peak).squeeze(-1)
         if strips.continues:
             result, result_lse = _merge(out[:, strips.rows], lse[:, strips.rows], result, result_lse)
-        out.index_copy_(1, strips.rows, result)
+        assign(out, strips.rows, result)
         lse.index_copy_(1, strips.rows, result_lse)
     return tiles.part.queries.restore(out), tiles.part.queries.restore(lse)
 
@@ -135,7 +142,7 @@ def _sums_of_divided_rows(tiles: _Tiles, d_out: Tensor, lse: Tensor) -> Tensor:
         per_query = [tiles.q, tiles.by_query(d_out), tiles.by_query(lse)]
         for strips in tiles.batches():
             if not strips.is_whole:
-                q, d_rows, row_lse = (values.index_select(1, strips.rows) for values in per_query)
+                q, d_rows, row_lse = (select(values, strips.rows) for values in per_query)
                 terms = tiles.weights_and_products(q, *tiles.keys_and_values(strips), d_rows, row_lse, strips)
                 sums.index_add_(1, strips.rows, _row_sums(*terms))
     return tiles.part.queries.restore(sums)
@@ -144,19 +151,20 @@ def _sums_of_divided_rows(tiles: _Tiles, d_out: Tensor, lse: Tensor) -> Tensor:
 def _backward_pass(
     tiles: _Tiles, d_out: Tensor, lse: Tensor, d_lse: Tensor, divided_sums: Tensor
 ) -> tuple[Tensor, ...]:
-    per_query = [tiles.q, *map(tiles.by_query, (d_out, lse, d_lse, divided_sums))]
+    per_query = [tiles.q, tiles.by_query(d_out), tiles.by_query(torch.dstack([lse, d_lse, divided_sums]))]
     dq, dk, dv = tiles.zeros("dq", tiles.q), tiles.zeros("dk", tiles.k), tiles.zeros("dv", tiles.v)
     matmul = functools.partial(tiles.workspace.matmul, "result")
     for strips in tiles.batches():
-        q, d_rows, row_lse, row_d_lse, sums = (values.index_select(1, strips.rows) for values in per_query)
+        q, d_rows, scalars = (select(values, strips.rows) for values in per_query)
+        row_lse, row_d_lse, sums = scalars[..., 0], scalars[..., 1:2], scalars[..., 2:]
         k, v = tiles.keys_and_values(strips)
         weights, products = tiles.weights_and_products(q, k, v, d_rows, row_lse, strips)
         weight_sum, product_sum = (_row_sums(weights, products) if strips.is_whole else sums).split(1, dim=-1)
         divisor = weight_sum.masked_fill(weight_sum == 0, 1)
         scatter_add(dv, strips.columns, matmul(weights.mT, d_rows.div_(divisor)))
-        d_scores = products.addcmul_(weights, row_d_lse[..., None] - product_sum / divisor)
-        scatter_add(dk, strips.columns, matmul(d_scores.mT, q.div_(divisor)))
-        dq.index_add_(1, strips.rows, matmul(d_scores, k).div_(divisor))
+        d_scores = products.addcmul_(weights, row_d_lse - product_sum / divisor)
+        scatter_add(dk, strips.columns, matmul(d_scores.mT, q.div_(divisor), tiles.scale))
+        dq.index_add_(1, strips.rows, matmul(d_scores, k, tiles.scale).div_(divisor))
     return tiles.part.queries.restore(dq), tiles.part.keys.restore(dk), tiles.part.keys.restore(dv)
 
 

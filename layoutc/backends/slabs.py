@@ -10,13 +10,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import LOG2_E, Call, accumulator_dtype
+from layoutc.backends.call import Call, accumulator_dtype
 from layoutc.backends.strips import StripPass, build_strip_plan
 from layoutc.compiler.table import TILE
 
 # Elements in one working tensor. A CPU is quickest while they stay in its cache; other devices want few launches.
 _CPU_ELEMENTS_PER_THREAD = 1 << 18
 _DEVICE_ELEMENTS = 1 << 23
+_FEWEST_ELEMENTS_IN_PARALLEL = 1 << 16
+# A slab's inputs may be this many working tensors' worth, so that its few odd rows of tiles are handled less often.
+_SLAB_SIZE = 2
 
 
 class Workspace:
@@ -38,12 +41,18 @@ class Workspace:
         """tensor[:, indices] in the workspace's dtype."""
         selected = self.take(name, len(tensor), len(indices), *tensor.shape[2:])
         if tensor.dtype != selected.dtype:
-            return selected.copy_(tensor.index_select(1, indices))
-        return torch.index_select(tensor, 1, indices, out=selected)
+            return selected.copy_(select(tensor, indices))
+        return select(tensor, indices, selected)
 
-    def matmul(self, name: str, left: Tensor, right: Tensor) -> Tensor:
+    def matmul(self, name: str, left: Tensor, right: Tensor, scale: float = 1) -> Tensor:
+        """On [pairs, rows, ...] operands. A sliding view is multiplied pair by pair: flattening it would copy it."""
         product = self.take(name, *left.shape[:-1], right.shape[-1])
-        torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out=product.flatten(0, 1))
+        if right.stride(0) == right.shape[1] * right.stride(1) or right.shape[1] == 1:
+            batches = [(product.flatten(0, 1), left.flatten(0, 1), right.flatten(0, 1))]
+        else:
+            batches = list(zip(product, left, right, strict=True))
+        for result, *factors in batches:
+            result.baddbmm_(*factors, beta=0, alpha=scale)
         return product
 
 
@@ -59,7 +68,7 @@ class Heads:
         return self.workspace.select(name, tensor[self.rows], self.indices).flatten(0, 1)
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
-        tensor[self.rows].index_copy_(1, self.indices, values.to(tensor.dtype).unflatten(0, (-1, len(self.indices))))
+        assign(tensor[self.rows], self.indices, values.unflatten(0, (-1, len(self.indices))))
 
     def add(self, tensor: Tensor, values: Tensor) -> None:
         scatter_add(tensor[self.rows], self.indices, values)
@@ -76,7 +85,7 @@ class Slab:
     k: Tensor
     v: Tensor
     padding: Tensor | None
-    score_scale: float
+    scale: float
     workspace: Workspace
 
 
@@ -84,7 +93,7 @@ def slabs(call: Call) -> Iterator[Slab]:
     layout, device = call.layout, call.q.device
     batch, heads, queries, dim = call.q.shape
     workspace = Workspace(device, accumulator_dtype(call.q))
-    pairs_per_slab = max(workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
+    pairs_per_slab = max(_SLAB_SIZE * workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
     plan_of_head = torch.tensor(layout.contents.head_plans or [0], device="cpu").expand(heads)
     for index, plan in enumerate(layout.contents.plans):
         build = functools.partial(build_strip_plan, plan, queries, layout.kv_len, device)
@@ -100,7 +109,34 @@ def slabs(call: Call) -> Iterator[Slab]:
                     padding = padding[rows].repeat_interleave(len(indices), dim=0)
                     k.masked_fill_(padding[..., None], 0)
                     v.masked_fill_(padding[..., None], 0)
-                yield Slab(passes, own, shared, q, k, v, padding, call.scale * LOG2_E, workspace)
+                yield Slab(passes, own, shared, q, k, v, padding, call.scale, workspace)
+
+
+def select(tensor: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:
+    """tensor[:, indices]. On a CPU only a selection along the first axis runs in parallel, so it is made one."""
+    if out is None:
+        out = tensor.new_empty((len(tensor), len(indices), *tensor.shape[2:]))
+    if not tensor.is_contiguous() or out.numel() < _FEWEST_ELEMENTS_IN_PARALLEL:
+        return torch.index_select(tensor, 1, indices, out=out)
+    firsts = torch.arange(0, len(tensor) * tensor.shape[1], tensor.shape[1], device=tensor.device)
+    torch.index_select(tensor.flatten(0, 1), 0, (firsts[:, None] + indices).flatten(), out=out.flatten(0, 1))
+    return out
+
+
+def _as_slice(indices: Tensor) -> slice | None:
+    """For consecutive indices on a CPU. Elsewhere, reading them would wait for the device."""
+    if indices.device.type != "cpu":
+        return None
+    listed = indices.tolist()
+    return slice(listed[0], listed[-1] + 1) if listed == list(range(listed[0], listed[-1] + 1)) else None
+
+
+def assign(tensor: Tensor, indices: Tensor, values: Tensor) -> None:
+    """tensor[:, indices] = values."""
+    if span := _as_slice(indices):
+        tensor[:, span] = values
+    else:
+        tensor.index_copy_(1, indices, values.to(tensor.dtype))
 
 
 def scatter_add(total: Tensor, indices: Tensor, values: Tensor) -> None:

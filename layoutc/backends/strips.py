@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,28 +16,37 @@ from layoutc.layout.passes import Pass, slots
 
 # Longer rows are cut into several strips, which bounds the scores held at once.
 _MOST_TILES_PER_STRIP = 32
+_UNMASKED = -1
 
 
 @dataclass(frozen=True)
 class Strips:
-    """Different rows of tiles, each with the same number of key tiles, of which the last few are masked.
+    """Different rows of tiles, each with the same number of key tiles, and with its masked ones in the same places.
 
-    rows [n]; columns [n, tiles]; mask_ids [n, masked tiles].
+    rows [n]; columns [n, tiles]; mask_ids [n, masked tiles], or [1, masked tiles] if all rows have the same.
+    `masked` gives the masked tiles' places as runs. If `band_start` is set, tile c of row n is column
+    band_start + n + c, so the keys are a sliding view and need no gathering.
     `continues` marks rows that an earlier strip began, and `is_whole` those that have no other strip in any pass.
     """
 
     rows: Tensor
     columns: Tensor
     mask_ids: Tensor
+    masked: tuple[range, ...]
+    band_start: int | None
     continues: bool
     is_whole: bool
 
-    def split(self, most_rows: int) -> list[Strips]:
-        parts = (table.split(most_rows) for table in (self.rows, self.columns, self.mask_ids))
-        return [
-            Strips(rows, columns, mask_ids, self.continues, self.is_whole)
-            for rows, columns, mask_ids in zip(*parts, strict=True)
-        ]
+    def split(self, most_rows: int) -> Iterator[Strips]:
+        for first in range(0, len(self.rows), most_rows):
+            part = slice(first, first + most_rows)
+            yield replace(
+                self,
+                rows=self.rows[part],
+                columns=self.columns[part],
+                mask_ids=self.mask_ids if len(self.mask_ids) == 1 else self.mask_ids[part],
+                band_start=None if self.band_start is None else self.band_start + first,
+            )
 
 
 @dataclass(frozen=True)
@@ -69,13 +79,12 @@ class StripPass:
     keys: TokenOrder
     strips: list[Strips]
     mask_bytes: Tensor
-    blocked_in_byte: Tensor
+    ceilings_of_byte: Tensor
 
-    def blocked(self, mask_ids: Tensor) -> Tensor:
-        """bool [n, height, masked tiles * TILE]: the pairs that these masks forbid."""
+    def ceilings(self, mask_ids: Tensor) -> Tensor:
+        """[n, height, masked tiles * TILE]: inf where these masks allow a pair, and -inf where they do not."""
         octets = self.mask_bytes.index_select(0, mask_ids.flatten()).unflatten(0, mask_ids.shape).transpose(1, 2)
-        words = self.blocked_in_byte.index_select(0, octets.flatten().int())
-        return words.view(torch.bool).view(len(mask_ids), self.height, -1)
+        return self.ceilings_of_byte.index_select(0, octets.flatten().int()).view(len(mask_ids), self.height, -1)
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,7 @@ def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: to
         full_rows, full_columns = table.full_tiles()
         by_row = np.argsort(np.r_[full_rows, table.partials[:, 0]], kind="stable")
         columns = np.r_[full_columns, table.partials[:, 1]][by_row]
-        mask_ids = np.r_[np.zeros_like(full_columns), table.partials[:, 2]][by_row]
+        mask_ids = np.r_[np.full_like(full_columns, _UNMASKED), table.partials[:, 2]][by_row]
 
         counts = full + partial
         row, nth = expand_ranges(np.zeros_like(counts), -(-counts // _MOST_TILES_PER_STRIP))
@@ -119,22 +128,42 @@ def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: to
         members = np.split(np.argsort(shape_of.ravel(), kind="stable"), np.bincount(shape_of.ravel()).cumsum()[:-1])
         first_entry = (counts.cumsum() - counts)[row] + begin
         strips = []
-        for (strip_index, whole, tiles, masked), member in zip(shapes, members, strict=False):
+        for (strip_index, whole, tiles, _), member in zip(shapes, members, strict=False):
             entries = first_entry[member, None] + np.arange(tiles)
-            tables = (row[member], columns[entries], mask_ids[entries[:, tiles - masked :]])
-            strips.append(
-                Strips(upload(tables[0]), upload(tables[1]), upload(tables[2]), bool(strip_index), bool(whole))
-            )
+            tables = row[member], columns[entries], mask_ids[entries]
+            strips.append(_strips(*tables, bool(strip_index), bool(whole), upload))
         return StripPass(
             height,
             token_order(part.query_order, queries),
             token_order(part.key_order, keys),
             strips,
             upload(table.masks.view(np.uint8).reshape(len(table.masks), height, 8)),
-            upload((~unpack_words(np.arange(256), 8)).view(np.int64)[:, 0]),
+            upload(np.where(unpack_words(np.arange(256), 8), np.inf, -np.inf).astype(np.float32)),
         )
 
     # Cached tensors made under inference mode could not be used by a later call that trains.
     with torch.inference_mode(False):
         passes = [build_pass(part) for part in plan]
     return StripPlan(passes, size)
+
+
+def _strips(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    mask_ids: np.ndarray,
+    continues: bool,
+    is_whole: bool,
+    upload: Callable[[np.ndarray], Tensor],
+) -> Strips:
+    """Each row comes with its full tiles first. A band is put back in the order of its keys."""
+    ascending = np.argsort(columns, axis=1)
+    band = columns.min() + np.arange(len(rows))[:, None] + np.arange(columns.shape[1])
+    is_band = (ascending == ascending[0]).all() and (columns[:, ascending[0]] == band).all()
+    if is_band:
+        columns, mask_ids = band, mask_ids[:, ascending[0]]
+    is_masked = mask_ids[0] != _UNMASKED
+    edges = np.flatnonzero(np.diff(is_masked, prepend=False, append=False)).tolist()
+    mask_ids = mask_ids[:1, is_masked] if (mask_ids == mask_ids[0]).all() else mask_ids[:, is_masked]
+    masked = tuple(map(range, edges[::2], edges[1::2]))
+    band_start = int(band[0, 0]) if is_band else None
+    return Strips(upload(rows), upload(columns), upload(mask_ids), masked, band_start, continues, is_whole)

@@ -28,9 +28,7 @@ class Request:
         seq_len = whole_number(seq_len, "seq_len", 1)
         kv_len = seq_len if kv_len is None else whole_number(kv_len, "kv_len", 1)
         q_offset = max(kv_len - seq_len, 0) if q_offset is None else whole_number(q_offset, "q_offset", 0)
-        longest = max(q_offset + seq_len, kv_len)
-        if longest > limits.MAX_TOKENS:
-            raise ValueError(f"the sequence has {longest:,} tokens, over the limit of {limits.MAX_TOKENS:,}")
+        limits.check_tokens(max(q_offset + seq_len, kv_len))
         return cls(pattern, seq_len, kv_len, q_offset, whole_number(heads, "heads", 1), checked_layer(pattern, layer))
 
     @property

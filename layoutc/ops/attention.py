@@ -86,7 +86,7 @@ def attention(
         layer = checked_layer(pattern, layer)
     elif layer is not None:
         layer = checked_layer(pattern.pattern, layer)
-    scale, q_offset = inputs.checked_scale(scale, queries.shape[3]), inputs.checked_q_offset(q_offset)
+    scale, q_offset = inputs.checked_scale(scale, queries.shape[3]), inputs.checked_q_offset(q_offset, queries.shape[2])
 
     out, lse = attention_op(queries, keys, values, key_padding_mask, pattern.digest, layer, q_offset, scale, backend)
     if q.ndim == 3:

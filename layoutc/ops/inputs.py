@@ -83,7 +83,7 @@ def checked_scale(scale: Any, head_dim: int) -> float:
     return number
 
 
-def checked_q_offset(q_offset: Any) -> int | None:
+def checked_q_offset(q_offset: Any, queries: int) -> int | None:
     if isinstance(q_offset, Tensor):
         if q_offset.is_floating_point() or q_offset.is_complex() or q_offset.dtype == torch.bool:
             raise TypeError(f"a q_offset tensor must hold an integer, got {q_offset.dtype}")
@@ -93,6 +93,5 @@ def checked_q_offset(q_offset: Any) -> int | None:
     if q_offset is None:
         return None
     q_offset = whole_number(q_offset, "q_offset", 0)
-    if q_offset >= limits.MAX_TOKENS:
-        raise ValueError(f"q_offset is {q_offset:,}, over the limit of {limits.MAX_TOKENS:,} tokens")
+    limits.check_tokens(q_offset + queries)
     return q_offset
