@@ -120,3 +120,21 @@ def test_the_triton_backend_refuses_cpu_tensors_outside_the_interpreter():
     error, warnings = run_python("device = 'cpu'", TRY_BOTH_BACKENDS, TRITON_INTERPRET=None)
     assert "CUDA" in error
     assert warnings == 0
+
+
+def test_forward_mode_differentiation_is_refused_rather_than_zero():
+    q = torch.randn(1, 1, 8, 4)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: lc.attention(x, x, x, lc.causal()), (q,), (q,))
+
+
+def test_a_compiled_function_takes_offsets_layers_and_scales_that_change():
+    pattern = lc.layers(lc.causal(), lc.window(last=3))
+
+    def attend(q, k, q_offset, layer, scale):
+        return lc.attention(q, k, k, pattern, q_offset=q_offset, layer=layer, scale=scale)
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    q, k = torch.randn(1, 2, 6, 8), torch.randn(1, 2, 20, 8)
+    for nth in (2, 3, 4):
+        assert torch.equal(compiled(q, k, nth, nth, nth / 8), attend(q, k, nth, nth, nth / 8))

@@ -172,3 +172,14 @@ def test_memory_counts_the_matrices_that_its_layouts_keep_alive(monkeypatch):
         held.append(weakref.ref(lc.compile(pattern, 1000)))
     gc.collect()
     assert sum(layout() is not None for layout in held) <= 2
+
+
+def test_an_evicted_layout_is_freed_without_the_cycle_collector(cache_folder):
+    gc.disable()
+    try:
+        alive = weakref.ref(lc.compile(lc.window(last=7), 100))
+        assert alive() is not None
+        cache.clear_memory()
+        assert alive() is None
+    finally:
+        gc.enable()

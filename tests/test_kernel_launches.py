@@ -26,7 +26,7 @@ KERNELS_FOR_LENGTHS = """
 
 @pytest.mark.parametrize(
     ("pattern", "most_per_kernel"),
-    [("lc.causal()", 1), ("lc.load('streaming')", 2), ("lc.load('bigbird')", 3), ("lc.load('strided')", 4)],
+    [("lc.causal()", 1), ("lc.load('streaming')", 2), ("lc.load('bigbird')", 3), ("lc.load('strided')", 6)],
 )
 def test_fifty_lengths_compile_a_few_kernels(pattern, most_per_kernel):
     lengths = [1, 15, 16, 17, 64, 128, 1024, 4096, *range(100, 100 + 42 * 197, 197)]

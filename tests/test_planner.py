@@ -151,3 +151,8 @@ def test_the_order_of_a_union_does_not_reach_the_plan(cache_folder, monkeypatch)
     second = lc.compile(lc.any(parts[::-1]), 6000)
     assert second is not first
     assert second.digest == first.digest
+
+
+def test_many_selections_are_packed_apart():
+    dilated = [lc.chunks(512 * step) & lc.rows(every=step) & lc.columns(every=step) for step in (2, 4, 8, 16, 32)]
+    assert visited_per_allowed(lc.compile(lc.causal() & lc.any(lc.chunks(512), *dilated), 16384)) < 1.4

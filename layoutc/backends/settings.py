@@ -49,8 +49,8 @@ def measured_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
 
 _HOPPER: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
     64: {
-        "forward": (Settings(64, 64, 4, 2, descriptors=True),),
-        "dq": (Settings(64, 64, 4, 2, descriptors=True),),
+        "forward": (Settings(64, 64, 4, 2, descriptors=True), Settings(64, 32, 4, 3, 1.3, descriptors=True)),
+        "dq": (Settings(64, 64, 4, 2, descriptors=True), Settings(64, 32, 4, 3, 1.2, descriptors=True)),
         "dkv": (Settings(64, 32, 4, 3, descriptors=True),),
     },
     128: {

@@ -15,11 +15,9 @@ from layoutc.backends.strips import StripPass, build_strip_plan
 from layoutc.compiler.table import TILE
 
 # Elements in one working tensor. A CPU is quickest while they stay in its cache; other devices want few launches.
-_CPU_ELEMENTS_PER_THREAD = 1 << 18
+_CPU_ELEMENTS_PER_THREAD = 1 << 19
 _DEVICE_ELEMENTS = 1 << 23
 _FEWEST_ELEMENTS_IN_PARALLEL = 1 << 16
-# A slab's inputs may be this many working tensors' worth, so that its few odd rows of tiles are handled less often.
-_SLAB_SIZE = 2
 
 
 class Workspace:
@@ -93,7 +91,7 @@ def slabs(call: Call) -> Iterator[Slab]:
     layout, device = call.layout, call.q.device
     batch, heads, queries, dim = call.q.shape
     workspace = Workspace(device, accumulator_dtype(call.q))
-    pairs_per_slab = max(_SLAB_SIZE * workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
+    pairs_per_slab = max(workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
     plan_of_head = torch.tensor(layout.contents.head_plans or [0], device="cpu").expand(heads)
     for index, plan in enumerate(layout.contents.plans):
         build = functools.partial(build_strip_plan, plan, queries, layout.kv_len, device)

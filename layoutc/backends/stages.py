@@ -96,10 +96,11 @@ def _build_stages(
     device: torch.device,
 ) -> Stages:
     launches = (schedule.key_launches if transposed else schedule.query_launches)(layout.contents, heads, group)
+    is_long = max(layout.seq_len, layout.kv_len) > _LONGEST_UNSPECIALISED
     stages = []
     for nth, stints in enumerate(launches):
-        settings, partial_share = _cheapest(choices, stints, transposed)
-        one_loop = partial_share >= settings.one_loop_from and layout.seq_len > _LONGEST_UNSPECIALISED
+        settings, partial_share = _cheapest(choices if is_long else choices[:1], stints, transposed)
+        one_loop = partial_share >= settings.one_loop_from and is_long
         tiling = Tiling(settings.height, settings.width, transposed, one_loop, has_padding, settings.inline)
         build = functools.partial(_upload_work, layout, stints, tiling, nth > 0, device)
         work = layout.derived(("work", nth, tiling, heads, group, device), build)
