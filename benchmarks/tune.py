@@ -25,7 +25,7 @@ from benchmarks.cases import CASES, SUITE
 from benchmarks.tune_grid import settings_to_try
 from layoutc.backends import fused, gathered
 from layoutc.backends.call import Call
-from layoutc.backends.settings import Kernel, Settings, measured_settings
+from layoutc.backends.settings import Kernel, Settings, recorded_settings
 from layoutc.backends.target import target_of
 
 KERNELS: dict[str, Kernel] = {
@@ -70,7 +70,7 @@ class Bench:
             real.launch(function, programs, arguments)
 
         def choose(asked: Kernel, *card_and_shape: int) -> tuple[Settings, ...]:
-            return (settings,) if asked == kernel else measured_settings(asked, *card_and_shape)
+            return (settings,) if asked == kernel else recorded_settings(asked, *card_and_shape)
 
         target = replace(real, settings=choose, launch=launch)
         out, lse = fused.forward(self.call, target)

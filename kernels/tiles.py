@@ -95,6 +95,7 @@ def load_walked_tile(
 def load_own_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr) -> tl.tensor:
     tile = load_tile(head, tokens, first_dim, V)
     if V.own_in_registers:
+        # Triton keeps a product's left operand in registers only if it is itself a product. This one is exact.
         dims = tl.arange(0, V.slice_dim)
         tile = matmul(tile, tl.where(dims[:, None] == dims[None, :], 1.0, 0.0).to(tile.dtype), None, V).to(tile.dtype)
     return tile

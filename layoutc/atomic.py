@@ -1,18 +1,35 @@
 """Writes a file so that readers see the old contents or the new, and never a part."""
 
-import uuid
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 TEMPORARY_SUFFIX = ".tmp"
 
 
-def write_atomically(path: Path, contents: bytes) -> None:
-    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """`durable` waits for the disk, so that a power cut cannot lose both versions. A cache entry can do without."""
+    temporary = path.with_name(f".{path.name[:80]}.{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
     try:
-        temporary.write_bytes(contents)
+        with temporary.open("xb") as stream:
+            yield stream
+            stream.flush()
+            if durable:
+                os.fsync(stream.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            temporary.chmod(path.stat().st_mode)
         temporary.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        if temporary.exists():
+        with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def write_atomically(path: Path, contents: bytes, *, durable: bool) -> None:
+    with replacing(path, durable=durable) as stream:
+        stream.write(contents)

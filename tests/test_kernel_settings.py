@@ -11,7 +11,7 @@ import layoutc as lc
 import oracle
 import reference
 from layoutc.backends.call import Call
-from layoutc.backends.settings import Settings, measured_settings
+from layoutc.backends.settings import Settings, recorded_settings
 from plans import forced_layout
 from random_specs import Case, to_pattern
 from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
@@ -47,6 +47,7 @@ def check(spec, layout, q, k, v, padding=None, **changes):
     [
         pytest.param(Settings(128, 64, 8, 2, descriptors=True), id="tall tiles, whose last reaches far past the end"),
         pytest.param(Settings(64, 32, 4, 3, formula_comparisons=9), id="half steps and a formula of several atoms"),
+        pytest.param(Settings(64, 64, 4, 2, inline_runs=False, own_in_registers=True), id="listed, in registers"),
         pytest.param(Settings(32, 16, 4, 2, formula_comparisons=0), id="the smallest tiles, with bitmasks"),
     ],
 )
@@ -61,7 +62,7 @@ def test_tile_shapes(target, settings):
 def test_the_settings_of_ampere(target):
     q, k, v = target.inputs(1, 1, 140, 128, dtype=torch.float16)
     layout = lc.compile(lc.causal(), 140)
-    check("causal", layout, q, k, v, settings=lambda kernel, _, *sizes: measured_settings(kernel, 86, *sizes))
+    check("causal", layout, q, k, v, settings=lambda kernel, _, *sizes: recorded_settings(kernel, 86, *sizes))
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)

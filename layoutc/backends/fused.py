@@ -183,7 +183,7 @@ class _Launch:
 
     def statistics_descriptor(self, statistics: Tensor) -> TensorDescriptor | None:
         settings = self.stage.settings
-        if not (settings.statistics_descriptor and self.target.capability == 90 and settings.width >= 32):
+        if not settings.statistics_descriptor:
             return None
         return TensorDescriptor.from_tensor(statistics.flatten(0, 3), [1, settings.width])
 

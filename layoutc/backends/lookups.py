@@ -41,7 +41,7 @@ class Lookups:
     masks: np.ndarray
 
 
-def join_tables(tables: list[TileTable], masks_every_tile: bool, inline: bool = True) -> Lookups:
+def join_tables(tables: list[TileTable], masks_every_tile: bool, inline_runs: bool) -> Lookups:
     """With `masks_every_tile`, full tiles join the partial loop under a full mask."""
     first_rows = np.cumsum([0] + [table.rows for table in tables])
     first_masks = np.cumsum([1] + [len(table.masks) for table in tables])
@@ -64,9 +64,8 @@ def join_tables(tables: list[TileTable], masks_every_tile: bool, inline: bool = 
     words = masks.view(np.int32).reshape(-1, height, 2)[..., : -(-width // 32)]
     partial_runs = _runs_of(partials)
     # One choice for both loops keeps the number of distinct kernels down.
-    is_listed = (
-        np.bincount(np.r_[runs[:, 0], partial_runs[:, 0] + first_rows[-1]]).max(initial=0) > INLINE_RUNS or not inline
-    )
+    most_runs = max(np.bincount(loop[:, 0]).max(initial=0) for loop in (runs, partial_runs))
+    is_listed = most_runs > INLINE_RUNS or not inline_runs
     return Lookups(
         first_rows.tolist(),
         full=_loop(runs, first_rows[-1], is_listed, has_masks=False),

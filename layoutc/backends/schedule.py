@@ -82,7 +82,7 @@ class Tiling:
     transposed: bool
     masks_every_tile: bool
     has_padding: bool
-    inline: bool = True
+    inline_runs: bool
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Schedule:
 def list_work(stints: list[Stint], contents: Contents, tiling: Tiling, continues: bool) -> Work:
     passes = distinct_passes(stints)
     tables = [part.tiles(tiling.height, tiling.width, tiling.transposed) for part in passes]
-    lookups = join_tables(tables, tiling.masks_every_tile, tiling.inline)
+    lookups = join_tables(tables, tiling.masks_every_tile, tiling.inline_runs)
     loops = np.split(np.c_[lookups.full.records, lookups.partial.records], lookups.first_rows[1:-1])
     tile = max(tiling.height, tiling.width)
     query_orders = join_orders([part.query_order for part in passes], contents.request.seq_len, tile, False)

@@ -1,4 +1,7 @@
-"""Launch settings for the fused kernels. Nothing autotunes: `python -m benchmarks.tune` measures, and this records."""
+"""Launch settings for the fused kernels. Nothing autotunes: `python -m benchmarks.tune` measures, and this records.
+
+docs/performance.md says where the present values come from.
+"""
 
 from __future__ import annotations
 
@@ -23,15 +26,19 @@ class Settings:
     # How many walked tiles are in shared memory at once.
     buffers: int
     cost: float = 1.0
+    # Have the copy engine fetch the walked tiles, where they are consecutive tokens.
     descriptors: bool = False
     registers: int | None = None
     # With at least this share of partial tiles, masking every tile beats running a second loop for the full ones.
     one_loop_from: float = 0.9
     # A formula with more comparisons than this costs more than fetching and testing a bitmask.
     formula_comparisons: int = 1
-    inline: bool = True
+    # Keep a row's few runs of tiles in its work item, rather than in a list that each step reads.
+    inline_runs: bool = True
+    # Hold the owned tile in registers, which frees shared memory and its bandwidth.
     own_in_registers: bool = False
-    statistics_descriptor: bool = True
+    # Have the copy engine fetch dK/dV's statistics, which every warp would otherwise copy for itself.
+    statistics_descriptor: bool = False
 
 
 def slice_dim_for(head_dim: int, itemsize: int) -> int:
@@ -39,7 +46,7 @@ def slice_dim_for(head_dim: int, itemsize: int) -> int:
     return min(max(1 << (head_dim - 1).bit_length(), 16), 256 if itemsize == 2 else 128)
 
 
-def measured_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize: int) -> tuple[Settings, ...]:
+def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize: int) -> tuple[Settings, ...]:
     """The settings that are best on some layout. The launcher takes the one whose tiles cost least on its own."""
     if itemsize == 4:
         return (Settings(32, 32 if slice_dim <= 64 else 16, 4, 2),)
@@ -51,17 +58,17 @@ _HOPPER: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
     64: {
         "forward": (Settings(64, 64, 4, 2, descriptors=True), Settings(64, 32, 4, 3, 1.3, descriptors=True)),
         "dq": (Settings(64, 64, 4, 2, descriptors=True), Settings(64, 32, 4, 3, 1.2, descriptors=True)),
-        "dkv": (Settings(64, 32, 4, 3, descriptors=True),),
+        "dkv": (Settings(64, 32, 4, 3, descriptors=True, statistics_descriptor=True),),
     },
     128: {
         "forward": (Settings(64, 64, 4, 2, descriptors=True),),
         "dq": (Settings(64, 64, 4, 2, descriptors=True),),
-        "dkv": (Settings(64, 64, 4, 2, descriptors=True),),
+        "dkv": (Settings(64, 64, 4, 2, descriptors=True, statistics_descriptor=True),),
     },
     256: {
         "forward": (Settings(64, 32, 4, 2, descriptors=True),),
         "dq": (Settings(64, 32, 4, 2, descriptors=True),),
-        "dkv": (Settings(64, 32, 8, 2, descriptors=True),),
+        "dkv": (Settings(64, 32, 8, 2, descriptors=True, statistics_descriptor=True),),
     },
 }
 

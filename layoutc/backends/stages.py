@@ -101,7 +101,7 @@ def _build_stages(
     for nth, stints in enumerate(launches):
         settings, partial_share = _cheapest(choices if is_long else choices[:1], stints, transposed)
         one_loop = partial_share >= settings.one_loop_from and is_long
-        tiling = Tiling(settings.height, settings.width, transposed, one_loop, has_padding, settings.inline)
+        tiling = Tiling(settings.height, settings.width, transposed, one_loop, has_padding, settings.inline_runs)
         build = functools.partial(_upload_work, layout, stints, tiling, nth > 0, device)
         work = layout.derived(("work", nth, tiling, heads, group, device), build)
         if len(work.items) == 0:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 
-from layoutc.backends.settings import Kernel, Settings, measured_settings
+from layoutc.backends.settings import Kernel, Settings, recorded_settings
 
 
 def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
@@ -23,7 +23,7 @@ class Target:
 
     capability: int
     multiprocessors: int
-    settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = measured_settings
+    settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = recorded_settings
     launch: Callable[[Any, int, dict[str, Any]], None] = _launch
 
 

@@ -34,7 +34,7 @@ class Work:
 
 @dataclass(frozen=True)
 class CostModel:
-    """Forward + backward time, in units of one full tile. `python -m benchmarks.calibrate` fits the figures."""
+    """Forward + backward time, in units of one full tile. `python -m benchmarks.calibrate` fits these to a GPU."""
 
     row: float = 3.5
     partial_tile: float = 1.15

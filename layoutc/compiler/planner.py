@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,7 @@ MOST_PASSES = 4
 _MOST_TERMS = 64
 _MOST_PARTS = 8
 _MOST_ORDERINGS = 20
+_SINGLE_PASSES_TRIED = 3
 # With this share of the visited pairs allowed, no other order can gain enough to pay for its gathers.
 _GOOD_ENOUGH = 0.85
 
@@ -60,32 +62,44 @@ class Planner:
         self.natural = self._ordering(NATURAL)
 
     def plan(self, predicate: Predicate) -> Plan:
-        return min(self.candidates(predicate), key=self.cost)
+        plans = []
+        for plan in self._search(predicate):
+            plans.append(plan)
+            if len(plan) == 1 and plan[0].work.useful_share >= _GOOD_ENOUGH:
+                break
+        return min(plans, key=self.cost)
 
     def cost(self, plan: Plan) -> float:
         return sum(self._model(planned.work) for planned in plan)
 
     def candidates(self, predicate: Predicate) -> list[Plan]:
         """The natural order first, then the likeliest plans of each number of passes."""
+        return list(self._search(predicate))
+
+    def _search(self, predicate: Predicate) -> Iterator[Plan]:
         natural = self._pass(predicate, self.natural)
+        yield (natural,)
         if natural.work.useful_share >= _GOOD_ENOUGH or natural.work.pairs == 0:
-            return [(natural,)]
+            return
         parts, orderings = self._proposals(_terms(predicate))
+        has_few_choices = len(parts) == 1 or len(orderings) <= 1 + _SINGLE_PASSES_TRIED
+        if has_few_choices:
+            yield from ((self._pass(predicate, ordering),) for ordering in orderings[1:])
         if len(parts) == 1 or len(orderings) == 1:
-            return [(natural,), *((self._pass(predicate, ordering),) for ordering in orderings[1:])]
+            return
 
         # Costing each part alone ignores their overlaps. That is enough to pick the few plans worth costing properly.
         alone = np.array([[self._walk_cost(part, ordering) for ordering in orderings] for part in parts])
-        likeliest = np.argsort(alone[:, 1:].sum(0), kind="stable")[:3] + 1
-        plans: list[Plan] = [(natural,), *((self._pass(predicate, orderings[index]),) for index in likeliest)]
+        if not has_few_choices:
+            likeliest = np.argsort(alone[:, 1:].sum(0), kind="stable")[:_SINGLE_PASSES_TRIED] + 1
+            yield from ((self._pass(predicate, orderings[index]),) for index in likeliest)
         for count in range(2, min(MOST_PASSES, len(parts), len(orderings)) + 1):
             subsets = np.array(list(itertools.combinations(range(len(orderings)), count)))
             chosen = subsets[alone[:, subsets].min(2).sum(0).argmin()]
             home = chosen[alone[:, chosen].argmin(1)]
             if len(set(home)) == count:
                 groups = [disjoin(itertools.compress(parts, home == index)) for index in chosen]
-                plans.append(self._disjoint_passes(groups, [orderings[index] for index in chosen]))
-        return plans
+                yield self._disjoint_passes(groups, [orderings[index] for index in chosen])
 
     def _proposals(self, terms: list[Predicate]) -> tuple[list[Predicate], list[Ordering]]:
         """Groups the terms that ask for the same orders into parts, and lists those orders, the natural one first."""
@@ -102,9 +116,7 @@ class Planner:
         # Taking turns lets every family be heard before the list is cut short.
         turns = itertools.zip_longest(*(arrangements for arrangements, _ in families))
         packings = [arrangement for turn in turns for arrangement in turn if arrangement is not None]
-        selecting, merged = (
-            selecting_arrangement(terms[:_MOST_TERMS] if not merge else terms, merge) for merge in (False, True)
-        )
+        selecting, merged = selecting_arrangement(terms[:_MOST_TERMS], False), selecting_arrangement(terms, True)
         one_sided = [Arrangement(query_keys=selecting.query_keys), Arrangement(key_keys=selecting.key_keys)]
         orderings: dict[Ordering, None] = {}
         for arrangement in (NATURAL, selecting, merged, *one_sided, *packings, *map(selecting.then, packings)):

@@ -57,7 +57,7 @@ def store_source(source: str) -> Path:
     with contextlib.suppress(OSError):
         if path.read_bytes() == source.encode():
             return path
-    _store(path, len(source), lambda: write_atomically(path, source.encode()))
+    _store(path, len(source), lambda: write_atomically(path, source.encode(), durable=False))
     return path
 
 
@@ -76,7 +76,7 @@ def _through_disk(request: Request, build: Callable[[Request], Contents]) -> Con
             os.utime(path)
         return contents
     built = build(request)
-    _store(path, built.nbytes, lambda: file.write(path, built, with_pattern=False))
+    _store(path, built.nbytes, lambda: file.write(path, built, is_cache_entry=True))
     return built
 
 

@@ -21,16 +21,16 @@ FORMAT = "layoutc-layout"
 VERSION = 1
 
 
-def write(path: Path, contents: Contents, *, with_pattern: bool = True) -> None:
+def write(path: Path, contents: Contents, *, is_cache_entry: bool = False) -> None:
     """A cache entry leaves the pattern out: whoever looks it up has the pattern, which may hold large matrices."""
     manifest, arrays = contents.flatten()
-    if with_pattern:
-        manifest |= _flatten_pattern(contents.request.pattern, arrays)
-    else:
+    if is_cache_entry:
         manifest["pattern_digest"] = contents.request.pattern.digest
+    else:
+        manifest |= _flatten_pattern(contents.request.pattern, arrays)
     text = json.dumps(manifest)
     metadata = {"format": FORMAT, "version": str(VERSION), "manifest": text, "checksum": checksum(text, arrays)}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    write_atomically(path, safetensors.numpy.save(arrays, metadata), durable=not is_cache_entry)
 
 
 def read(path: Path, pattern: Pattern | None = None) -> Contents:

@@ -90,7 +90,7 @@ class Layout:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained file, atomically. docs/formats.md describes it."""
-        file.write(Path(path), self.contents)
+        file.write(Path(path).resolve(), self.contents)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Layout:

@@ -6,15 +6,14 @@ import dataclasses
 import itertools
 import json
 import os
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 
 from layoutc import limits
+from layoutc.atomic import replacing
 from layoutc.errors import SpecError
 from layoutc.language import nodes
 from layoutc.language.matrices import MatrixData, matrix_from_file, write_npz
@@ -67,9 +66,9 @@ def save(pattern: Pattern, path: str | os.PathLike[str]) -> None:
     # The spec goes last, so it never names data that is not there yet.
     for data_path, data in files.values():
         if not data_path.exists():
-            with _replacing(data_path) as stream:
+            with replacing(data_path) as stream:
                 write_npz(data, stream)
-    with _replacing(path.resolve()) as stream:
+    with replacing(path.resolve()) as stream:
         stream.write(text.encode())
 
 
@@ -152,19 +151,3 @@ def _data_path(spec: Path, data: MatrixData) -> Path:
     suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     paths = (spec.with_name(f"{spec.stem}.{data.digest[:12]}{suffix}.npz") for suffix in suffixes)
     return next(path for path in paths if not os.path.lexists(path) or _holds(path, data))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Readers of `path` see its old content or all of the new."""
-    partial = path.with_name(f".layoutc-{secrets.token_hex(8)}.tmp")
-    try:
-        with partial.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
