@@ -13,6 +13,7 @@ from layoutc.kernels.gradients import finish_gradient, statistics_row
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.tiles import (
     Head,
+    Source,
     Tokens,
     head_of,
     load_own_tile,
@@ -21,7 +22,7 @@ from layoutc.kernels.tiles import (
     narrow,
     pair_products,
 )
-from layoutc.kernels.work import Item, Walk, find_item, find_loop, find_walk, mask_tile, walked_tokens
+from layoutc.kernels.work import Row, find_item, find_loop, find_walk, mask_tile, walked_tokens
 
 
 class Owned(NamedTuple):
@@ -36,23 +37,23 @@ class Owned(NamedTuple):
 class Walked(NamedTuple):
     """One query head."""
 
-    q: Head
-    d_out: Head
+    q: Source
+    d_out: Source
     statistics: tl.tensor
+    statistics_descriptor: tl.tensor_descriptor
     statistics_stride: tl.tensor
     lse_row: tl.tensor
 
 
 @triton.jit
-def _statistic(
-    walked: Walked, descriptor: tl.tensor_descriptor, row: tl.tensor, queries: Tokens, V: tl.constexpr
-) -> tl.tensor:
-    if descriptor is None:
+def _statistic(walked: Walked, nth: tl.constexpr, queries: Tokens, V: tl.constexpr) -> tl.tensor:
+    row = walked.lse_row + nth
+    if walked.statistics_descriptor is None:
         values = tl.load(
             walked.statistics + row * walked.statistics_stride + queries.first_slot + tl.arange(0, V.width)
         )
     else:
-        values = descriptor.load([row.to(tl.int32), queries.first_slot]).reshape(V.width)
+        values = walked.statistics_descriptor.load([row.to(tl.int32), queries.first_slot]).reshape(V.width)
     return values
 
 
@@ -62,33 +63,26 @@ def _accumulate(
     dv: tl.tensor,
     own: Owned,
     walked: Walked,
-    q_descriptor: tl.tensor_descriptor,
-    d_out_descriptor: tl.tensor_descriptor,
-    statistics_descriptor: tl.tensor_descriptor,
-    tables: Tables,
-    item: Item,
-    walk: Walk,
-    q_offset: tl.tensor,
+    row: Row,
     score_scale: tl.tensor,
     FORMULA: tl.constexpr,
     V: tl.constexpr,
     PARTIAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    loop = find_loop(walk, PARTIAL)
+    item, loop = row.item, find_loop(row.walk, PARTIAL)
     for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
-        queries = walked_tokens(tables, walk, loop, step, V, PARTIAL)
-        q_tile = load_walked_tile(walked.q, q_descriptor, queries, item.first_dim, V, not PARTIAL)
-        d_out_tile = load_walked_tile(walked.d_out, d_out_descriptor, queries, item.first_dim, V, not PARTIAL)
-        lse = _statistic(walked, statistics_descriptor, walked.lse_row, queries, V)
-        delta = _statistic(walked, statistics_descriptor, walked.lse_row + 1, queries, V)
-        scores = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q, queries, V)
-        d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out, queries, V)
+        queries = walked_tokens(row, loop, step, V, PARTIAL)
+        q_tile = load_walked_tile(walked.q, queries, item.first_dim, V, not PARTIAL)
+        d_out_tile = load_walked_tile(walked.d_out, queries, item.first_dim, V, not PARTIAL)
+        lse = _statistic(walked, 0, queries, V)
+        delta = _statistic(walked, 1, queries, V)
+        scores = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q.head, queries, V)
+        d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out.head, queries, V)
         weights = tl.exp2(scores * score_scale - lse[None, :])
         if V.renormalises:
-            weights *= _statistic(walked, statistics_descriptor, walked.lse_row + 2, queries, V)[None, :]
+            weights *= _statistic(walked, 2, queries, V)[None, :]
         if PARTIAL:
-            positions = queries.index[None, :] + q_offset
-            weights = mask_tile(weights, 0.0, tables, step, positions, item.tokens.index[:, None], queries, FORMULA, V)
+            weights = mask_tile(weights, 0.0, row, step, queries, FORMULA, V)
         dv = matmul(narrow(weights, q_tile.dtype), d_out_tile, dv, V)
         dk = matmul(narrow(weights * (d_weights - delta[None, :]), q_tile.dtype), q_tile, dk, V)
     return dk, dv
@@ -138,25 +132,11 @@ def attention_backward_kv(
     for nth in tl.range(walks):
         walk = find_walk(item, nth, 0, queries, V)
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes, V)
-        q_head = head_of(q, item.batch, walk.head, V)
-        walked = Walked(q_head, head_of(d_out, item.batch, walk.head, V), statistics, statistics_stride, lse_row)
+        q_source = Source(head_of(q, item.batch, walk.head, V), q_descriptor)
+        d_out_source = Source(head_of(d_out, item.batch, walk.head, V), d_out_descriptor)
+        walked = Walked(q_source, d_out_source, statistics, statistics_descriptor, statistics_stride, lse_row)
+        row = Row(tables, item, walk, q_offset)
         for partial in tl.static_range(0 if V.has_full else 1, 2):
-            total_dk, total_dv = _accumulate(
-                total_dk,
-                total_dv,
-                own,
-                walked,
-                q_descriptor,
-                d_out_descriptor,
-                statistics_descriptor,
-                tables,
-                item,
-                walk,
-                q_offset,
-                score_scale,
-                FORMULA,
-                V,
-                partial,
-            )
+            total_dk, total_dv = _accumulate(total_dk, total_dv, own, walked, row, score_scale, FORMULA, V, partial)
     finish_gradient(dk, piece_dk, pieces, item, keys, total_dk * scale, V)
     finish_gradient(dv, piece_dv, pieces, item, keys, total_dv, V)

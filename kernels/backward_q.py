@@ -18,6 +18,7 @@ from layoutc.kernels.gradients import finish_gradient, statistics_row
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.tiles import (
     Head,
+    Source,
     head_of,
     load_own_tile,
     load_tile,
@@ -26,7 +27,7 @@ from layoutc.kernels.tiles import (
     narrow,
     pair_products,
 )
-from layoutc.kernels.work import Item, Walk, find_item, find_loop, find_walk, head_index, mask_tile, walked_tokens
+from layoutc.kernels.work import Item, Row, find_item, find_loop, find_walk, head_index, mask_tile, walked_tokens
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -54,14 +55,9 @@ class Sums(NamedTuple):
 def _accumulate(
     sums: Sums,
     own: Owned,
-    k: Head,
-    v: Head,
-    k_descriptor: tl.tensor_descriptor,
-    v_descriptor: tl.tensor_descriptor,
-    tables: Tables,
-    item: Item,
-    walk: Walk,
-    q_offset: tl.tensor,
+    k: Source,
+    v: Source,
+    row: Row,
     score_scale: tl.tensor,
     FORMULA: tl.constexpr,
     V: tl.constexpr,
@@ -69,17 +65,16 @@ def _accumulate(
 ) -> Sums:
     dq, weight_sum, product_sum = sums
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
-    loop = find_loop(walk, PARTIAL)
+    item, loop = row.item, find_loop(row.walk, PARTIAL)
     for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
-        keys = walked_tokens(tables, walk, loop, step, V, PARTIAL)
-        k_tile = load_walked_tile(k, k_descriptor, keys, item.first_dim, V, all_real)
-        v_tile = load_walked_tile(v, v_descriptor, keys, item.first_dim, V, all_real)
-        scores = pair_products(own.q_tile, own.q, item.tokens, k_tile, k, keys, V)
-        d_weights = pair_products(own.d_out_tile, own.d_out, item.tokens, v_tile, v, keys, V)
+        keys = walked_tokens(row, loop, step, V, PARTIAL)
+        k_tile = load_walked_tile(k, keys, item.first_dim, V, all_real)
+        v_tile = load_walked_tile(v, keys, item.first_dim, V, all_real)
+        scores = pair_products(own.q_tile, own.q, item.tokens, k_tile, k.head, keys, V)
+        d_weights = pair_products(own.d_out_tile, own.d_out, item.tokens, v_tile, v.head, keys, V)
         weights = tl.exp2(scores * score_scale - own.lse[:, None])
         if PARTIAL:
-            positions = item.tokens.index[:, None] + q_offset
-            weights = mask_tile(weights, 0.0, tables, step, positions, keys.index[None, :], keys, FORMULA, V)
+            weights = mask_tile(weights, 0.0, row, step, keys, FORMULA, V)
         if V.has_padding:
             weights = tl.where(keys.is_real[None, :], weights, 0.0)
         if V.measures:
@@ -146,10 +141,11 @@ def attention_backward_q(
 ) -> None:
     item = find_item(tables, batches, items, heavy_items, 1, 0, queries, V)
     walk = find_walk(item, 0, order_batch_stride, keys, V)
+    row = Row(tables, item, walk, q_offset)
     q_head = head_of(q, item.batch, item.head, V)
     d_out_head = head_of(d_out, item.batch, item.head, V)
-    k_head = head_of(k, item.batch, walk.head, V)
-    v_head = head_of(v, item.batch, walk.head, V)
+    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor)
+    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor)
     rows = head_index(item.batch, item.head, heads) * queries + item.tokens.index
     is_real = item.tokens.is_real
 
@@ -181,22 +177,7 @@ def attention_backward_q(
     no_sum = tl.zeros([V.height], tl.float32)
     sums = Sums(tl.zeros([V.height, V.slice_dim], tl.float32), no_sum, no_sum)
     for partial in tl.static_range(0 if V.has_full else 1, 2):
-        sums = _accumulate(
-            sums,
-            own,
-            k_head,
-            v_head,
-            k_descriptor,
-            v_descriptor,
-            tables,
-            item,
-            walk,
-            q_offset,
-            score_scale,
-            FORMULA,
-            V,
-            partial,
-        )
+        sums = _accumulate(sums, own, k_source, v_source, row, score_scale, FORMULA, V, partial)
 
     if V.measures:
         tl.store(row_sums + 2 * rows, weight_sum + sums.weights, is_real & (item.first_dim == 0))

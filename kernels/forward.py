@@ -8,6 +8,7 @@ import triton.language as tl
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.tiles import (
     Head,
+    Source,
     Tokens,
     head_of,
     load_own_tile,
@@ -20,7 +21,7 @@ from layoutc.kernels.tiles import (
 )
 from layoutc.kernels.work import (
     Item,
-    Walk,
+    Row,
     find_item,
     find_loop,
     find_walk,
@@ -58,12 +59,10 @@ def _finished(state: Softmax) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _initial(
-    out: Head, earlier_lse: tl.tensor, row: tl.tensor, item: Item, resumes: tl.tensor, V: tl.constexpr
-) -> Softmax:
+def _initial(out: Head, earlier_lse: tl.tensor, item: Item, resumes: tl.tensor, V: tl.constexpr) -> Softmax:
     if V.continues:
         queries = Tokens(item.tokens.first_slot, item.tokens.index, item.tokens.is_real & resumes)
-        lse = tl.load(earlier_lse + row + queries.index, queries.is_real, other=_MINUS_INFINITY)
+        lse = tl.load(earlier_lse + queries.index, queries.is_real, other=_MINUS_INFINITY)
         state = _resumed(load_tile(out, queries, item.first_dim, V), lse)
     else:
         weighted = tl.zeros([V.height, V.slice_dim], tl.float32)
@@ -84,14 +83,9 @@ def _attend(
     state: Softmax,
     q_tile: tl.tensor,
     q: Head,
-    k: Head,
-    v: Head,
-    k_descriptor: tl.tensor_descriptor,
-    v_descriptor: tl.tensor_descriptor,
-    tables: Tables,
-    item: Item,
-    walk: Walk,
-    q_offset: tl.tensor,
+    k: Source,
+    v: Source,
+    row: Row,
     score_scale: tl.tensor,
     FORMULA: tl.constexpr,
     V: tl.constexpr,
@@ -101,23 +95,22 @@ def _attend(
     weighted, peak, total = state
     # A positive scale commutes with the maximum, and then folds into the exponent's multiply-add.
     late_scale = score_scale if V.scale_is_positive else 1.0
-    loop = find_loop(walk, PARTIAL)
+    item, loop = row.item, find_loop(row.walk, PARTIAL)
     for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
-        keys = walked_tokens(tables, walk, loop, step, V, PARTIAL)
-        k_tile = load_walked_tile(k, k_descriptor, keys, item.first_dim, V, all_real)
-        scores = pair_products(q_tile, q, item.tokens, k_tile, k, keys, V)
+        keys = walked_tokens(row, loop, step, V, PARTIAL)
+        k_tile = load_walked_tile(k, keys, item.first_dim, V, all_real)
+        scores = pair_products(q_tile, q, item.tokens, k_tile, k.head, keys, V)
         if not V.scale_is_positive:
             scores *= score_scale
         if PARTIAL:
-            positions = item.tokens.index[:, None] + q_offset
-            scores = mask_tile(scores, _MINUS_INFINITY, tables, step, positions, keys.index[None, :], keys, FORMULA, V)
+            scores = mask_tile(scores, _MINUS_INFINITY, row, step, keys, FORMULA, V)
         if V.has_padding:
             scores = tl.where(keys.is_real[None, :], scores, _MINUS_INFINITY)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * late_scale)
         weights = tl.exp2(scores * late_scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        v_tile = load_walked_tile(v, v_descriptor, keys, item.first_dim, V, all_real)
+        v_tile = load_walked_tile(v, keys, item.first_dim, V, all_real)
         weighted = matmul(narrow(weights, v_tile.dtype), v_tile, weighted * decay[:, None], V)
         peak = new_peak
     return Softmax(weighted, peak, total)
@@ -151,32 +144,17 @@ def attention_forward(
 ) -> None:
     item = find_item(tables, batches, items, heavy_items, 1, 0, queries, V)
     walk = find_walk(item, 0, order_batch_stride, keys, V)
+    row = Row(tables, item, walk, q_offset)
     q_head = head_of(q, item.batch, item.head, V)
     out_head = head_of(out, item.batch, item.head, V)
-    k_head = head_of(k, item.batch, walk.head, V)
-    v_head = head_of(v, item.batch, walk.head, V)
-    row = head_index(item.batch, item.head, heads) * queries
+    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor)
+    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor)
+    first_query = head_index(item.batch, item.head, heads) * queries
 
     q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)
-    state = _initial(out_head, earlier_lse, row, item, item.piece < 0, V)
+    state = _initial(out_head, earlier_lse + first_query, item, item.piece < 0, V)
     for partial in tl.static_range(0 if V.has_full else 1, 2):
-        state = _attend(
-            state,
-            q_tile,
-            q_head,
-            k_head,
-            v_head,
-            k_descriptor,
-            v_descriptor,
-            tables,
-            item,
-            walk,
-            q_offset,
-            score_scale,
-            FORMULA,
-            V,
-            partial,
-        )
+        state = _attend(state, q_tile, q_head, k_source, v_source, row, score_scale, FORMULA, V, partial)
 
     out_tile, lse_tile = _finished(state)
     if V.has_pieces and item.piece >= 0:
@@ -184,7 +162,7 @@ def attention_forward(
         tl.store(scratch_tile(piece_out, rows, item.first_dim, V), out_tile)
         tl.store(piece_lse + rows, lse_tile)
     else:
-        _store(out_head, lse + row, item, out_tile, lse_tile, V)
+        _store(out_head, lse + first_query, item, out_tile, lse_tile, V)
 
 
 @triton.jit(do_not_specialize=["batches", "items", "pieces", "heads", "queries"])
@@ -206,8 +184,8 @@ def merge_forward_pieces(
     item = find_item(tables, batches, items, 0, 1, 0, queries, V)
     parts = find_loop(find_walk(item, 0, 0, 0, V), False)
     out_head = head_of(out, item.batch, item.head, V)
-    row = head_index(item.batch, item.head, heads) * queries
-    weighted, peak, total = _initial(out_head, earlier_lse, row, item, True, V)
+    first_query = head_index(item.batch, item.head, heads) * queries
+    weighted, peak, total = _initial(out_head, earlier_lse + first_query, item, True, V)
     for piece in tl.range(parts.begin, parts.end):
         rows = scratch_rows(item.batch, piece, pieces, V)
         part = _resumed(tl.load(scratch_tile(piece_out, rows, item.first_dim, V)), tl.load(piece_lse + rows))
@@ -217,4 +195,4 @@ def merge_forward_pieces(
         total = total * decay + share
         peak = new_peak
     out_tile, lse_tile = _finished(Softmax(weighted, peak, total))
-    _store(out_head, lse + row, item, out_tile, lse_tile, V)
+    _store(out_head, lse + first_query, item, out_tile, lse_tile, V)

@@ -30,6 +30,7 @@ class Tables(NamedTuple):
 class Variant(NamedTuple):
     """The compile-time constants of a launch, which remove whatever it does not need."""
 
+    owns_keys: tl.constexpr
     height: tl.constexpr
     width: tl.constexpr
     head_dim: tl.constexpr

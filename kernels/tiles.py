@@ -29,6 +29,13 @@ class Head(NamedTuple):
     head: tl.tensor
 
 
+class Source(NamedTuple):
+    """A head that is walked. With a descriptor, its tiles are consecutive tokens and the copy engine fetches them."""
+
+    head: Head
+    descriptor: tl.tensor_descriptor
+
+
 @triton.jit
 def head_of(tensor: Strided, batch: tl.tensor, head: tl.tensor, V: tl.constexpr) -> Head:
     offset = batch.to(tl.int64) * tensor.batch_stride + head.to(tl.int64) * tensor.head_stride
@@ -76,18 +83,13 @@ def load_tile(
 
 @triton.jit
 def load_walked_tile(
-    head: Head,
-    descriptor: tl.tensor_descriptor,
-    tokens: Tokens,
-    first_dim: tl.tensor,
-    V: tl.constexpr,
-    ALL_REAL: tl.constexpr,
+    source: Source, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr, ALL_REAL: tl.constexpr
 ) -> tl.tensor:
-    """As `load_tile`, by the copy engine if there is a descriptor: the tokens are then consecutive."""
-    if descriptor is None:
-        tile = load_tile(head, tokens, first_dim, V, ALL_REAL)
+    if source.descriptor is None:
+        tile = load_tile(source.head, tokens, first_dim, V, ALL_REAL)
     else:
-        tile = descriptor.load([head.batch, head.head, tokens.first_slot, first_dim]).reshape(V.width, V.slice_dim)
+        corner = [source.head.batch, source.head.head, tokens.first_slot, first_dim]
+        tile = source.descriptor.load(corner).reshape(V.width, V.slice_dim)
     return tile
 
 

@@ -48,6 +48,15 @@ class Walk(NamedTuple):
     length: tl.tensor
 
 
+class Row(NamedTuple):
+    """All that a loop needs to find its tiles and to mask them."""
+
+    tables: Tables
+    item: Item
+    walk: Walk
+    q_offset: tl.tensor
+
+
 @triton.jit
 def find_item(
     tables: Tables,
@@ -103,37 +112,35 @@ def _order_start(start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, V:
 
 
 @triton.jit
-def walked_tokens(
-    tables: Tables, walk: Walk, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr
-) -> Tokens:
-    if PARTIAL and tables.partial_columns is not None:
-        column = tl.load(tables.partial_columns + step)
-    elif not PARTIAL and tables.full_columns is not None:
-        column = tl.load(tables.full_columns + step)
+def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
+    if PARTIAL and row.tables.partial_columns is not None:
+        column = tl.load(row.tables.partial_columns + step)
+    elif not PARTIAL and row.tables.full_columns is not None:
+        column = tl.load(row.tables.full_columns + step)
     else:
         later_shift = tl.where(step < loop.third_begin, loop.second_shift, loop.third_shift)
         column = step + tl.where(step < loop.second_begin, loop.first_shift, later_shift)
-    return tokens_at(tables.walk_orders, walk.order_start, column * V.width, walk.length, V.width)
+    return tokens_at(row.tables.walk_orders, row.walk.order_start, column * V.width, row.walk.length, V.width)
 
 
 @triton.jit
 def mask_tile(
     tile: tl.tensor,
     blocked_value: tl.constexpr,
-    tables: Tables,
+    row: Row,
     step: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
     walked: Tokens,
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:
-    """Replaces the forbidden pairs of a partial tile. `queries` and `keys` are positions, each along its own axis."""
+    """Replaces the forbidden pairs of a partial [own, walked] tile."""
     if FORMULA is not None:
-        tile = tl.where(FORMULA(queries, keys) & walked.is_real[None, :], tile, blocked_value)
+        down, across = row.item.tokens.index[:, None], walked.index[None, :]
+        allowed = FORMULA(across + row.q_offset, down) if V.owns_keys else FORMULA(down + row.q_offset, across)
+        tile = tl.where(allowed & walked.is_real[None, :], tile, blocked_value)
     else:
-        mask = tl.load(tables.mask_ids + step).to(tl.int64)
-        words = tables.masks + mask * (V.height * ((V.width + 31) // 32)) + tl.arange(0, V.height)
+        mask = tl.load(row.tables.mask_ids + step).to(tl.int64)
+        words = row.tables.masks + mask * (V.height * ((V.width + 31) // 32)) + tl.arange(0, V.height)
         column = tl.arange(0, V.width)[None, :]
         word = tl.load(words)[:, None]
         if V.width > 32:

@@ -127,6 +127,7 @@ class _Launch:
             self.tables, order_batch_stride = stage.tables._replace(**{side: orders}), orders.stride(0)
 
         variant = _variant(
+            owns_keys=kernel == "dkv",
             height=stage.settings.height,
             width=stage.settings.width,
             head_dim=head_dim,
