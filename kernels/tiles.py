@@ -114,7 +114,7 @@ def narrow(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 to `dtype`, rounded to nearest."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = tile.to(tl.uint32, bitcast=True)
-        tile = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+        tile = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
     return tile.to(dtype)
 
 
