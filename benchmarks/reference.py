@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.masks import MaskMod
 
 TENSOR_NAMES = ("out", "dq", "dk", "dv")
-_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 # One wrong row hardly moves the error of a whole head, so rows have a limit of their own.
 _ROW_TOLERANCE_FACTOR = 15
 _SCORES_PER_CHUNK = 1 << 23
@@ -51,7 +51,7 @@ class Reference:
         batch, heads = inputs.q.shape[:2]
         self._samples = sorted({(0, 0), (batch // 3, heads // 3), (batch // 2, 5 * heads // 8), (batch - 1, heads - 1)})
         self._rows = rows
-        self._tolerance = _TOLERANCE[inputs.q.dtype]
+        self._tolerance = TOLERANCE[inputs.q.dtype]
         self._expected = self._dense(inputs, allowed, torch.float64)
         plain = self._dense(inputs, allowed, inputs.q.dtype)
         self._plain_errors = [_errors(*pair)[0] for pair in zip(plain, self._expected, strict=True)]

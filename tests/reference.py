@@ -86,11 +86,17 @@ def assert_accurate(results, q, k, v, mask, grad_out=None, grad_lse=None, *, sca
         idle = unseen_keys if name in ("dk", "dv") else empty_rows
         assert (result[idle] == (-math.inf if name == "lse" else 0)).all(), f"{name} where nothing is attended"
         assert result[~idle].isfinite().all(), f"{name} is not finite"
-        error, baseline = (_largest(x[~idle].double() - exact[name][~idle]) for x in (result, plain[name]))
-        floor = FLOAT32_ROUNDING * _largest(magnitudes[name][~idle])
-        if not error <= 2 * max(baseline, floor):
-            misses.append(f"{name}: error {error:.3g}, PyTorch's {baseline:.3g}, one rounding {floor:.3g}")
+        misses += misses_of_rule(name, *(x[~idle] for x in (result, plain[name], exact[name], magnitudes[name])))
     assert not misses, "; ".join(misses)
+
+
+def misses_of_rule(name, result, plain, exact, magnitudes):
+    """A description of how `result` breaks the rule, in a list that is empty if it does not."""
+    error, baseline = (_largest(x.double() - exact) for x in (result, plain))
+    floor = FLOAT32_ROUNDING * _largest(magnitudes)
+    if error <= 2 * max(baseline, floor):
+        return []
+    return [f"{name}: error {error:.3g}, PyTorch's {baseline:.3g}, one rounding {floor:.3g}"]
 
 
 def assert_same_bits(results, others):

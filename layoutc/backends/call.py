@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import Protocol
@@ -49,3 +50,7 @@ def empty_lse(q: Tensor) -> Tensor:
 def has_autocast(device_type: str) -> bool:
     # torch 2.11 cannot trace the general query, so the usual devices are named first.
     return device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if has_autocast(device.type) else contextlib.nullcontext()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layoutc.backends.call import LOG2_E, Call, empty_lse
+from layoutc.backends.launching import check_programs, is_exact_float32, on_device, strided_of
 from layoutc.backends.settings import TALLEST_TILE, Kernel, slice_dim_for
 from layoutc.backends.stages import Stage, stages_for
 from layoutc.backends.target import Target, target_of
@@ -21,10 +20,9 @@ from layoutc.kernels.backward_kv import attention_backward_kv
 from layoutc.kernels.backward_q import attention_backward_q
 from layoutc.kernels.forward import attention_forward, merge_forward_pieces
 from layoutc.kernels.gradients import sum_gradient_pieces
-from layoutc.kernels.records import Strided, Variant
+from layoutc.kernels.records import Variant
 
 _VECTOR_BYTES = 16
-_MOST_PROGRAMS = (1 << 31) - 1
 # Each launch rounds what it adds to. Past this many, the running result is kept in float32.
 _MOST_ROUNDINGS = 2
 
@@ -33,7 +31,7 @@ def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
     target = target or target_of(call.q.device)
     stages = stages_for("forward", call, target)
     out, lse = _accumulator(call.q, stages), empty_lse(call.q)
-    with _on_device(call.q.device):
+    with on_device(call.q.device):
         for stage in stages:
             launch = _Launch("forward", call, stage, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
             launch.arguments.update(
@@ -58,14 +56,14 @@ def backward(
     lse, d_out, statistics = lse.contiguous(), _with_vectors_in_memory(grad_out), _empty_statistics(call)
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
     assert min(stage.settings.height for stage in q_stages) >= max(stage.settings.width for stage in kv_stages)
-    row_sums = lse.new_zeros((*lse.shape, 2)) if _is_exact_float32(call) else None
+    row_sums = lse.new_zeros((*lse.shape, 2)) if is_exact_float32(call.q) else None
     sweeps = [(stage, False) for stage in q_stages]
     if row_sums is not None:
         sweeps = [(stage, True) for stage in stages_for("dq", call, target, may_cut=False)] + sweeps
     delta = torch.empty_like(lse) if len(q_stages) > 1 and row_sums is None else None
     shared = {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
     inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
-    with _on_device(call.q.device):
+    with on_device(call.q.device):
         for stage, measures in sweeps:
             launch = _Launch("dq", call, stage, target, lse, inputs | {"out": out, "dq": dq}, measures)
             scratch = launch.scratch(launch.slices * launch.slice_dim)
@@ -79,7 +77,7 @@ def backward(
                 piece_dq=scratch,
             )
             launch.run(attention_backward_q)
-            launch.join_pieces(sum_gradient_pieces, gradient=_strided(dq), scratch=scratch, length=dq.shape[2])
+            launch.join_pieces(sum_gradient_pieces, gradient=strided_of(dq), scratch=scratch, length=dq.shape[2])
         for stage in kv_stages:
             launch = _Launch("dkv", call, stage, target, lse, inputs | {"dk": dk, "dv": dv})
             piece_dk, piece_dv = (launch.scratch(launch.slices * launch.slice_dim) for _ in range(2))
@@ -94,7 +92,7 @@ def backward(
             launch.run(attention_backward_kv)
             for gradient, scratch in ((dk, piece_dk), (dv, piece_dv)):
                 launch.join_pieces(
-                    sum_gradient_pieces, gradient=_strided(gradient), scratch=scratch, length=dk.shape[2]
+                    sum_gradient_pieces, gradient=strided_of(gradient), scratch=scratch, length=dk.shape[2]
                 )
     return dq.to(call.q.dtype), dk.to(call.k.dtype), dv.to(call.v.dtype)
 
@@ -116,7 +114,7 @@ class _Launch:
         self.batch, heads, queries, head_dim = call.q.shape
         self.slice_dim = slice_dim_for(head_dim, call.q.element_size())
         self.slices = -(-head_dim // self.slice_dim)
-        strided = {name: _strided(tensor) for name, tensor in tensors.items()}
+        strided = {name: strided_of(tensor) for name, tensor in tensors.items()}
         vector = _VECTOR_BYTES // call.q.element_size()
         is_aligned = all(stride % vector == 0 for tensor in strided.values() for stride in tensor[1:4])
 
@@ -134,7 +132,7 @@ class _Launch:
             slice_dim=self.slice_dim,
             slices=self.slices,
             alignment=vector if is_aligned else 1,
-            precision="ieee" if _is_exact_float32(call) else "tf32",
+            precision="ieee" if is_exact_float32(call.q) else "tf32",
             has_full=stage.has_full,
             full_stages=stage.pipeline_stages(partial=False),
             partial_stages=stage.pipeline_stages(partial=True),
@@ -142,7 +140,7 @@ class _Launch:
             has_padding=call.key_padding_mask is not None,
             has_pieces=stage.pieces > 0,
             continues=stage.continues,
-            renormalises=_is_exact_float32(call),
+            renormalises=is_exact_float32(call.q),
             measures=measures,
             scale_is_positive=call.scale >= torch.finfo(torch.float32).tiny,
         )
@@ -205,26 +203,13 @@ class _Launch:
 
     def _start(self, kernel: Any, arguments: dict[str, Any], **options: int | None) -> None:
         programs = self.batch * arguments["items"] * self.slices
-        if programs > _MOST_PROGRAMS:
-            raise ValueError(f"the call needs {programs:,} programs, over CUDA's limit of {_MOST_PROGRAMS:,}")
+        check_programs(programs)
         self.target.launch(kernel, programs, {name: arguments[name] for name in kernel.arg_names} | options)
 
 
 @functools.cache
 def _variant(**constants: object) -> Variant:
     return Variant(**{name: tl.constexpr(value) for name, value in constants.items()})
-
-
-def _strided(tensor: Tensor) -> Strided:
-    """An axis of one has an arbitrary stride, which must not make Triton compile another kernel."""
-    (batch, heads, tokens, dim), strides = tensor.shape, tensor.stride()
-    return Strided(
-        tensor,
-        strides[0] * (batch > 1),
-        strides[1] * (heads > 1),
-        strides[2] * (tokens > 1),
-        strides[3] if dim > 1 else 1,
-    )
 
 
 def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:
@@ -238,7 +223,7 @@ def _empty_statistics(call: Call) -> Tensor:
     shape = (
         *call.q.shape[:2],
         max(map(len, plans)),
-        3 if _is_exact_float32(call) else 2,
+        3 if is_exact_float32(call.q) else 2,
         -(-slots // TALLEST_TILE) * TALLEST_TILE,
     )
     return call.q.new_empty(shape, dtype=torch.float32)
@@ -256,19 +241,3 @@ def _mark_padding(key_orders: Tensor, padding: Tensor) -> Tensor:
     """[batch, slots], with padded keys complemented, so that one lookup tells a kernel both which key and whether."""
     is_padded = padding.index_select(1, key_orders.clamp(max=padding.shape[1] - 1)) & (key_orders != HOLE)
     return torch.where(is_padded, ~key_orders, key_orders).contiguous()
-
-
-def _is_exact_float32(call: Call) -> bool:
-    return call.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-
-
-@contextlib.contextmanager
-def _on_device(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current device, wherever the tensors are."""
-    if device.type != "cuda":
-        yield
-        return
-    with torch.cuda.device(device):
-        # Descriptors are encoded before a launch binds a context, and a new thread has none until this call.
-        torch.cuda.set_device(device)
-        yield

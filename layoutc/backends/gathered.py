@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import LOG2_E, Call, accumulator_dtype, empty_lse, has_autocast
+from layoutc.backends.call import LOG2_E, Call, accumulator_dtype, empty_lse, without_autocast
 from layoutc.backends.slabs import Slab, assign, scatter_add, select, slabs
 from layoutc.backends.strips import StripPass, Strips
 from layoutc.compiler.table import TILE
@@ -18,7 +17,7 @@ from layoutc.compiler.table import TILE
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     out, lse = torch.empty_like(call.q), empty_lse(call.q)
-    with _without_autocast(call.q.device):
+    with without_autocast(call.q.device):
         for slab in slabs(call):
             results = (_forward_pass(_Tiles(slab, nth)) for nth in range(len(slab.passes)))
             slab_out, slab_lse = functools.reduce(lambda old, new: _merge(*old, *new), results)
@@ -34,7 +33,7 @@ def backward(
     is_grouped = call.q.shape[1] != call.k.shape[1]
     dq = torch.empty_like(call.q)
     dk, dv = (torch.zeros_like(x, dtype=dtype) if is_grouped else torch.empty_like(x) for x in (call.k, call.v))
-    with _without_autocast(call.q.device):
+    with without_autocast(call.q.device):
         for slab in slabs(call):
             d_out = slab.heads.read("d_out", grad_out)
             # An empty row's scores are all -inf, and any finite normaliser turns them into zeros.
@@ -166,7 +165,3 @@ def _backward_pass(
         scatter_add(dk, strips.columns, matmul(d_scores.mT, q.div_(divisor), tiles.scale))
         dq.index_add_(1, strips.rows, matmul(d_scores, k, tiles.scale).div_(divisor))
     return tiles.part.queries.restore(dq), tiles.part.keys.restore(dk), tiles.part.keys.restore(dv)
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if has_autocast(device.type) else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Checks and normalises the arguments of `attention`, before anything is launched."""
+"""Checks and normalises the arguments of the ops, before anything is launched."""
 
 from __future__ import annotations
 
@@ -17,24 +17,38 @@ from layoutc.layout.request import whole_number
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def check_strided(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a plain strided tensor, got a nested or sparse one ({tensor.layout})")
+    if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, but layoutc has no forward-mode derivative")
+
+
+def check_operand(name: str, tensor: Any) -> None:
+    check_strided(name, tensor)
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Tensors of one device, as autocast would hand them to a matrix product."""
+    device_type = tensors[0].device.type
+    if not (has_autocast(device_type) and torch.is_autocast_enabled(device_type)):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return tuple(tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in tensors)
+
+
 def checked_qkv(q: Any, k: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
     """As [batch, heads, tokens, dim], in one dtype."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} must be a plain strided tensor, got a nested or sparse one ({tensor.layout})")
-        if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError(f"{name} has a tangent, but layoutc.attention has no forward-mode derivative")
-        if tensor.dtype not in _DTYPES:
-            raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+        check_operand(name, tensor)
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, got {q.device}, {k.device} and {v.device}")
     _check_shapes(q, k, v)
-    device_type = q.device.type
-    if has_autocast(device_type) and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        q, k, v = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in (q, k, v))
+    q, k, v = autocast(q, k, v)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     return (q, k, v) if q.ndim == 4 else (q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1))
