@@ -29,12 +29,15 @@ from layoutc.spec import dumps, load, loads, save, use
 
 if TYPE_CHECKING:
     from layoutc.ops.attention import attention
+    from layoutc.ops.staged import MatMul, Softmax
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Layout",
+    "MatMul",
     "Pattern",
+    "Softmax",
     "SpecError",
     "all",
     "any",
@@ -70,6 +73,11 @@ def __getattr__(name: str) -> object:
 
         globals()[name] = attention
         return attention
+    if name in ("MatMul", "Softmax"):
+        from layoutc.ops import staged
+
+        globals()[name] = getattr(staged, name)
+        return globals()[name]
     raise AttributeError(f"module 'layoutc' has no attribute {name!r}")
 
 
