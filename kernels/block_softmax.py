@@ -34,6 +34,8 @@ class SoftmaxVariant(NamedTuple):
     streamed: tl.constexpr
     # Bit n is set if the zeros of term n forbid pairs. Otherwise that term is added.
     forbids: tl.constexpr
+    # Wider than the inputs, since a sum's rounding error is in every result of its line.
+    sum_dtype: tl.constexpr
 
 
 class Strip(NamedTuple):
@@ -79,8 +81,8 @@ def _line_max(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _line_sum(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(tile, 2), 1)
+def _line_sum(tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.sum(tile.to(V.sum_dtype), 2), 1)
 
 
 @triton.jit
@@ -92,7 +94,7 @@ def _weights(scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
 @triton.jit
 def _normalised(weights: tl.tensor, total: tl.tensor, out: Strided) -> tl.tensor:
     """Multiplying by the reciprocal is cheaper, and its second rounding shows only in float32."""
-    total = tl.where(total == 0, 1.0, total)[:, None, None]
+    total = tl.where(total == 0, 1.0, total.to(tl.float32))[:, None, None]
     return tl.div_rn(weights, total) if out.pointer.dtype.element_ty == tl.float32 else weights * (1.0 / total)
 
 
@@ -142,14 +144,14 @@ def softmax_forward(
     strip = _find_strip(tables, rows, V)
     held_slots = _slots(strip.begin, V.held)
     held = _scores(x, terms, tables, strip, held_slots, query_count, key_count, scale, V)
-    peak, total = _line_max(held), tl.zeros([V.height], tl.float32)
+    peak, total = _line_max(held), tl.zeros([V.height], V.sum_dtype)
     for first in tl.range(strip.begin + V.held, strip.end, V.streamed):
         scores = _scores(x, terms, tables, strip, _slots(first, V.streamed), query_count, key_count, scale, V)
         new_peak = tl.maximum(peak, _line_max(scores))
-        total = total * _weights(peak, new_peak) + _line_sum(_weights(scores, new_peak[:, None, None]))
+        total = total * _weights(peak, new_peak) + _line_sum(_weights(scores, new_peak[:, None, None]), V)
         peak = new_peak
     weights = _weights(held, peak[:, None, None])
-    total += _line_sum(weights)
+    total += _line_sum(weights, V)
     _store(out, strip, held_slots, _normalised(weights, total, out), V)
     for first in tl.range(strip.begin + V.held, strip.end, V.streamed):
         slots = _slots(first, V.streamed)
@@ -173,12 +175,13 @@ def softmax_backward(
     strip = _find_strip(tables, rows, V)
     held_slots = _slots(strip.begin, V.held)
     held, d_held = _weights_and_gradient(y, d_y, strip, held_slots, V)
-    delta = _line_sum(held * d_held)
+    delta = _line_sum(held * d_held, V)
     for first in tl.range(strip.begin + V.held, strip.end, V.streamed):
         weights, d_weights = _weights_and_gradient(y, d_y, strip, _slots(first, V.streamed), V)
-        delta += _line_sum(weights * d_weights)
-    _store(out, strip, held_slots, held * (d_held - delta[:, None, None]) * scale, V)
+        delta += _line_sum(weights * d_weights, V)
+    line_delta = delta.to(tl.float32)[:, None, None]
+    _store(out, strip, held_slots, held * (d_held - line_delta) * scale, V)
     for first in tl.range(strip.begin + V.held, strip.end, V.streamed):
         slots = _slots(first, V.streamed)
         weights, d_weights = _weights_and_gradient(y, d_y, strip, slots, V)
-        _store(out, strip, slots, weights * (d_weights - delta[:, None, None]) * scale, V)
+        _store(out, strip, slots, weights * (d_weights - line_delta) * scale, V)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from layoutc.backends.call import accumulator_dtype, without_autocast
@@ -70,9 +71,11 @@ def _rows(blocks: Blocks, packed: Tensor) -> tuple[Tensor, Tensor]:
 
 def _line_sums(blocks: Blocks, packed: Tensor) -> Tensor:
     """[batch, slots, size, 1]: the sum of the whole line of the matrix that each line of a block is part of."""
-    row, sums = _rows(blocks, packed)
-    scatter_add(sums, row, packed.sum(3))
-    return sums[:, row, :, None]
+    # Blocks are added one after another, so float32 would lose accuracy on a long row. MPS has nothing wider.
+    parts = packed.sum(3).to(packed.dtype if packed.device.type == "mps" else torch.float64)
+    row, sums = _rows(blocks, parts)
+    scatter_add(sums, row, parts)
+    return sums.to(packed.dtype)[:, row, :, None]
 
 
 def _by_block(blocks: Blocks, dense: Tensor) -> Tensor:

@@ -65,12 +65,12 @@ def softmax(blocks: Blocks, x: Tensor, terms: Sequence[tuple[Tensor, bool]], sca
         "scale": scale,
     }
     forbids = sum(forbids << nth for nth, (_, forbids) in enumerate(terms))
-    _start_softmax(block_softmax.softmax_forward, blocks, forbids, out, arguments)
+    _start_softmax(block_softmax.softmax_forward, blocks, forbids, x.dtype, out, arguments)
 
 
 def softmax_backward(blocks: Blocks, y: Tensor, d_y: Tensor, scale: float, out: Tensor) -> None:
     arguments = {"y": strided_of(y), "d_y": strided_of(d_y), "scale": scale}
-    _start_softmax(block_softmax.softmax_backward, blocks, 0, out, arguments)
+    _start_softmax(block_softmax.softmax_backward, blocks, 0, y.dtype, out, arguments)
 
 
 def _slice_dim(dense: Tensor) -> int:
@@ -109,13 +109,16 @@ def _row_tables(blocks: Blocks, device: torch.device) -> _Uploaded:
     return _Uploaded(tables, {"block": blocks.size, "height": height, "held": rows.held, "streamed": rows.streamed})
 
 
-def _start_softmax(kernel: Any, blocks: Blocks, forbids: int, out: Tensor, arguments: dict[str, Any]) -> None:
+def _start_softmax(
+    kernel: Any, blocks: Blocks, forbids: int, dtype: torch.dtype, out: Tensor, arguments: dict[str, Any]
+) -> None:
     uploaded = blocks.derived(("rows", out.device), lambda: _row_tables(blocks, out.device))
     rows, height, held = len(uploaded.tables.rows), uploaded.constants["height"], uploaded.constants["held"]
+    sum_dtype = tl.float64 if dtype == torch.float32 else tl.float32
     arguments |= {
         "tables": uploaded.tables,
         "rows": rows,
-        "V": _variant(SoftmaxVariant, **uploaded.constants, forbids=forbids),
+        "V": _variant(SoftmaxVariant, **uploaded.constants, forbids=forbids, sum_dtype=sum_dtype),
         "num_warps": max(4 * held * height * blocks.size // SOFTMAX_VALUES, 1),
     }
     _start(kernel, rows * (blocks.size // height), out, arguments)
