@@ -13,7 +13,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
-pytest.register_assert_rewrite("reference", "targets", "plans", "processes")
+pytest.register_assert_rewrite("reference", "staged_reference", "targets", "plans", "processes")
 
 from targets import TARGETS  # noqa: E402
 

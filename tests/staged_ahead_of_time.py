@@ -1,0 +1,55 @@
+"""Compiles the staged kernels for a card that is not there. Needs a process without TRITON_INTERPRET."""
+
+import re
+from unittest import mock
+
+import numpy as np
+import torch
+
+import layoutc as lc
+from ahead_of_time import Launch, registers_and_stack
+from layoutc.backends import staged_triton
+from layoutc.backends.target import Target
+from layoutc.layout.blocks import blocks_of
+
+TOKENS = 4096
+
+
+def compile_stages(capability, layout, block, dtype, dim=64, with_terms=False):
+    """One report for each kernel of attention in three stages, forward and backward."""
+    if layout == "random":
+        source = np.random.default_rng(0).random((1, TOKENS // block, TOKENS // block)) < 0.1
+    else:
+        source = lc.compile(lc.window(last=300), TOKENS)
+    blocks = blocks_of(source, block, token_exact=True)
+    dense = torch.empty(2, 1, TOKENS, dim, dtype=getattr(torch, dtype))
+    packed = dense.new_empty(2, blocks.slots, block, block)
+    terms = [
+        (dense.new_empty(1, 1, TOKENS, TOKENS), False),
+        (torch.empty(2, 1, 1, TOKENS), False),
+        (torch.empty(1, 1, TOKENS, TOKENS, dtype=torch.bool), True),
+    ]
+    launches = []
+    target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)))
+    with mock.patch.object(staged_triton, "target_of", lambda device: target):
+        staged_triton.sampled_product(blocks, dense, dense, packed)
+        staged_triton.sparse_product(blocks, packed, dense, False, dense)
+        staged_triton.sparse_product(blocks, packed, dense, True, dense)
+        staged_triton.softmax(blocks, packed, terms if with_terms else [], 0.125, packed)
+        staged_triton.softmax_backward(blocks, packed, packed, 0.125, packed)
+    return [_report(launch) for launch in launches]
+
+
+def _report(launch):
+    compiled = launch.compile()
+    ptx = compiled.asm["ptx"]
+    registers, stack = registers_and_stack(compiled)
+    return {
+        "kernel": launch.kernel.__name__,
+        "shared": compiled.metadata.shared,
+        "registers": registers,
+        "stack": stack,
+        "uses": [name for name in ("mma", "cp.async.cg") if name in ptx],
+        "loads": sorted(set(re.findall(r"ld\.global\.(\S+)", ptx))),
+        "stores": sorted(set(re.findall(r"st\.global\.(\S+)", ptx))),
+    }

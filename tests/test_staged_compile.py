@@ -1,0 +1,38 @@
+"""The staged kernels compile for each supported card, fit it, and move whole vectors. Needs no GPU."""
+
+import pytest
+
+from layoutc.backends.settings import SHARED_MEMORY
+from processes import run_python
+
+pytest.importorskip("triton")
+
+PRODUCTS = {"sampled_product", "sparse_product"}
+CALLS = [
+    {"layout": "random", "block": 16, "dtype": "bfloat16"},
+    {"layout": "random", "block": 64, "dtype": "bfloat16"},
+    # Grouped tiles, several slices, and every kind of mask.
+    {"layout": "window", "block": 16, "dtype": "float16", "dim": 144, "with_terms": True},
+    # Blocks that are cut into cells.
+    {"layout": "window", "block": 128, "dtype": "float32", "dim": 144, "with_terms": True},
+]
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90], ids="sm_{}".format)
+def test_every_kernel_fits_and_moves_whole_vectors(capability):
+    source = f"""
+        import json
+        from staged_ahead_of_time import compile_stages
+        print(json.dumps([compile_stages({capability}, **call) for call in {CALLS!r}]))
+    """
+    for call, kernels in zip(CALLS, run_python(source, TRITON_INTERPRET=None), strict=True):
+        assert {kernel["kernel"] for kernel in kernels} == PRODUCTS | {"softmax_forward", "softmax_backward"}
+        for kernel in kernels:
+            assert kernel["shared"] <= SHARED_MEMORY[capability], (call, kernel)
+            assert kernel["stack"] == 0, (call, kernel)
+            assert kernel["stores"] == ["v4.b32"], (call, kernel)
+            assert "b16" not in kernel["loads"], (call, kernel)
+            if kernel["kernel"] == "sparse_product":
+                assert "cp.async.cg" in kernel["uses"], (call, kernel)
+            if kernel["kernel"] in PRODUCTS and call["dtype"] != "float32":
+                assert "mma" in kernel["uses"], (call, kernel)
