@@ -93,6 +93,7 @@ def test_wrong_nodes(node, field, words, tmp_path):
         ("pattern:\n  not:\n    full:\n  \xa0\xa0block: 2", 4, "no-break space"),
         ("```yaml\npattern: full\n```", 1, "Markdown fence"),
         ('{\n  // why\n  "pattern": "full"\n}', 3, "Comments start with #"),
+        ('// why\n{\n  "pattern": "full"\n}', 3, "Comments start with #"),
         ("pattern:\n  any: [causal\n", 2, "brackets"),
         ("pattern: full\n\x00", 2, "control character"),
         ("pattern:\n  window:\n    before: 1\n    after: -1", 4, "at least 0"),

@@ -59,8 +59,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> SpecErro
     # The parser may look ahead as far as its own limit before it yields the event that passes ours.
     if "nesting depth" in str(error.problem):
         return Place(file, marks[0]).error(TOO_DEEP)
-    # A parser often trips on the line after the cause.
-    suspects = [*marks, *(line - 1 for line in marks if line > 1)]
+    # A parser often trips on the line after the cause, and a first line of plain text swallows those that follow.
+    suspects = [*marks, *(line - 1 for line in marks if line > 1), 1]
     context = f" {error.context} that starts on line {marks[-1]}" if error.context and len(set(marks)) > 1 else ""
     fix = next(
         (fix for line in suspects for cause, fix in _SYNTAX_FIXES if cause.search(lines[line - 1])),
