@@ -1,0 +1,1 @@
+"""Races a pattern against other ways of computing attention."""

@@ -1,0 +1,1 @@
+"""The `layoutc` command."""

@@ -1,0 +1,1 @@
+"""A drop-in for DeepSpeed's sparse attention."""

@@ -1,0 +1,1 @@
+"""A drop-in for the attention ops of torch_blocksparse."""

@@ -1,0 +1,1 @@
+"""Predicts density, memory and time from a pattern, with neither torch nor a GPU."""

@@ -1,0 +1,1 @@
+"""Reads other projects' sparse attention configs as specs."""
