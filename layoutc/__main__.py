@@ -1,0 +1,6 @@
+"""`python -m layoutc`."""
+
+from layoutc.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""What all commands share: options, errors, safe output and a light start."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+import layoutc as lc
+from command_line import facts, fails, run, succeeds
+from layoutc.cli import options, output
+from layoutc.cli.app import app
+from layoutc.spec import preset_names
+from processes import ROOT, run_python
+
+HOSTILE = "[bold]x[/nope] :smile: \x1b]0;title\x07 \x9b2J \u202e \r {0}"
+COMMANDS = [command.name or command.callback.__name__ for command in app.registered_commands]
+WITHOUT_TENSORS = [["--help"], ["presets"]]
+
+
+def echo(
+    spec: options.Spec,
+    seq_len: options.SeqLens,
+    kv_len: options.KvLen = None,
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+):
+    pattern = options.load_pattern(spec, settings)
+    output.print_json({"digest": pattern.digest, "lengths": options.parse_lengths(seq_len), "kv_len": kv_len})
+
+
+def test_the_module_runs_as_a_program():
+    done = subprocess.run([sys.executable, "-m", "layoutc", "--version"], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"layoutc {lc.__version__}\n")
+
+
+def test_commands_without_tensors_import_neither_torch_nor_triton(tmp_path):
+    script = f"""
+        import json, os, sys
+        from command_line import succeeds
+        os.chdir({str(tmp_path)!r})
+        for arguments in {WITHOUT_TENSORS!r}:
+            succeeds(*arguments)
+        print(json.dumps(sorted({{"torch", "triton"}} & set(sys.modules))))
+    """
+    assert run_python(script) == []
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help(name):
+    assert name in succeeds("--help")
+    assert f"Usage: layoutc {name}" in succeeds(name, "--help")
+
+
+def test_lengths_take_units_lists_and_repeats():
+    given = facts("local", "--seq-len", "128,256", "--seq-len", "4k, 1M,128", "--kv-len", "2K", command=echo)
+    assert (given["lengths"], given["kv_len"]) == ([128, 256, 4096, 1 << 20], 2048)
+
+
+@pytest.mark.parametrize(
+    ("length", "cause"),
+    [
+        *((text, "expected a length") for text in ("0", "-4", "1.5k", "", "64,")),
+        *((text, "ambiguous") for text in ("16,384", "4,096", "10,000")),
+        ("17M", "over the limit"),
+    ],
+)
+def test_a_bad_length_is_refused(length, cause):
+    assert cause in fails("local", f"--seq-len={length}", command=echo)
+
+
+def test_settings_override_parameters():
+    given = facts("natten", "--seq-len", 1, "--set", "Grid=[8, 16]", "--set", "size = [3,5]", command=echo)
+    assert given["digest"] == lc.load("natten", grid=[8, 16], size=[3, 5]).digest
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["keys"], "expected NAME=VALUE"),
+        (["keys="], "expected NAME=VALUE"),
+        (["keys=1", "KEYS=2"], "set twice"),
+        (["kyes=1"], "Did you mean `keys`?"),
+        (["keys=010"], "octal"),
+    ],
+)
+def test_a_bad_setting_is_refused(settings, cause):
+    assert cause in fails("local", "--seq-len", 1, *(f"--set={setting}" for setting in settings), command=echo)
+
+
+def test_an_unforeseen_error_has_no_traceback_unless_asked(monkeypatch):
+    def broken():
+        raise KeyError("oops")
+
+    outcome = run(command=broken)
+    assert (outcome.code, outcome.out, outcome.err.count("\n")) == (1, "", 1)
+    assert outcome.err.startswith("error: KeyError: 'oops'")
+    monkeypatch.setenv("LAYOUTC_TRACEBACK", "1")
+    with pytest.raises(KeyError):
+        run(command=broken)
+
+
+def test_a_warning_is_one_line_on_stderr():
+    outcome = run(command=lambda: warnings.warn("layoutc: mind the gap", stacklevel=1))
+    assert (outcome.code, outcome.out, outcome.err) == (0, "", "warning: mind the gap\n")
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize(
+    "show",
+    [
+        output.say,
+        output.warn,
+        lambda text: output.print_table([text], [[text]]),
+        lambda text: output.print_facts([("label", text)]),
+    ],
+)
+def test_text_is_never_read_as_markup_or_escapes(show, terminal, monkeypatch):
+    if terminal:
+        monkeypatch.setenv("FORCE_COLOR", "1")
+    outcome = run(command=lambda: show(HOSTILE))
+    assert r"[bold]x[/nope] :smile: \x1b]0;title\x07 \x9b2J \u202e \r {0}" in outcome.out + outcome.err
+
+
+def test_progress_shows_only_on_a_terminal(monkeypatch):
+    def count():
+        output.say(sum(output.track(range(4), "Adding [red]")))
+
+    quiet = run(command=count)
+    assert (quiet.out, quiet.err.strip()) == ("6\n", "")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    shown = run(command=count)
+    assert shown.out == "6\n" and "Adding [red]" in shown.err
+
+
+def test_presets_lists_each_with_its_parameters():
+    listed = {preset["name"]: preset for preset in facts("presets")}
+    assert list(listed) == preset_names()
+    assert listed["natten"]["params"] == {"grid": [64, 64], "size": [7, 7]}
+    assert all(preset["description"] for preset in listed.values())
+    assert "keys=256 sinks=4" in succeeds("presets")
+
+
+def test_a_printed_preset_is_a_spec():
+    assert lc.loads(succeeds("presets", "BigBird")) == lc.load("bigbird")
+    assert "Did you mean `bigbird`?" in fails("presets", "bigbrid")
