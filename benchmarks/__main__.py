@@ -16,19 +16,20 @@ from typing import Any
 import torch
 
 import layoutc as lc
-from benchmarks import race
+from benchmarks import lineup
 from benchmarks.arguments import at_least, one_of
 from benchmarks.cases import CASES, MIN_TOKENS, Case
-from benchmarks.processes import Failure, run_jobs
+from benchmarks.lineup import Outcome
 from benchmarks.report import Report
-from benchmarks.timing import measure_ceilings
+from layoutc.bench.processes import Failure, run_jobs
+from layoutc.bench.timing import measure_ceilings
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", type=one_of(CASES), help=f"default: all of {', '.join(CASES)}")
-    add("--peers", choices=race.PEERS, default="all", help="each choice drops the slowest peers of the one before it")
+    add("--peers", choices=lineup.PEERS, default="all", help="each choice drops the slowest peers of the one before it")
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, and float32 on the CPU")
     add("--tokens", type=at_least(MIN_TOKENS), help="run every case at about this length, say 512 on a CPU")
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     device = torch.device(arguments.device)
     dtype = getattr(torch, arguments.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
-    options = race.Options(device, dtype, arguments.peers, arguments.rounds)
+    options = lineup.Options(device, dtype, arguments.peers, arguments.rounds)
     cases = {name: CASES[name] for name in arguments.cases or CASES}
     if arguments.tokens:
         cases = {name: case.resized(arguments.tokens) for name, case in cases.items()}
@@ -68,12 +69,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     print(heading, flush=True)
 
-    jobs = {name: partial(race.prepare, case, options) for name, case in cases.items()}
+    jobs = {name: partial(lineup.prepare, case, options) for name, case in cases.items()}
     at_once = arguments.jobs or jobs_that_fit(list(cases.values()), options)
-    finished: dict[str, race.Outcome] = {}
-    outcomes: list[race.Outcome] = []
+    finished: dict[str, Outcome] = {}
+    outcomes: list[Outcome] = []
     for name, answer in run_jobs(jobs, at_once, started + arguments.deadline):
-        finished[name] = race.Outcome(cases[name], problems=[answer.reason]) if isinstance(answer, Failure) else answer
+        finished[name] = Outcome(cases[name], problems=[answer.reason]) if isinstance(answer, Failure) else answer
         outcomes = [finished[name] for name in cases if name in finished]
         print(report.line(finished[name]), flush=True)
         if arguments.json:
@@ -82,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(any(outcome.problems for outcome in outcomes))
 
 
-def describe(options: race.Options) -> dict[str, str]:
+def describe(options: lineup.Options) -> dict[str, str]:
     setup = {"layoutc": lc.__version__, "torch": str(torch.__version__)}
     setup["triton"] = next((package.version for package in metadata.distributions(name="triton")), "absent")
     on_gpu = options.device.type == "cuda"
@@ -90,7 +91,7 @@ def describe(options: race.Options) -> dict[str, str]:
     return setup | {"dtype": str(options.dtype).removeprefix("torch.")}
 
 
-def jobs_that_fit(cases: Sequence[Case], options: race.Options) -> int:
+def jobs_that_fit(cases: Sequence[Case], options: lineup.Options) -> int:
     cores = os.cpu_count() or 1
     if options.device.type == "cpu":
         return cores

@@ -15,7 +15,7 @@ from scipy.optimize import least_squares
 
 import layoutc as lc
 from benchmarks.table import table
-from benchmarks.timing import time_interleaved
+from layoutc.bench.timing import time_interleaved
 from layoutc.compiler.cost import CostModel, Work
 from layoutc.compiler.planner import Plan, Planner
 from layoutc.compiler.predicate import Predicate

@@ -12,11 +12,11 @@ from torch import Tensor
 
 import layoutc as lc
 from benchmarks.arguments import at_least
-from benchmarks.contender import Contender
-from benchmarks.masks import Index
-from benchmarks.reference import Inputs, Reference
 from benchmarks.table import table
-from benchmarks.timing import time_interleaved
+from layoutc.bench.contender import Contender
+from layoutc.bench.masks import Index
+from layoutc.bench.reference import Inputs, Reference
+from layoutc.bench.timing import time_interleaved
 
 HEADS, HEAD_DIM, KEYS, GLOBAL_TOKENS = 8, 64, 256, 16
 SDPA = "causal SDPA"

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 import layoutc as lc
 from benchmarks import cases
 from benchmarks.cases import Case
-
-Index = Tensor | int
-MaskMod = Callable[[Index, Index, Tensor, Tensor], Tensor]
-"""(batch row, head, query position, key position) -> allowed."""
-
-COUNT_BLOCK = 64
-_PAIRS_PER_CHUNK = 1 << 24
+from layoutc.bench.masks import Index, MaskMod
 
 
 def mask_mod(case: Case, device: torch.device) -> MaskMod:
@@ -82,21 +74,3 @@ def _longnet(b: Index, h: Index, i: Tensor, j: Tensor) -> Tensor:
     middle = (i // 2048 == j // 2048) & (i % 4 == j % 4)
     far = (i // 8192 == j // 8192) & (i % 16 == j % 16)
     return (j <= i) & ((i // 512 == j // 512) | middle | far)
-
-
-def pairs_per_block(case: Case, allowed: MaskMod, device: torch.device) -> Tensor:
-    """Allowed pairs in each block of `COUNT_BLOCK`, as [1 or heads, rows, columns], a few rows at a time."""
-    positions = torch.arange(case.tokens, device=device, dtype=torch.int32)
-    chunks = positions.split(max(_PAIRS_PER_CHUNK // case.tokens // COUNT_BLOCK, 1) * COUNT_BLOCK)
-    counts = [
-        torch.cat([sum_blocks(allowed(0, head, rows[:, None], positions[None]), COUNT_BLOCK) for rows in chunks])
-        for head in range(case.distinct_heads)
-    ]
-    return torch.stack(counts if len(counts) == 1 else [counts[head % len(counts)] for head in range(case.heads)])
-
-
-def sum_blocks(values: Tensor, block: int) -> Tensor:
-    """Sums square blocks of the last two axes. Blocks at the edges may be short."""
-    rows, columns = values.shape[-2:]
-    padded = torch.nn.functional.pad(values, (0, -columns % block, 0, -rows % block))
-    return padded.unflatten(-1, (-1, block)).unflatten(-3, (-1, block)).sum((-3, -1), dtype=torch.int32)

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from benchmarks import cases, flex
-from benchmarks.race import BASELINE, DENSE_BACKENDS, OURS, Options, Outcome
+from benchmarks import cases
+from benchmarks.lineup import BASELINE, Options, Outcome
 from benchmarks.table import table
-from benchmarks.timing import Ceilings
+from layoutc.bench import flex
+from layoutc.bench.race import DENSE_BACKENDS, OURS
+from layoutc.bench.timing import Ceilings
 
 FLEX_BEST = "flex best"
 DENSE = "dense"

@@ -14,9 +14,9 @@ from torch import Tensor
 
 import layoutc as lc
 from benchmarks.arguments import at_least
-from benchmarks.reference import TOLERANCE
 from benchmarks.table import table
-from benchmarks.timing import measure_ceilings, time_interleaved
+from layoutc.bench.reference import TOLERANCE
+from layoutc.bench.timing import measure_ceilings, time_interleaved
 
 HEAD_DIM, DENSITY, BLOCKS = 64, 0.1, (16, 64)
 OURS, PEER = "layoutc", "torch.sparse"

@@ -12,16 +12,18 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import layoutc as lc
 from benchmarks import __main__ as command
-from benchmarks import cpu, flex, masks, race
+from benchmarks import cpu, lineup, masks
 from benchmarks.cases import CASES, SUITE
-from benchmarks.contender import Contender
-from benchmarks.processes import Failure, run_jobs
-from benchmarks.reference import Inputs, Reference
 from benchmarks.report import Report
-from benchmarks.timing import Ceilings, Timing
+from layoutc.bench import flex, race
+from layoutc.bench.contender import Contender
+from layoutc.bench.masks import pairs_per_block
+from layoutc.bench.processes import Failure, run_jobs
+from layoutc.bench.reference import Inputs, Reference
+from layoutc.bench.timing import Ceilings, Timing
 
 CPU = torch.device("cpu")
-OPTIONS = race.Options(CPU, torch.float32, peers="dense", rounds=1)
+OPTIONS = lineup.Options(CPU, torch.float32, peers="dense", rounds=1)
 # Long enough for every term of the pattern to matter.
 LONGER = {"window": 1100, "dilated": 1100, "phi3": 1200, "random128": 2100, "longnet": 2200}
 
@@ -50,7 +52,8 @@ def test_predicate_equals_pattern(name):
 def test_block_mask_is_the_one_flex_would_build(block):
     case = replace(SUITE["fixed"], heads=6, tokens=450)
     allowed = masks.mask_mod(case, CPU)
-    ours = flex.block_mask(allowed, masks.pairs_per_block(case, allowed, CPU), case.tokens, block)
+    pairs = pairs_per_block(allowed, case.tokens, CPU, case.heads, case.distinct_heads)
+    ours = flex.block_mask(allowed, pairs, case.tokens, block)
     theirs = create_block_mask(allowed, None, case.heads, case.tokens, case.tokens, "cpu", block)
     for table in ("kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"):
         for name in (table, f"full_{table}"):
@@ -99,7 +102,7 @@ def test_flex_best_is_taken_per_direction_and_failed_cases_leave_the_mean():
     def outcome(name, ours, problems=()):
         times = {race.OURS: ours} | dict(zip(flex.SETTINGS, ([9, 3], [1, 9], [5, 5]), strict=True))
         entries = {name: race.Entry(0, 0, None, Timing(ms, 0, False)) for name, ms in times.items()}
-        return race.Outcome(SUITE[name], 1, entries, list(problems))
+        return lineup.Outcome(SUITE[name], 1, entries, list(problems))
 
     outcomes = [outcome("causal", [1, 1]), outcome("window", [0.25, 0.25]), outcome("phi3", [9, 9], ["wrong"])]
     means = Report(OPTIONS, Ceilings(1, 1)).geometric_means(outcomes)
@@ -129,7 +132,7 @@ def test_smoke_run_on_the_cpu(tmp_path, capsys):
     assert causal["pairs"] == 16 * 256 * 257 // 2
     assert list(causal["entries"]["layoutc"]["check"]["errors"]) == ["out", "dq", "dk", "dv"]
     assert list(causal["speedups"]) == ["dense"]
-    assert list(bigbird["milliseconds"]) == [race.OURS, race.BASELINE]
+    assert list(bigbird["milliseconds"]) == [race.OURS, lineup.BASELINE]
     assert "Flex has no backward" in capsys.readouterr().out
 
 

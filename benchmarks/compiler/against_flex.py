@@ -14,10 +14,10 @@ import layoutc as lc
 from benchmarks import masks
 from benchmarks.cases import SUITE, Case
 from benchmarks.compiler.cold import HEADS, cold_seconds
-from benchmarks.contender import Contender
-from benchmarks.reference import Inputs, Reference
 from benchmarks.table import table
-from benchmarks.timing import time_interleaved
+from layoutc.bench.contender import Contender
+from layoutc.bench.reference import Inputs, Reference
+from layoutc.bench.timing import time_interleaved
 
 _WINDOW_KEYS = 1024
 

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from benchmarks import masks
-from benchmarks.contender import Attend
+from layoutc.bench import masks
+from layoutc.bench.contender import Attend
 
 
 @dataclass(frozen=True)
 class Setting:
     block: int
-    kernel_options: dict[str, int | bool] | None = None
+    kernel_options: Any = None
 
 
 _TILES_OF_64 = {
@@ -45,11 +45,10 @@ SETTINGS = {
 }
 
 
-def compiled(setting: Setting, allowed: masks.MaskMod, pairs_per_block: Tensor, tokens: int) -> Attend:
+def compiled(setting: Setting, mask: BlockMask) -> Attend:
     """Kernels are compiled at the first forward and the first backward call."""
     # Eager Flex is many times slower, and must never be timed by accident.
     warnings.filterwarnings("error", message="flex_attention called without torch.compile")
-    mask = block_mask(allowed, pairs_per_block, tokens, setting.block)
     # Only under max-autotune does Inductor consider a backward kernel whose tiles fit a 64-token block.
     mode = "max-autotune-no-cudagraphs" if setting.kernel_options else None
     attend = torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.masks import MaskMod
+from layoutc.bench.masks import MaskMod
 
 TENSOR_NAMES = ("out", "dq", "dk", "dv")
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
@@ -92,7 +92,8 @@ def dense_head(inputs: Inputs, allowed: MaskMod, row: int, head: int, dtype: tor
         scores = queries @ keys.T * head_dim**-0.5
         blocked = ~allowed(row, head, positions[chunk, None], positions[None])
         chunk_out = scores.masked_fill(blocked, -torch.inf).softmax(-1) @ values
-        chunk_dq, chunk_dk, chunk_dv = torch.autograd.grad(chunk_out, leaves, grad_out[chunk])
+        # Autograd's thread has no CUDA context until it runs a kernel, and cuBLAS warns if it has to come first.
+        chunk_dq, chunk_dk, chunk_dv = torch.autograd.grad((chunk_out * grad_out[chunk]).sum(), leaves)
         out[chunk], dq[chunk] = chunk_out.detach(), chunk_dq
         dk += chunk_dk
         dv += chunk_dv

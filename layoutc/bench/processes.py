@@ -15,6 +15,7 @@ Job = Callable[[float], Callable[[], Any]]
 """Takes the `time.time()` by which it must be ready, prepares, and returns the function that measures."""
 
 _SECONDS_TO_MEASURE = 3
+_SECONDS_TO_LEAVE = 1
 _PATIENCE_SECONDS = 15
 
 
@@ -38,7 +39,7 @@ def _run_wave(jobs: Mapping[str, Job], deadline: float) -> Iterator[tuple[str, A
     ready_by = deadline - min(_SECONDS_TO_MEASURE * len(jobs), (deadline - started) / 2)
     workers = {name: _Worker(job, ready_by) for name, job in jobs.items()}
     try:
-        preparing = {worker.pipe: name for name, worker in workers.items()}
+        preparing: dict[Any, str] = {worker.pipe: name for name, worker in workers.items()}
         ready = set()
         while preparing:
             # Once time is up, nothing has answered, and all that remain are collected as failures.
@@ -58,6 +59,11 @@ def _run_wave(jobs: Mapping[str, Job], deadline: float) -> Iterator[tuple[str, A
     finally:
         # Not sooner: tearing down a CUDA context would disturb the job being timed.
         for worker in workers.values():
+            worker.pipe.close()
+        # A process that leaves by itself removes its named semaphores. One that is killed leaks them.
+        killed_at = time.time() + _SECONDS_TO_LEAVE
+        for worker in workers.values():
+            worker.process.join(max(killed_at - time.time(), 0))
             worker.process.kill()
         for worker in workers.values():
             worker.process.join(_PATIENCE_SECONDS)
@@ -99,6 +105,8 @@ def _serve(job: Job, ready_by: float, pipe: Connection) -> None:
         pipe.send("ready")
         pipe.recv()
         pipe.send(measure())
+    except (EOFError, ConnectionError, KeyboardInterrupt):
+        return  # The run has been called off.
     except Exception as error:
         traceback.print_exc()
         pipe.send(Failure(f"raised {type(error).__name__}: {str(error)[:200]}"))

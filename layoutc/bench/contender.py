@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchmarks.reference import Inputs
-from benchmarks.timing import Phases
+from layoutc.bench.reference import Inputs
+from layoutc.bench.timing import Phases
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 

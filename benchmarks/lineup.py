@@ -1,0 +1,123 @@
+"""Who races in a case of the suite, and which of their mishaps fail it."""
+
+from __future__ import annotations
+
+import gc
+import math
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+import layoutc as lc
+from benchmarks.cases import Case
+from benchmarks.masks import mask_mod
+from layoutc.bench import flex, masks
+from layoutc.bench.contender import Contender
+from layoutc.bench.race import DENSE_BACKENDS, OURS, Entry, Race
+from layoutc.bench.reference import Inputs, Reference
+
+BASELINE = "layoutc baseline"
+PEERS = ("all", "flex-default", "dense", "none")
+_SECONDS_PER_FLEX_SETTING = 20
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    dtype: torch.dtype
+    peers: str
+    rounds: int
+
+    @property
+    def flex_settings(self) -> list[str]:
+        if self.peers == "all" and self.device.type == "cuda":
+            return list(flex.SETTINGS)
+        return [flex.DEFAULT] if self.peers in ("all", "flex-default") else []
+
+    def memory_allowance(self, case: Case) -> int:
+        """The GPU memory that the case's process is expected to need, its CUDA context included."""
+        return (2 << 30) + 14 * math.prod(case.shape) * self.dtype.itemsize
+
+
+@dataclass
+class Outcome:
+    case: Case
+    pairs: int = 0
+    entries: dict[str, Entry] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def prepare(case: Case, options: Options, ready_by: float) -> Callable[[], Outcome]:
+    """Does everything that may share the machine, and returns the part that may not. `ready_by` is a `time.time()`."""
+    if options.device.type == "cuda":
+        # A case that runs away must fail alone, rather than starve the processes beside it.
+        total = torch.cuda.get_device_properties(options.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(2 * options.memory_allowance(case) / total, 1.0))
+    lineup = _Lineup(case, options)
+    lineup.enter_all(ready_by)
+    lineup.judge()
+    # Compiling leaves millions of objects, which would make every later collection slow.
+    gc.freeze()
+    return lineup.measure
+
+
+class _Lineup:
+    def __init__(self, case: Case, options: Options) -> None:
+        self.case, self.options = case, options
+        self.race = Race(options.device)
+        self.outcome = Outcome(case, entries=self.race.entries, notes=[case.note] if case.note else [])
+
+    def enter_all(self, ready_by: float) -> None:
+        case, device = self.case, self.options.device
+        allowed, inputs, reference = self._workload(case)
+        pairs_per_block = masks.pairs_per_block(allowed, case.tokens, device, case.heads, case.distinct_heads)
+        self.outcome.pairs = int(pairs_per_block.sum()) * case.batch * case.heads // len(pairs_per_block)
+        self._enter_ours(OURS, case, inputs, reference)
+        if case.baseline:
+            self._enter_ours(BASELINE, case.baseline, *self._workload(case.baseline)[1:])
+            return
+        if self.options.peers != "none":
+            self.race.enter_dense(inputs, case.causal)
+            if not self.race.entries.keys() & DENSE_BACKENDS.keys():
+                self.outcome.problems.append("no fused SDPA backend ran")
+
+        def build_flex(setting: flex.Setting) -> Contender:
+            attend = flex.compiled(setting, flex.block_mask(allowed, pairs_per_block, case.tokens, setting.block))
+            return Contender(attend, inputs, has_backward=device.type == "cuda")
+
+        for name in self.options.flex_settings:
+            if time.time() + _SECONDS_PER_FLEX_SETTING > ready_by:
+                self.outcome.problems.append(f"{name} was skipped to meet the deadline")
+            else:
+                self.race.enter_flex(name, partial(build_flex, flex.SETTINGS[name]), reference)
+
+    def _workload(self, case: Case) -> tuple[masks.MaskMod, Inputs, Reference]:
+        allowed = mask_mod(case, self.options.device)
+        inputs = Inputs.random(case.shape, self.options.dtype, self.options.device)
+        return allowed, inputs, Reference(inputs, allowed)
+
+    def _enter_ours(self, name: str, case: Case, inputs: Inputs, reference: Reference) -> None:
+        pattern = case.pattern()
+        self.race.enter(name, lambda: Contender(lambda q, k, v: lc.attention(q, k, v, pattern), inputs), reference)
+
+    def judge(self) -> None:
+        for name, absence in self.race.absences.items():
+            if name in DENSE_BACKENDS and not absence.out_of_memory:
+                self.outcome.notes.append(f"{name} cannot run here: {absence.reason}")
+            else:
+                print(absence.trace, file=sys.stderr, flush=True)
+                self.outcome.problems.append(f"{name} raised {absence.reason}")
+        for name, entry in self.race.entries.items():
+            for failure in entry.check.failures if entry.check else ():
+                print(f"WRONG RESULT {self.case.name}, {name}: {failure}", flush=True)
+                self.outcome.problems.append(f"{name} gave a wrong result: {failure}")
+
+    def measure(self) -> Outcome:
+        self.race.measure(self.options.rounds)
+        self.outcome.notes += self.race.notes
+        return self.outcome
