@@ -29,6 +29,7 @@ class ProductVariant(NamedTuple):
     # The dense operands' last axis is taken this much at a time.
     slice_dim: tl.constexpr
     precision: tl.constexpr
+    total_dtype: tl.constexpr
     stages: tl.constexpr
 
 
@@ -96,6 +97,16 @@ def _load_dense(
     return tl.load(addresses(tensor, batch, head, tokens[:, None], dims[None, :]), is_inside, other=0.0)
 
 
+@triton.jit
+def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """An exact float32 product is one chain of roundings. A float64 total ends the chain with each tile."""
+    if V.total_dtype == tl.float64:
+        total += matmul(left, right, None, V).to(tl.float64)
+    else:
+        total = matmul(left, right, total, V)
+    return total
+
+
 @triton.jit(do_not_specialize=["tiles"])
 def sampled_product(
     left: Strided,
@@ -103,6 +114,7 @@ def sampled_product(
     out: Strided,
     tables: TileTables,
     tiles: tl.tensor,
+    heads_per_right: tl.tensor,
     row_count: tl.tensor,
     column_count: tl.tensor,
     dim_size: tl.tensor,
@@ -113,15 +125,15 @@ def sampled_product(
     band = _band_record(tables, tl.load(tables.band_of + tile), V)
     head, rows = tl.load(band), _tokens(band + _BAND_HEADER_FIELDS, V.height, V)
     columns = _columns(tables, tile, V)
-    total = tl.zeros([V.height, V.width], tl.float32)
+    total = tl.zeros([V.height, V.width], V.total_dtype)
     for first_dim in tl.range(0, dim_size, V.slice_dim, num_stages=V.stages):
         dims = first_dim + tl.arange(0, V.slice_dim)
         left_tile = _load_dense(left, batch, head, rows, row_count, dims, dim_size)
-        right_tile = _load_dense(right, batch, head, columns, column_count, dims, dim_size)
-        total = matmul(left_tile, right_tile.T, total, V)
+        right_tile = _load_dense(right, batch, head // heads_per_right, columns, column_count, dims, dim_size)
+        total = _add_product(total, left_tile, right_tile.T, V)
     slots = _slots(tables, tile, V)
     at = addresses(out, batch, slots, _in_block(rows, V)[:, None], _in_block(columns, V)[None, :])
-    tl.store(at, narrow(total, out.pointer.dtype.element_ty), slots >= 0)
+    tl.store(at, narrow(total.to(tl.float32), out.pointer.dtype.element_ty), slots >= 0)
 
 
 @triton.jit(do_not_specialize=["bands"])
@@ -131,6 +143,7 @@ def sparse_product(
     out: Strided,
     tables: TileTables,
     bands: tl.tensor,
+    heads_per_dense: tl.tensor,
     row_count: tl.tensor,
     column_count: tl.tensor,
     dim_size: tl.tensor,
@@ -142,12 +155,13 @@ def sparse_product(
     dims = tl.program_id(0) % slices * V.slice_dim + tl.arange(0, V.slice_dim)
     batch, band = program // bands, _band_record(tables, program % bands, V)
     head, rows = tl.load(band), _tokens(band + _BAND_HEADER_FIELDS, V.height, V)
-    total = tl.zeros([V.height, V.slice_dim], tl.float32)
+    total = tl.zeros([V.height, V.slice_dim], V.total_dtype)
     for tile in tl.range(tl.load(band + 1), tl.load(band + 2), num_stages=V.stages):
         columns, slots = _columns(tables, tile, V), _slots(tables, tile, V)
         at = addresses(packed, batch, slots, _in_block(rows, V)[:, None], _in_block(columns, V)[None, :])
         values = tl.load(at, (slots >= 0) & (columns < column_count)[None, :], other=0.0)
-        total = matmul(values, _load_dense(dense, batch, head, columns, column_count, dims, dim_size), total, V)
+        dense_tile = _load_dense(dense, batch, head // heads_per_dense, columns, column_count, dims, dim_size)
+        total = _add_product(total, values, dense_tile, V)
     is_inside = (rows < row_count)[:, None] & (dims < dim_size)[None, :]
     at = addresses(out, batch, head, rows[:, None], dims[None, :])
-    tl.store(at, narrow(total, out.pointer.dtype.element_ty), is_inside)
+    tl.store(at, narrow(total.to(tl.float32), out.pointer.dtype.element_ty), is_inside)

@@ -76,6 +76,13 @@ def _store(packed: Strided, strip: Strip, slots: tl.tensor, tile: tl.tensor, V: 
 
 
 @triton.jit
+def _per_query(tensor: Strided, strip: Strip, query_count: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where the strip's lines are in a [batch, heads, queries, 1] tensor, and which of them exist."""
+    queries = strip.row * V.block + strip.lines
+    return addresses(tensor, strip.batch, strip.head, queries, tl.zeros_like(queries)), queries < query_count
+
+
+@triton.jit
 def _line_max(tile: tl.tensor) -> tl.tensor:
     return tl.max(tl.max(tile, 2), 1)
 
@@ -134,6 +141,7 @@ def softmax_forward(
     x: Strided,
     terms: tl.tuple,
     out: Strided,
+    lse: Strided,
     tables: RowTables,
     rows: tl.tensor,
     query_count: tl.tensor,
@@ -152,6 +160,9 @@ def softmax_forward(
         peak = new_peak
     weights = _weights(held, peak[:, None, None])
     total += _line_sum(weights, V)
+    if lse is not None:
+        at, exists = _per_query(lse, strip, query_count, V)
+        tl.store(at, (peak + tl.log(tl.where(total == 0, 1.0, total))).to(tl.float32)[:, None, None], exists)
     _store(out, strip, held_slots, _normalised(weights, total, out), V)
     for first in tl.range(strip.begin + V.held, strip.end, V.streamed):
         slots = _slots(first, V.streamed)
@@ -170,7 +181,15 @@ def _weights_and_gradient(
 
 @triton.jit(do_not_specialize=["rows"])
 def softmax_backward(
-    y: Strided, d_y: Strided, out: Strided, tables: RowTables, rows: tl.tensor, scale: tl.tensor, V: tl.constexpr
+    y: Strided,
+    d_y: Strided,
+    d_lse: Strided,
+    out: Strided,
+    tables: RowTables,
+    rows: tl.tensor,
+    query_count: tl.tensor,
+    scale: tl.tensor,
+    V: tl.constexpr,
 ) -> None:
     strip = _find_strip(tables, rows, V)
     held_slots = _slots(strip.begin, V.held)
@@ -180,6 +199,9 @@ def softmax_backward(
         weights, d_weights = _weights_and_gradient(y, d_y, strip, _slots(first, V.streamed), V)
         delta += _line_sum(weights * d_weights, V)
     line_delta = delta.to(tl.float32)[:, None, None]
+    if d_lse is not None:
+        at, exists = _per_query(d_lse, strip, query_count, V)
+        line_delta -= tl.load(at, exists, other=0.0)
     _store(out, strip, held_slots, held * (d_held - line_delta) * scale, V)
     for first in tl.range(strip.begin + V.held, strip.end, V.streamed):
         slots = _slots(first, V.streamed)

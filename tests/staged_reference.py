@@ -50,7 +50,7 @@ def differentiate(function, operands, grad):
     return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
 
 
-def _hold_to_rule(names, results, dense, operands, grad, magnitudes):
+def hold_to_rule(names, results, dense, operands, grad, magnitudes):
     plain, exact = differentiate(dense, operands, grad), differentiate(dense, [x.double() for x in operands], grad)
     misses = []
     for name, result, usual, precise, terms in zip(names, results, plain, exact, magnitudes, strict=True):
@@ -88,7 +88,7 @@ def check_matmul(target, layout, block, mode, trans_a=False, trans_b=False, *, o
     grad = random_like(dense(*operands)) if grad is None else grad
     results = differentiate(op, operands, grad)
     magnitudes = differentiate(dense, [x.double().abs() for x in operands], grad.abs())
-    _hold_to_rule(["out", "da", "db"], results, dense, operands, grad, magnitudes)
+    hold_to_rule(["out", "da", "db"], results, dense, operands, grad, magnitudes)
     return results
 
 
@@ -120,5 +120,5 @@ def check_softmax(target, layout, block, *, x=None, grad=None, scale=0.7, batch=
     upstream = weights * matrix.unpack(grad.double()).abs()
     _, *magnitudes = differentiate(scores, precise, upstream + weights * upstream.sum(-1, keepdim=True))
     magnitudes = [matrix.pack(weights), *(each.abs() for each in magnitudes)]
-    _hold_to_rule(["out", "dx", *added], results, dense, operands, grad, magnitudes)
+    hold_to_rule(["out", "dx", *added], results, dense, operands, grad, magnitudes)
     return results

@@ -41,6 +41,14 @@ def test_rows_that_share_columns_are_grouped_though_apart(target, group, every):
     check_matmul(target, layout, 16, "dsd", batch=1, dtype=torch.float16)
 
 
+def test_a_long_float32_sum_loses_no_small_terms(target):
+    """In a float32 total, each 1 would vanish beside 2^24."""
+    a, b = torch.zeros(1, 5, 32, 32, device=target.device), torch.ones(1, 1, 160, 16, device=target.device)
+    a[..., 0] = 1
+    a[:, 0] *= 2**24
+    assert (lc.MatMul(np.ones((1, 5)), 32, "dsd", backend=target.backend)(a, b) == 2**24 + 4).all()
+
+
 def test_a_row_far_longer_than_the_others(target):
     layout = np.eye(7, 41, dtype=bool)[None]
     layout[0, 5] = True

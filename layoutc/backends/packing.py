@@ -34,8 +34,15 @@ def cut_into_blocks(tensor: Tensor, axis: int, size: int) -> Tensor:
 def pack(blocks: Blocks, dense: Tensor) -> Tensor:
     """[batch, slots, size or 1, size or 1]. An axis of `dense` that broadcasts is never spelt out."""
     _, sides, (head, row, column) = _blocks_within(blocks, dense.shape, dense.device)
-    by_block = cut_into_blocks(cut_into_blocks(dense, 3, sides[1]), 2, sides[0])
-    return by_block.transpose(3, 4)[:, head, row, column].contiguous()
+    height, width = dense.shape[2:]
+    if height % sides[0] == 0 and width % sides[1] == 0:
+        by_block = cut_into_blocks(cut_into_blocks(dense, 3, sides[1]), 2, sides[0])
+        return by_block.transpose(3, 4)[:, head, row, column].contiguous()
+    # Padding would copy all of `dense`, which may be a view of far fewer values.
+    queries = (row[:, None] * sides[0] + torch.arange(sides[0], device=dense.device))[:, :, None]
+    keys = (column[:, None] * sides[1] + torch.arange(sides[1], device=dense.device))[:, None, :]
+    packed = dense[:, head[:, None, None], queries.clamp(max=height - 1), keys.clamp(max=width - 1)]
+    return packed.contiguous().masked_fill_((queries >= height) | (keys >= width), 0)
 
 
 def unpack(blocks: Blocks, packed: Tensor, shape: Sequence[int]) -> Tensor:

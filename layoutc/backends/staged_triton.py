@@ -1,4 +1,4 @@
-"""Launches the staged kernels. Each function fills `out`; `ops.staged_library` says with what."""
+"""Launches the staged kernels. Each function fills `out`; `staged_torch` says with what."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from layoutc.backends.target import target_of
 from layoutc.kernels import block_products, block_softmax
 from layoutc.kernels.block_products import ProductVariant, TileTables
 from layoutc.kernels.block_softmax import RowTables, SoftmaxVariant
+from layoutc.kernels.records import Strided
 from layoutc.layout.blocks import Blocks
 
 # A tile's side, and the most of a dense operand's last axis that is taken at once. Such tiles fit every card.
@@ -38,39 +39,54 @@ class _Uploaded:
 
 
 def sampled_product(blocks: Blocks, left: Tensor, right: Tensor, out: Tensor) -> None:
-    uploaded = _tile_tables(blocks, False, out)
+    uploaded = _tile_tables(blocks, False, left)
     tiles, dim_size = len(uploaded.tables.band_of), left.shape[3]
     arguments = {"left": strided_of(left), "right": strided_of(right), "tiles": tiles}
     arguments |= {"row_count": left.shape[2], "column_count": right.shape[2]}
+    arguments |= {"heads_per_right": blocks.shape[0] // right.shape[1]}
     # With one slice there is nothing to overlap, and the shared memory is better spent on more programs.
     stages = 1 if dim_size <= _slice_dim(left) else 3
     _start(block_products.sampled_product, tiles, out, arguments | _product_arguments(uploaded, left, stages))
 
 
 def sparse_product(blocks: Blocks, packed: Tensor, dense: Tensor, transposed: bool, out: Tensor) -> None:
-    uploaded = _tile_tables(blocks, transposed, out)
+    uploaded = _tile_tables(blocks, transposed, dense)
     bands, slices = len(uploaded.tables.bands), -(-dense.shape[3] // _slice_dim(dense))
     arguments = {"packed": strided_of(packed.mT if transposed else packed), "dense": strided_of(dense), "bands": bands}
     arguments |= {"row_count": out.shape[2], "column_count": dense.shape[2]}
+    arguments |= {"heads_per_dense": blocks.shape[0] // dense.shape[1]}
     # Two of the stages go to looking the tiles up.
     _start(block_products.sparse_product, bands * slices, out, arguments | _product_arguments(uploaded, dense, 5))
 
 
-def softmax(blocks: Blocks, x: Tensor, terms: Sequence[tuple[Tensor, bool]], scale: float, out: Tensor) -> None:
+def softmax(
+    blocks: Blocks,
+    x: Tensor,
+    terms: Sequence[tuple[Tensor, bool]],
+    scale: float,
+    out: Tensor,
+    lse: Tensor | None = None,
+) -> None:
     arguments = {
         "x": strided_of(x),
         "terms": tuple(strided_of(term.expand(len(x), *blocks.shape)) for term, _ in terms),
-        "query_count": blocks.shape[1],
+        "lse": _per_query(lse),
         "key_count": blocks.shape[2],
         "scale": scale,
     }
     forbids = sum(forbids << nth for nth, (_, forbids) in enumerate(terms))
-    _start_softmax(block_softmax.softmax_forward, blocks, forbids, x.dtype, out, arguments)
+    _start_softmax(block_softmax.softmax_forward, blocks, forbids, out.dtype, out, arguments)
 
 
-def softmax_backward(blocks: Blocks, y: Tensor, d_y: Tensor, scale: float, out: Tensor) -> None:
-    arguments = {"y": strided_of(y), "d_y": strided_of(d_y), "scale": scale}
+def softmax_backward(
+    blocks: Blocks, y: Tensor, d_y: Tensor, scale: float, out: Tensor, d_lse: Tensor | None = None
+) -> None:
+    arguments = {"y": strided_of(y), "d_y": strided_of(d_y), "d_lse": _per_query(d_lse), "scale": scale}
     _start_softmax(block_softmax.softmax_backward, blocks, 0, y.dtype, out, arguments)
+
+
+def _per_query(tensor: Tensor | None) -> Strided | None:
+    return None if tensor is None else strided_of(tensor[..., None])
 
 
 def _slice_dim(dense: Tensor) -> int:
@@ -78,12 +94,17 @@ def _slice_dim(dense: Tensor) -> int:
 
 
 def _product_arguments(uploaded: _Uploaded, dense: Tensor, stages: int) -> dict[str, Any]:
-    precision = "ieee" if is_exact_float32(dense) else "tf32"
+    precision, total_dtype = ("ieee", tl.float64) if is_exact_float32(dense) else ("tf32", tl.float32)
     return {
         "tables": uploaded.tables,
         "dim_size": dense.shape[3],
         "V": _variant(
-            ProductVariant, **uploaded.constants, slice_dim=_slice_dim(dense), precision=precision, stages=stages
+            ProductVariant,
+            **uploaded.constants,
+            slice_dim=_slice_dim(dense),
+            precision=precision,
+            total_dtype=total_dtype,
+            stages=stages,
         ),
         "num_warps": 2 if uploaded.constants["height"] == 16 else 4,
     }
@@ -118,6 +139,7 @@ def _start_softmax(
     arguments |= {
         "tables": uploaded.tables,
         "rows": rows,
+        "query_count": blocks.shape[1],
         "V": _variant(SoftmaxVariant, **uploaded.constants, forbids=forbids, sum_dtype=sum_dtype),
         "num_warps": max(4 * held * height * blocks.size // SOFTMAX_VALUES, 1),
     }

@@ -18,6 +18,8 @@ from layoutc.lru import LruCache
 T = TypeVar("T")
 BLOCK_SIZES = (16, 32, 64, 128)
 _MOST_DERIVED_VALUES = 64
+# Larger blocks are faster, and are taken if they store at most this many times what the smallest would.
+_MOST_GROWTH = 1.25
 
 
 class Blocks:
@@ -58,12 +60,39 @@ class Blocks:
 
 def blocks_of(layout: Any, block: Any, token_exact: bool) -> Blocks:
     """`layout` is a Layout or a 0/1 array. With `token_exact`, a Layout's partial blocks come with their masks."""
+    size = _checked_size(block)
+    if isinstance(layout, Layout):
+        return _kept_with(layout, layout.heads, size, token_exact)
+    return _from_array(layout, size)
+
+
+def attention_blocks(layout: Layout, heads: int, block: Any = None) -> Blocks:
+    """Token-exact blocks for each of `heads`, which a one-head layout may serve. By default of the size that suits."""
+    if block is not None:
+        return _kept_with(layout, heads, _checked_size(block), True)
+
+    def count(size: int) -> int:
+        per_plan = [pairs_per_block(plan, layout.seq_len, layout.kv_len, size).nnz for plan in layout.contents.plans]
+        return sum(per_plan[layout.contents.plan_index(head)] for head in range(layout.heads))
+
+    return layout.derived(("attention blocks", heads), lambda: _from_layout(layout, heads, block_size_for(count), True))
+
+
+def block_size_for(count_blocks: Callable[[int], float]) -> int:
+    """The size that staged attention uses, given how many blocks of a size hold any allowed pair."""
+    most_values = _MOST_GROWTH * count_blocks(16) * 16**2
+    return next((size for size in (64, 32) if count_blocks(size) * size**2 <= most_values), 16)
+
+
+def _checked_size(block: Any) -> int:
     size = whole_number(block, "block", 1)
     if size not in BLOCK_SIZES:
         raise ValueError(f"block must be one of {', '.join(map(str, BLOCK_SIZES))}, got {size}")
-    if isinstance(layout, Layout):
-        return layout.derived(("blocks", size, token_exact), lambda: _from_layout(layout, size, token_exact))
-    return _from_array(layout, size)
+    return size
+
+
+def _kept_with(layout: Layout, heads: int, size: int, token_exact: bool) -> Blocks:
+    return layout.derived(("blocks", heads, size, token_exact), lambda: _from_layout(layout, heads, size, token_exact))
 
 
 def _from_array(layout: Any, size: int) -> Blocks:
@@ -83,10 +112,10 @@ def _from_array(layout: Any, size: int) -> Blocks:
     return Blocks((heads, rows * size, columns * size), size, np.argwhere(array).astype(np.int32, order="C"))
 
 
-def _from_layout(layout: Layout, size: int, token_exact: bool) -> Blocks:
-    shape, plans = (layout.heads, layout.seq_len, layout.kv_len), layout.contents.plans
+def _from_layout(layout: Layout, heads: int, size: int, token_exact: bool) -> Blocks:
+    shape, plans = (heads, layout.seq_len, layout.kv_len), layout.contents.plans
     counts = [pairs_per_block(plan, *shape[1:], size).tocoo() for plan in plans]
-    head_plans = [layout.contents.plan_index(head) for head in range(layout.heads)]
+    head_plans = [layout.contents.plan_index(head) for head in range(heads)]
     limits.check_table_bytes(16 * sum(counts[nth].nnz for nth in head_plans), "the list of blocks")
     places = np.concatenate(
         [np.c_[np.full(counts[nth].nnz, head), counts[nth].row, counts[nth].col] for head, nth in enumerate(head_plans)]

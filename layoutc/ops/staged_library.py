@@ -10,7 +10,6 @@ The two products are each other's gradients, and so are packing and unpacking.
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -18,9 +17,9 @@ import torch
 from torch import Tensor
 
 from layoutc import registry
-from layoutc.backends import gathered, packing, staged_torch
+from layoutc.backends import packing
 from layoutc.backends.call import accumulator_dtype
-from layoutc.backends.choice import choose_backend
+from layoutc.backends.staged_passes import empty_packed, ops_for
 from layoutc.layout.blocks import Blocks
 
 _library = torch.library.Library("layoutc", "FRAGMENT")
@@ -32,17 +31,15 @@ def _blocks(digest: str) -> Blocks:
 
 def _filled(out: Tensor, backend: str, inputs: Sequence[Tensor], function: str, digest: str, *arguments: Any) -> Tensor:
     """`out` as the backend's `function` fills it. With nothing in one of `inputs`, every sum is empty."""
-    is_plain = choose_backend(backend, out.device, inputs[0].dtype) is gathered
+    ops = ops_for(backend, inputs[0])
     if any(tensor.numel() == 0 for tensor in inputs):
         return out.zero_()
-    module = staged_torch if is_plain else importlib.import_module("layoutc.backends.staged_triton")
-    getattr(module, function)(_blocks(digest), *arguments, out)
+    getattr(ops, function)(_blocks(digest), *arguments, out)
     return out
 
 
 def _empty_packed(like: Tensor, digest: str) -> Tensor:
-    blocks = _blocks(digest)
-    return like.new_empty(like.shape[0], blocks.slots, blocks.size, blocks.size)
+    return empty_packed(_blocks(digest), like)
 
 
 def _fake_sampled(left: Tensor, right: Tensor, digest: str, backend: str) -> Tensor:
