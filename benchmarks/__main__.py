@@ -22,7 +22,7 @@ from benchmarks.cases import CASES, MIN_TOKENS, Case
 from benchmarks.lineup import Outcome
 from benchmarks.report import Report
 from layoutc.bench.processes import Failure, run_jobs
-from layoutc.bench.timing import measure_ceilings
+from layoutc.bench.timing import device_name, measure_ceilings
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"{report.ceilings.bytes_per_second / 1e12:.3g} TB/s"
     )
     if device.type == "cpu":
-        heading += "\nOn the CPU peak memory is not measured. Flex has no backward there, and no 64-token settings."
+        heading += "\nFlex has no backward on the CPU, and no 64-token settings."
     else:
         torch.cuda.empty_cache()
         # The cases fill the cores between them. Pools of threads or compile workers in each would only compete.
@@ -86,8 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def describe(options: lineup.Options) -> dict[str, str]:
     setup = {"layoutc": lc.__version__, "torch": str(torch.__version__)}
     setup["triton"] = next((package.version for package in metadata.distributions(name="triton")), "absent")
-    on_gpu = options.device.type == "cuda"
-    setup["device"] = torch.cuda.get_device_name() if on_gpu else f"CPU ({torch.get_num_threads()} threads)"
+    setup["device"] = device_name(options.device)
     return setup | {"dtype": str(options.dtype).removeprefix("torch.")}
 
 

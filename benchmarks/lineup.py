@@ -17,8 +17,9 @@ from benchmarks.cases import Case
 from benchmarks.masks import mask_mod
 from layoutc.bench import flex, masks
 from layoutc.bench.contender import Contender
-from layoutc.bench.race import DENSE_BACKENDS, OURS, Entry, Race
+from layoutc.bench.race import DENSE_BACKENDS, Entry, Race
 from layoutc.bench.reference import Inputs, Reference
+from layoutc.bench.results import OURS
 
 BASELINE = "layoutc baseline"
 PEERS = ("all", "flex-default", "dense", "none")

@@ -12,7 +12,8 @@ from benchmarks import cases
 from benchmarks.lineup import BASELINE, Options, Outcome
 from benchmarks.table import table
 from layoutc.bench import flex
-from layoutc.bench.race import DENSE_BACKENDS, OURS
+from layoutc.bench.race import DENSE_BACKENDS
+from layoutc.bench.results import OURS
 from layoutc.bench.timing import Ceilings
 
 FLEX_BEST = "flex best"

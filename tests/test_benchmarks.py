@@ -100,7 +100,7 @@ def test_wrong_attention_fails_the_run(monkeypatch, capsys):
 
 def test_flex_best_is_taken_per_direction_and_failed_cases_leave_the_mean():
     def outcome(name, ours, problems=()):
-        times = {race.OURS: ours} | dict(zip(flex.SETTINGS, ([9, 3], [1, 9], [5, 5]), strict=True))
+        times = {lineup.OURS: ours} | dict(zip(flex.SETTINGS, ([9, 3], [1, 9], [5, 5]), strict=True))
         entries = {name: race.Entry(0, 0, None, Timing(ms, 0, False)) for name, ms in times.items()}
         return lineup.Outcome(SUITE[name], 1, entries, list(problems))
 
@@ -132,7 +132,7 @@ def test_smoke_run_on_the_cpu(tmp_path, capsys):
     assert causal["pairs"] == 16 * 256 * 257 // 2
     assert list(causal["entries"]["layoutc"]["check"]["errors"]) == ["out", "dq", "dk", "dv"]
     assert list(causal["speedups"]) == ["dense"]
-    assert list(bigbird["milliseconds"]) == [race.OURS, lineup.BASELINE]
+    assert list(bigbird["milliseconds"]) == [lineup.OURS, lineup.BASELINE]
     assert "Flex has no backward" in capsys.readouterr().out
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from layoutc.bench.memory import peak_bytes
 from layoutc.bench.reference import Inputs
 from layoutc.bench.timing import Phases
 
@@ -20,6 +20,8 @@ class Contender:
     attend: Attend
     inputs: Inputs
     has_backward: bool = True
+    mask_bytes: int = 0
+    """What it keeps between calls. Only the CPU needs telling: on a GPU that is measured."""
 
     def forward(self) -> Tensor:
         qkv = self.inputs[:3]
@@ -44,14 +46,6 @@ class Contender:
         return [lambda: pending.append(self.forward()), lambda: self.backward(pending.pop())]
 
     def step_bytes(self) -> int:
-        """The GPU memory that a forward and backward pass needs at its peak, inputs included."""
-        before = allocated_bytes()
-        torch.cuda.reset_peak_memory_stats()
-        self.backward(self.forward())
-        return torch.cuda.max_memory_allocated() - before + sum(tensor.nbytes for tensor in self.inputs)
-
-
-def allocated_bytes() -> int:
-    """On the GPU, once garbage is gone. Zero in a process that has not used one."""
-    gc.collect()
-    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+        """The memory that a forward and backward pass needs at its peak, inputs included."""
+        peak = peak_bytes(lambda: self.backward(self.forward()), self.inputs.q.device)
+        return peak + sum(tensor.nbytes for tensor in self.inputs)

@@ -4,26 +4,72 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from layoutc.compiler.predicate import is_arithmetic
+from layoutc.layout.layout import Layout
 
 Index = Tensor | int
 MaskMod = Callable[[Index, Index, Tensor, Tensor], Tensor]
 """(batch row, head, query position, key position) -> allowed."""
 
 COUNT_BLOCK = 64
+_LOOKUP_BLOCKS = (128, 64, 32, 16)
+_MOST_LOOKUP_ROWS = 4096
 _PAIRS_PER_CHUNK = 1 << 24
+
+
+def block_lookup(layout: Layout, causal: bool, device: torch.device) -> MaskMod | None:
+    """What a Flex user would write for a pattern of whole blocks that has no one formula: a table of those blocks.
+
+    It is quicker than the two lookups by which `Layout.to_flex` serves any pattern. None for other patterns.
+    """
+    tokens, predicates = layout.seq_len, set(layout.contents.request.lower()[0])
+    if len(predicates) == 1 and all(map(is_arithmetic, predicates)):
+        return None
+    for block in (size for size in _LOOKUP_BLOCKS if tokens <= size * _MOST_LOOKUP_ROWS):
+        sizes = np.diff(np.r_[0:tokens:block, tokens])
+        areas = np.outer(sizes, sizes)
+        if causal:
+            np.fill_diagonal(areas, sizes * (sizes + 1) // 2)
+        blocks = layout.block_mask(block)
+        # The blocks cover the pattern, so they equal it if they hold no more pairs.
+        if sum(areas[head].sum() for head in blocks) == round(layout.density * layout.heads * tokens**2):
+            return _looked_up(torch.tensor(blocks, device=device), block, causal)
+    return None
+
+
+def _looked_up(blocks: Tensor, block: int, causal: bool) -> MaskMod:
+    if causal:
+        return lambda b, h, i, j: blocks[h, i // block, j // block] & (j <= i)
+    return lambda b, h, i, j: blocks[h, i // block, j // block]
 
 
 def pairs_per_block(allowed: MaskMod, tokens: int, device: torch.device, heads: int = 1, period: int = 1) -> Tensor:
     """Allowed pairs in each block of `COUNT_BLOCK`, as [1 or heads, rows, columns]. Heads repeat after `period`."""
-    positions = torch.arange(tokens, device=device, dtype=torch.int32)
-    chunks = positions.split(max(_PAIRS_PER_CHUNK // tokens // COUNT_BLOCK, 1) * COUNT_BLOCK)
+    positions, chunks = _positions_in_chunks(tokens, device)
     counts = [
         torch.cat([sum_blocks(allowed(0, head, rows[:, None], positions[None]), COUNT_BLOCK) for rows in chunks])
         for head in range(period)
     ]
     return torch.stack(counts if period == 1 else [counts[head % period] for head in range(heads)])
+
+
+def token_mask(allowed: MaskMod, tokens: int, device: torch.device, heads: int) -> Tensor:
+    """bool [1, heads, tokens, tokens]."""
+    positions, chunks = _positions_in_chunks(tokens, device)
+    mask = torch.empty(1, heads, tokens, tokens, dtype=torch.bool, device=device)
+    for head in range(heads):
+        for rows, part in zip(chunks, mask[0, head].split(len(chunks[0])), strict=True):
+            part.copy_(allowed(0, head, rows[:, None], positions[None]))
+    return mask
+
+
+def _positions_in_chunks(tokens: int, device: torch.device) -> tuple[Tensor, tuple[Tensor, ...]]:
+    positions = torch.arange(tokens, device=device, dtype=torch.int32)
+    return positions, positions.split(max(_PAIRS_PER_CHUNK // tokens // COUNT_BLOCK, 1) * COUNT_BLOCK)
 
 
 def sum_blocks(values: Tensor, block: int) -> Tensor:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import multiprocessing
+import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -15,6 +16,7 @@ Job = Callable[[float], Callable[[], Any]]
 """Takes the `time.time()` by which it must be ready, prepares, and returns the function that measures."""
 
 _SECONDS_TO_MEASURE = 3
+_KILLED = -9
 _SECONDS_TO_LEAVE = 1
 _PATIENCE_SECONDS = 15
 
@@ -22,6 +24,26 @@ _PATIENCE_SECONDS = 15
 @dataclass(frozen=True)
 class Failure:
     reason: str
+    out_of_memory: bool = False
+    trace: str = ""
+
+    @classmethod
+    def after(cls, error: Exception) -> Failure:
+        kind, message = type(error).__name__, " ".join(str(error).split())
+        # On the CPU, PyTorch raises a plain RuntimeError.
+        out_of_memory = kind.endswith("MemoryError") or "DefaultCPUAllocator" in message
+        reason = message if kind == "MemoryError" and message else f"{kind}: {message[:200]}"
+        return cls(reason, out_of_memory, "".join(traceback.format_exception(error)))
+
+
+def run_alone(job: Job) -> Any:
+    """The job's measurement, however long it takes, or a `Failure`."""
+    worker = _Worker(job, math.inf)
+    try:
+        answer = worker.receive(None, "compiling")
+        return answer if isinstance(answer, Failure) else worker.measure(None)
+    finally:
+        _dismiss([worker])
 
 
 def run_jobs(jobs: Mapping[str, Job], at_once: int, deadline: float) -> Iterator[tuple[str, Any]]:
@@ -31,7 +53,10 @@ def run_jobs(jobs: Mapping[str, Job], at_once: int, deadline: float) -> Iterator
     for wave in range(waves):
         share = (deadline - time.time()) / (waves - wave)
         members = names[wave * at_once : (wave + 1) * at_once]
-        yield from _run_wave({name: jobs[name] for name in members}, time.time() + share)
+        for name, answer in _run_wave({name: jobs[name] for name in members}, time.time() + share):
+            if isinstance(answer, Failure):
+                print(answer.trace, end="", file=sys.stderr, flush=True)
+            yield name, answer
 
 
 def _run_wave(jobs: Mapping[str, Job], deadline: float) -> Iterator[tuple[str, Any]]:
@@ -58,15 +83,19 @@ def _run_wave(jobs: Mapping[str, Job], deadline: float) -> Iterator[tuple[str, A
             yield name, workers[name].measure(seconds)
     finally:
         # Not sooner: tearing down a CUDA context would disturb the job being timed.
-        for worker in workers.values():
-            worker.pipe.close()
-        # A process that leaves by itself removes its named semaphores. One that is killed leaks them.
-        killed_at = time.time() + _SECONDS_TO_LEAVE
-        for worker in workers.values():
-            worker.process.join(max(killed_at - time.time(), 0))
-            worker.process.kill()
-        for worker in workers.values():
-            worker.process.join(_PATIENCE_SECONDS)
+        _dismiss(workers.values())
+
+
+def _dismiss(workers: Collection[_Worker]) -> None:
+    for worker in workers:
+        worker.pipe.close()
+    # A process that leaves by itself removes its named semaphores. One that is killed leaks them.
+    killed_at = time.time() + _SECONDS_TO_LEAVE
+    for worker in workers:
+        worker.process.join(max(killed_at - time.time(), 0))
+        worker.process.kill()
+    for worker in workers:
+        worker.process.join(_PATIENCE_SECONDS)
 
 
 class _Worker:
@@ -77,14 +106,14 @@ class _Worker:
         self.process.start()
         their_end.close()
 
-    def measure(self, seconds: float) -> Any:
+    def measure(self, seconds: float | None) -> Any:
         try:
             self.pipe.send("measure")
         except OSError:
             return self._died("waiting")
         return self.receive(seconds, "being timed")
 
-    def receive(self, seconds: float, activity: str) -> Any:
+    def receive(self, seconds: float | None, activity: str) -> Any:
         try:
             answer = self.pipe.recv() if self.pipe.poll(seconds) else Failure(f"ran out of time while {activity}")
         except (EOFError, OSError):
@@ -96,7 +125,10 @@ class _Worker:
 
     def _died(self, activity: str) -> Failure:
         self.process.join(_PATIENCE_SECONDS)
-        return Failure(f"its process died with exit code {self.process.exitcode} while {activity}")
+        code = self.process.exitcode
+        if code == _KILLED:
+            return Failure(f"its process was killed while {activity}, most likely for lack of memory", True)
+        return Failure(f"its process died with exit code {code} while {activity}")
 
 
 def _serve(job: Job, ready_by: float, pipe: Connection) -> None:
@@ -108,6 +140,5 @@ def _serve(job: Job, ready_by: float, pipe: Connection) -> None:
     except (EOFError, ConnectionError, KeyboardInterrupt):
         return  # The run has been called off.
     except Exception as error:
-        traceback.print_exc()
-        pipe.send(Failure(f"raised {type(error).__name__}: {str(error)[:200]}"))
+        pipe.send(Failure.after(error))
     pipe.poll(None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +13,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layoutc.bench import flex
-from layoutc.bench.contender import Contender, allocated_bytes
+from layoutc.bench.contender import Contender
+from layoutc.bench.memory import allocated_bytes
+from layoutc.bench.processes import Failure
 from layoutc.bench.reference import Check, Inputs, Reference
 from layoutc.bench.timing import Timing, time_interleaved
 
-OURS = "layoutc"
 DENSE_BACKENDS = {
     "sdpa cudnn": SDPBackend.CUDNN_ATTENTION,
     "sdpa flash": SDPBackend.FLASH_ATTENTION,
@@ -33,33 +33,17 @@ class Entry:
 
     setup_seconds: float
     resident_bytes: int
-    """What stays on the GPU between calls: our tables, or Flex's block mask."""
+    """What stays between calls: our tables, or Flex's block mask."""
     check: Check | None
     timing: Timing | None = None
     peak_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class Absence:
-    """Why a contender has no entry."""
-
-    out_of_memory: bool
-    reason: str
-    trace: str = ""
-
-    @classmethod
-    def after(cls, error: Exception) -> Absence:
-        # The CPU's allocator raises a plain RuntimeError.
-        no_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
-        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        return cls(no_memory, reason, "".join(traceback.format_exception(error)))
 
 
 class Race:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.entries: dict[str, Entry] = {}
-        self.absences: dict[str, Absence] = {}
+        self.absences: dict[str, Failure] = {}
         self.notes: list[str] = []
         self._contenders: dict[str, Contender] = {}
 
@@ -68,7 +52,7 @@ class Race:
         try:
             self._enter(name, build, reference)
         except Exception as error:
-            self.absences[name] = Absence.after(error)
+            self.absences[name] = Failure.after(error)
         self._release_memory()
 
     def enter_dense(self, inputs: Inputs, causal: bool) -> None:
@@ -88,7 +72,7 @@ class Race:
                 self._release_memory()
                 return
             except Exception as error:
-                self.notes.append(f"{name} falls back to the full max-autotune after {Absence.after(error).reason}")
+                self.notes.append(f"{name} falls back to the full max-autotune after {Failure.after(error).reason}")
         self.enter(name, build, reference)
 
     def _enter(self, name: str, build: Build, reference: Reference | None) -> None:
@@ -97,14 +81,14 @@ class Race:
         results = contender.results()
         check = reference.check(results) if reference else None
         del results
-        resident_bytes = allocated_bytes() - allocated_before
+        resident_bytes = allocated_bytes() - allocated_before if self.device.type == "cuda" else contender.mask_bytes
         self._contenders[name] = contender
         self.entries[name] = Entry(time.perf_counter() - started, resident_bytes, check)
 
     def measure(self, rounds: int) -> None:
         """Fills in the entries' times and peak memory."""
-        if self.device.type == "cuda":
-            for name, contender in self._contenders.items():
+        for name, contender in self._contenders.items():
+            if contender.has_backward:
                 self.entries[name].peak_bytes = contender.step_bytes() + self.entries[name].resident_bytes
         phases = {name: contender.phases() for name, contender in self._contenders.items()}
         dense = {name: phases.pop(name) for name in DENSE_BACKENDS if name in phases}

@@ -15,6 +15,7 @@ TENSOR_NAMES = ("out", "dq", "dk", "dv")
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 # One wrong row hardly moves the error of a whole head, so rows have a limit of their own.
 _ROW_TOLERANCE_FACTOR = 15
+_NEGLIGIBLE = 1e-10
 _SCORES_PER_CHUNK = 1 << 23
 
 
@@ -68,7 +69,7 @@ class Reference:
             name = TENSOR_NAMES[index]
             sampled = torch.stack([result.detach()[row, head, self._rows] for row, head in self._samples])
             errors[name], row_errors[name] = _errors(sampled, self._expected[index])
-            ratios.append(errors[name] / self._plain_errors[index])
+            ratios.append(errors[name] / max(self._plain_errors[index], _NEGLIGIBLE))
             if not result.isfinite().all():
                 failures.append(f"{name} holds NaN or infinity")
             elif not errors[name] <= self._tolerance:
@@ -88,21 +89,26 @@ def dense_head(inputs: Inputs, allowed: MaskMod, row: int, head: int, dtype: tor
     step = max(_SCORES_PER_CHUNK // tokens, 1)
     for start in range(0, tokens, step):
         chunk = slice(start, start + step)
-        queries, keys, values = leaves = [tensor.detach().requires_grad_() for tensor in (q[chunk], k, v)]
+        mask = allowed(row, head, positions[chunk, None], positions[None]).expand(len(q[chunk]), tokens)
+        # Leaving out the keys that no query here sees saves the CPU most of its work, and would make a GPU wait.
+        seen = mask.any(0) if q.is_cpu else slice(None)
+        queries, keys, values = leaves = [tensor.detach().requires_grad_() for tensor in (q[chunk], k[seen], v[seen])]
         scores = queries @ keys.T * head_dim**-0.5
-        blocked = ~allowed(row, head, positions[chunk, None], positions[None])
-        chunk_out = scores.masked_fill(blocked, -torch.inf).softmax(-1) @ values
+        weights = scores.masked_fill(~mask[:, seen], torch.finfo(dtype).min).softmax(-1)
+        chunk_out = (weights @ values).masked_fill(~mask.any(1, keepdim=True), 0)
         # Autograd's thread has no CUDA context until it runs a kernel, and cuBLAS warns if it has to come first.
         chunk_dq, chunk_dk, chunk_dv = torch.autograd.grad((chunk_out * grad_out[chunk]).sum(), leaves)
         out[chunk], dq[chunk] = chunk_out.detach(), chunk_dq
-        dk += chunk_dk
-        dv += chunk_dv
+        dk[seen] += chunk_dk
+        dv[seen] += chunk_dv
     return [tensor.to(dtype) for tensor in (out, dq, dk, dv)]
 
 
 def _errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     """Of the worst head and of the worst row, for [heads, tokens, head size]."""
     distance, size = (actual.double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    # Where the right answer is zero, as dQ is for queries with one key, the unit-normal inputs give the scale.
+    size = size.where(size.amax(-1, keepdim=True) > _NEGLIGIBLE, expected.shape[-1] ** 0.5)
     typical_size = size.square().mean(-1, keepdim=True).sqrt()
     by_head = distance.norm(dim=-1) / size.norm(dim=-1)
     return by_head.max().item(), (distance / size.maximum(typical_size)).max().item()

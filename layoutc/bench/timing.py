@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from layoutc.text import counted
+
 Phases = Sequence[Callable[[], object]]
 """Steps that run in order and are timed apart, such as forward and backward."""
 
@@ -83,6 +85,12 @@ def _summarise(samples: list[tuple[list[float], bool]]) -> Timing:
         spread=(totals[-1 - quarter] - totals[quarter]) / statistics.median(totals),
         waited_for_host=2 * sum(waited for _, waited in samples) >= len(samples),
     )
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU ({counted(torch.get_num_threads(), 'thread')})"
 
 
 def measure_ceilings(dtype: torch.dtype, device: torch.device) -> Ceilings:
