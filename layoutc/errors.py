@@ -29,3 +29,11 @@ class SpecError(ValueError):
         place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
         message = ": ".join(part for part in (place, self.field, self.problem) if part)
         return f"{message}. {self.fix}" if self.fix else message
+
+
+class SparseMemoryWarning(UserWarning):
+    """The chosen path needs more memory than fused dense attention would."""
+
+
+class SparseSpeedWarning(UserWarning):
+    """The chosen path is no faster than fused dense attention would be."""

@@ -1,0 +1,83 @@
+"""`layoutc estimate`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from layoutc import limits
+from layoutc.cli import output
+from layoutc.cli.options import Heads, Json, KvLen, Layer, SeqLen, Settings, Spec, load_pattern, require_layer
+from layoutc.estimator.estimate import estimate as estimate_pattern
+from layoutc.estimator.report import facts_of, table_of
+from layoutc.text import percent
+
+# 1 and 2 are taken by errors, and a script must be able to tell a warning from those.
+_WARNED = 3
+
+
+class Dtype(StrEnum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+
+class SparsePath(StrEnum):
+    fused = "fused"
+    staged = "staged"
+
+
+def estimate(
+    spec: Spec,
+    seq_len: SeqLen,
+    batch: Annotated[int, typer.Option("--batch", min=1, metavar="N", help="Sequences on one device.")] = 1,
+    heads: Heads = 1,
+    kv_heads: Annotated[
+        int | None, typer.Option("--kv-heads", min=1, metavar="N", help="KV heads, if fewer than query heads.")
+    ] = None,
+    head_dim: Annotated[
+        int, typer.Option("--head-dim", min=1, max=limits.MAX_HEAD_DIM, metavar="N", help="The size of a head.")
+    ] = 64,
+    dtype: Annotated[Dtype, typer.Option("--dtype", case_sensitive=False, help="Of q, k and v.")] = Dtype.bfloat16,
+    kv_len: KvLen = None,
+    layer: Layer = None,
+    settings: Settings = None,
+    inference: Annotated[bool, typer.Option("--inference", help="Leave out the backward pass.")] = False,
+    per_head: Annotated[bool, typer.Option("--per-head", help="List each head's densities.")] = False,
+    path: Annotated[
+        SparsePath, typer.Option("--path", case_sensitive=False, help="The path to warn about.")
+    ] = SparsePath.fused,
+    strict: Annotated[bool, typer.Option("--strict", help=f"Exit with {_WARNED} if there is a warning.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Predict memory and time against dense attention, without a GPU.
+
+    For example: `layoutc estimate longformer --seq-len 16k --batch 4 --heads 16`
+    """
+    pattern = load_pattern(spec, settings)
+    require_layer(pattern, layer)
+    with output.working("Counting tiles"):
+        report = estimate_pattern(
+            pattern, seq_len, batch, heads, head_dim, dtype.value, not inference, kv_heads, kv_len, layer
+        )
+    if as_json:
+        output.print_json(report.to_dict())
+    else:
+        output.print_facts(facts_of(report))
+        output.say()
+        if per_head:
+            densities = enumerate(zip(report.head_density, report.head_tile_density, strict=True))
+            rows = [(head, *map(percent, shares)) for head, shares in densities]
+            output.print_table(("head", "pair density", "tile density"), rows)
+            output.say()
+        headers, *figures = table_of(report)
+        output.print_table(headers, figures)
+        output.say()
+        output.say(report.verdict, "bold")
+    warnings = report.warnings_for(path.value)
+    for warning in warnings:
+        output.warn(warning)
+    if strict and warnings:
+        raise typer.Exit(_WARNED)

@@ -1,0 +1,82 @@
+"""The warnings of the ops. Once it has the layout and the backend, the forward op calls
+
+    warn_once(layout, path, batch=q.shape[0], heads=q.shape[1], kv_heads=k.shape[1], head_dim=q.shape[3],
+              dtype=q.dtype, training=q.requires_grad or k.requires_grad or v.requires_grad, on_gpu=q.is_cuda)
+
+where `path` is "fused" for the fused kernels, "staged", or "torch" for the fused op in plain PyTorch.
+"""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Hashable
+
+from layoutc.compiler.table import TILE
+from layoutc.estimator import advice, speed
+from layoutc.estimator.census import Census
+from layoutc.estimator.workload import Workload, dtype_name
+from layoutc.layout.layout import Layout
+
+# Up to this many pairs, allowed or not, neither memory nor time can matter, and nothing is counted.
+_TRIVIAL_PAIRS = 1 << 20
+# A CPU core takes about 50 ms over this many visited pairs times dimensions.
+_TRIVIAL_PLAIN_WORK = 1 << 29
+# Masks to look at: far fewer than a compile has worked out, if it took any time.
+_BUDGET = 1 << 12
+_MOST_REMEMBERED_CALLS = 1 << 12
+
+_judged: set[Hashable] = set()
+_warned: set[tuple[str, str, type]] = set()
+
+
+def warn_once(
+    layout: Layout,
+    path: str,
+    *,
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    dtype: Hashable,
+    training: bool,
+    on_gpu: bool,
+) -> None:
+    """Each shape is judged, as a small first call must not hide a large one; a layout and path are warned of once."""
+    call = (layout.digest, path, batch, heads, kv_heads, head_dim, dtype, training, on_gpu)
+    if call in _judged:
+        return
+    if path not in ("fused", "staged", "torch"):
+        raise ValueError(f"path must be 'fused', 'staged' or 'torch', got {path!r}")
+    if len(_judged) >= _MOST_REMEMBERED_CALLS:
+        _judged.clear()
+    _judged.add(call)
+    if batch * heads * max(layout.seq_len, TILE) * max(layout.kv_len, TILE) <= _TRIVIAL_PAIRS:
+        return
+    workload = Workload(batch, heads, kv_heads, layout.seq_len, layout.kv_len, head_dim, dtype_name(dtype), training)
+    for warning in _judge(path, workload, Census(layout.contents.request, heads, layout, _BUDGET), on_gpu):
+        if warning is not None and (layout.digest, path, type(warning)) not in _warned:
+            _warned.add((layout.digest, path, type(warning)))
+            warnings.warn(warning, stacklevel=_levels_to_user())
+
+
+def _judge(path: str, workload: Workload, census: Census, on_gpu: bool) -> list[Warning | None]:
+    if path == "fused" and not on_gpu:
+        # Triton's interpreter is for debugging, and no one expects it to be quick.
+        return []
+    # The `torch` backend works on a few heads at a time, in a workspace of bounded size.
+    found: list[Warning | None] = [] if path == "torch" else [advice.memory_warning(path, workload, census, on_gpu)]
+    if on_gpu and path != "torch":
+        if speed.SPARSE[path](workload, census, None) > advice.TRIVIAL_SECONDS:
+            found.append(advice.speed_warning(path, workload, census))
+    elif census.tile_density * workload.query_rows * workload.kv_len * workload.head_dim > _TRIVIAL_PLAIN_WORK:
+        found.append(advice.plain_speed_warning(path, workload, census))
+    return found
+
+
+def _levels_to_user() -> int:
+    """The `stacklevel`, for the caller, of the nearest frame outside layoutc and torch."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("layoutc", "torch"):
+        frame, level = frame.f_back, level + 1
+    return level

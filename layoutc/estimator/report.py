@@ -1,0 +1,152 @@
+"""What `estimate` returns, and how it reads."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from layoutc.compiler.table import TILE
+from layoutc.estimator.advice import MARGIN, TRIVIAL_SECONDS, dense_name, readable_seconds
+from layoutc.estimator.workload import PATHS, Workload
+from layoutc.text import percent, readable_bytes
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """docs/estimator.md describes each attribute. Bytes and seconds are those of one device."""
+
+    density: float
+    tile_density: float
+    head_density: tuple[float, ...]
+    head_tile_density: tuple[float, ...]
+    block: int
+    block_density: float
+    causal: bool
+    exact: bool
+    memory: dict[str, dict[str, dict[str, int]]]
+    seconds: dict[str, float]
+    break_even: dict[str, float]
+    _workload: Workload
+    _warnings: dict[str, list[Warning]] = field(compare=False)
+
+    @property
+    def peak_bytes(self) -> dict[str, int]:
+        return self._peaks("training" if self._workload.training else "inference")
+
+    @property
+    def speedup(self) -> dict[str, float]:
+        return {path: self.seconds["dense_fused"] / self.seconds[path] for path in ("fused", "staged")}
+
+    @property
+    def warnings(self) -> list[Warning]:
+        return self.warnings_for("fused")
+
+    def warnings_for(self, path: str) -> list[Warning]:
+        if path not in self._warnings:
+            raise ValueError(f"path must be 'fused' or 'staged', got {path!r}")
+        return list(self._warnings[path])
+
+    @property
+    def verdict(self) -> str:
+        fused, staged = (
+            f"{_pace(self.speedup[path])} and needs {self.peak_bytes[path] / self.peak_bytes['dense_fused']:,.2f} "
+            "times the memory"
+            for path in ("fused", "staged")
+        )
+        verdict = f"Against {dense_name(self.causal)}, the fused path is {fused}. The staged path is {staged}."
+        if max(self.seconds["fused"], self.seconds["dense_fused"]) < TRIVIAL_SECONDS:
+            verdict += " At this size, launching from Python takes longer than either kernel."
+        return verdict
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as JSON's types."""
+        return asdict(self._workload) | {
+            "density": self.density,
+            "tile_density": self.tile_density,
+            "head_density": list(self.head_density),
+            "head_tile_density": list(self.head_tile_density),
+            "block": self.block,
+            "block_density": self.block_density,
+            "causal": self.causal,
+            "exact": self.exact,
+            "peak_bytes": self.peak_bytes,
+            "memory": {mode: {path: dict(paths[path]) for path in paths} for mode, paths in self.memory.items()},
+            "seconds": dict(self.seconds),
+            "speedup": self.speedup,
+            "break_even": dict(self.break_even),
+            "verdict": self.verdict,
+            "warnings": {
+                path: [{"category": type(warning).__name__, "message": str(warning)} for warning in found]
+                for path, found in self._warnings.items()
+            },
+        }
+
+    def __repr__(self) -> str:
+        return (
+            f"Report(density={percent(self.density)}, tile_density={percent(self.tile_density)}, "
+            f"speedup={self.speedup['fused']:.2f}, warnings={len(self.warnings)})"
+        )
+
+    def __str__(self) -> str:
+        facts = [f"{label:<15}{value}" for label, value in facts_of(self)]
+        rows = table_of(self)
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        table = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        warnings = [f"{type(warning).__name__}: {warning}" for warning in self.warnings]
+        return "\n".join([*facts, "", *table, "", self.verdict, *warnings])
+
+    def _peaks(self, mode: str) -> dict[str, int]:
+        return {path: sum(items.values()) for path, items in self.memory[mode].items()}
+
+
+def facts_of(report: Report) -> list[tuple[str, str]]:
+    call, even = report._workload, {name: percent(share) for name, share in report.break_even.items()}
+    q, k = (
+        [call.batch, heads, tokens, call.head_dim]
+        for heads, tokens in ((call.heads, call.seq_len), (call.kv_heads, call.kv_len))
+    )
+    mode = "training" if call.training else "inference"
+    facts = [
+        ("call", f"q {q}, k and v {k}, {call.dtype}, {mode}"),
+        ("pair density", _with_range(report.density, report.head_density)),
+        ("tile density", f"{_with_range(report.tile_density, report.head_tile_density)}, of {TILE} x {TILE} tiles"),
+        (
+            "block density",
+            f"{percent(report.block_density)}, of the staged path's {report.block} x {report.block} blocks",
+        ),
+        ("break-even", f"fused: faster below {even['fused_time']} of tiles"),
+        ("", f"staged: faster below {even['staged_time']} of blocks, smaller below {even['staged_memory']}"),
+    ]
+    return facts if report.exact else [*facts, ("counts", "from a sample")]
+
+
+def table_of(report: Report) -> list[list[str]]:
+    """The headings, then the rows."""
+    mode, other = ("training", "inference") if report._workload.training else ("inference", "training")
+
+    def sizes(label: str, by_path: dict[str, int]) -> list[str]:
+        return [label, *(readable_bytes(by_path[path]) if by_path[path] else "-" for path in PATHS)]
+
+    items = report.memory[mode]
+    return [
+        ["", *(path.replace("_", " ") for path in PATHS)],
+        *(
+            sizes(f"  {item}", {path: items[path][item] for path in PATHS})
+            for item in items["fused"]
+            if any(items[path][item] for path in PATHS)
+        ),
+        sizes(f"peak, {mode}", report._peaks(mode)),
+        sizes(f"peak, {other}", report._peaks(other)),
+        ["time on an H100", *(readable_seconds(report.seconds[path]) for path in PATHS[:3]), "-"],
+    ]
+
+
+def _pace(speedup: float) -> str:
+    if 1 / MARGIN <= speedup <= MARGIN:
+        return "about as fast"
+    return f"{speedup:,.1f} times faster" if speedup > 1 else f"{1 / speedup:,.1f} times slower"
+
+
+def _with_range(mean: float, by_head: tuple[float, ...]) -> str:
+    least, most = percent(min(by_head)), percent(max(by_head))
+    return percent(mean) if least == most else f"{percent(mean)} ({least} to {most} by head)"

@@ -1,0 +1,92 @@
+"""How long each path keeps an H100 busy, in seconds. Other cards differ in both paths, so ratios carry over best.
+
+A kernel takes as long as its arithmetic, or as one pass over its tensors if that is longer. Arithmetic is priced by
+the visited pair: a fixed part for the softmax, and a part for each of the head's dimensions.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from layoutc.backends.settings import slice_dim_for
+from layoutc.compiler.cost import CostModel
+from layoutc.compiler.table import TILE
+from layoutc.estimator.census import Census
+from layoutc.estimator.workload import Workload
+
+_PICOSECOND = 1e-12
+_BYTES_PER_SECOND = 3.0e12
+_LAUNCH_SECONDS = 4e-6
+# Exact float32 cannot use the 16-bit tensor cores. This is the ratio of the two peak rates, and is not measured.
+_FLOAT32_SLOWDOWN = 15
+
+
+@dataclass(frozen=True)
+class _Rate:
+    """Picoseconds for one pair in 16 bits."""
+
+    softmax: float
+    dimension: float
+
+    def seconds_per_pair(self, head_dim: int, itemsize: int) -> float:
+        return (self.softmax + self.dimension * head_dim * (_FLOAT32_SLOWDOWN if itemsize > 2 else 1)) * _PICOSECOND
+
+
+# Forward, then forward and backward together. Fitted to the times of `python -m benchmarks`.
+_FUSED = _Rate(0.22, 0.0069), _Rate(0.79, 0.0245)
+_DENSE = _Rate(0.26, 0.0039), _Rate(0.75, 0.0168)
+# The staged products read their dense operands from the L2 cache for each tile, and the packed ones from memory.
+_STAGED_PRODUCT = _Rate(0, 0.008)
+_STAGED_SHARE_OF_BANDWIDTH = 0.8
+
+
+def fused(workload: Workload, census: Census, tile_density: float | None = None) -> float:
+    """With `tile_density`, for a pattern that is like this one but for the share of tiles that it visits."""
+    model = CostModel(launch=0)
+    rows = census.over_passes(lambda part: part.work.rows) * model.row
+    steps = census.over_passes(lambda part: replace(model, row=0)(part.work))
+    if tile_density is not None:
+        tiles = census.over_passes(lambda part: part.tiles.count)
+        steps = tile_density * census.heads * census.grid_tiles * (steps / tiles if tiles else 1)
+    slice_dim = slice_dim_for(workload.head_dim, workload.itemsize)
+    slices = -(-workload.head_dim // slice_dim)
+    # Each slice of a wide head repeats the score products, which are half of the work.
+    dimensions = slices * slice_dim * (slices + 1) // 2
+    per_pair = _FUSED[workload.training].seconds_per_pair(dimensions, workload.itemsize)
+    return max(workload.batch * (rows + steps) * TILE * TILE * per_pair, _one_pass_over_tensors(workload))
+
+
+def staged(workload: Workload, census: Census, block_density: float | None = None) -> float:
+    blocks = census.blocks if block_density is None else block_density * census.grid_blocks
+    # Each packed matrix is written once. The float32 ones are read once, and the others by every product of theirs.
+    traffic = 2 * 4 + 2 * workload.itemsize
+    products = 2
+    if workload.training:
+        traffic, products = traffic + 2 * 4 + 5 * workload.itemsize, 6
+    # Smaller blocks share fewer operands, unless they lie side by side.
+    operands = _STAGED_PRODUCT.seconds_per_pair(workload.head_dim, workload.itemsize) * (TILE / census.block) ** 0.5
+    per_pair = traffic / (_BYTES_PER_SECOND * _STAGED_SHARE_OF_BANDWIDTH) + products * operands
+    return workload.batch * blocks * census.block**2 * per_pair + _one_pass_over_tensors(workload)
+
+
+def dense_fused(workload: Workload, share_of_tiles: float) -> float:
+    """SDPA's cuDNN backend with no mask, visiting that share of all tiles."""
+    rows, columns = -(-workload.seq_len // TILE), -(-workload.kv_len // TILE)
+    steps = workload.batch * workload.heads * rows * (columns * share_of_tiles + CostModel().row)
+    per_pair = _DENSE[workload.training].seconds_per_pair(max(workload.head_dim, 32), workload.itemsize)
+    return max(steps * TILE * TILE * per_pair, _one_pass_over_tensors(workload))
+
+
+def launch_seconds(path: str, workload: Workload, census: Census) -> float:
+    """What the GPU spends on starting and draining the kernels, however little they do."""
+    if path == "staged":
+        return _LAUNCH_SECONDS * (8 if workload.training else 3)
+    passes = max(map(len, census.plans)) if path == "fused" else 1
+    return _LAUNCH_SECONDS * passes * (3 if workload.training else 1)
+
+
+def _one_pass_over_tensors(workload: Workload) -> float:
+    return 2 * (workload.q_bytes + workload.k_bytes) * (3 if workload.training else 1) / _BYTES_PER_SECOND
+
+
+SPARSE = {"fused": fused, "staged": staged}

@@ -1,0 +1,68 @@
+"""The tensors of one attention call, and the four ways to run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from layoutc import limits
+from layoutc.layout.request import Request, whole_number
+
+PATHS = ("fused", "staged", "dense_fused", "dense_naive")
+ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What one device computes."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    seq_len: int
+    kv_len: int
+    head_dim: int
+    dtype: str
+    training: bool
+
+    @classmethod
+    def checked(
+        cls, request: Request, batch: Any, heads: int, kv_heads: Any, head_dim: Any, dtype: Any, training: Any
+    ) -> Workload:
+        kv_heads = heads if kv_heads is None else whole_number(kv_heads, "kv_heads", 1)
+        if heads % kv_heads:
+            raise ValueError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}")
+        head_dim = whole_number(head_dim, "head_dim", 1)
+        if head_dim > limits.MAX_HEAD_DIM:
+            raise ValueError(f"head_dim must be at most {limits.MAX_HEAD_DIM}, got {head_dim}")
+        if dtype_name(dtype) not in ("float16", "bfloat16", "float32"):
+            raise ValueError(f"dtype must be float16, bfloat16 or float32, by name or as torch's, got {dtype!r}")
+        if not isinstance(training, bool):
+            raise TypeError(f"training must be a bool, got {type(training).__name__}")
+        batch = whole_number(batch, "batch", 1)
+        return cls(batch, heads, kv_heads, request.seq_len, request.kv_len, head_dim, dtype_name(dtype), training)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+    @property
+    def query_rows(self) -> int:
+        return self.batch * self.heads * self.seq_len
+
+    @property
+    def q_bytes(self) -> int:
+        return self.query_rows * self.head_dim * self.itemsize
+
+    @property
+    def k_bytes(self) -> int:
+        return self.batch * self.kv_heads * self.kv_len * self.head_dim * self.itemsize
+
+    @property
+    def repeated_kv_bytes(self) -> int:
+        """Of k and v with a copy for each query head, or 0 if they need none."""
+        return 2 * self.k_bytes * self.heads // self.kv_heads if self.heads > self.kv_heads else 0
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
