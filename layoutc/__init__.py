@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from layoutc.errors import SpecError
+from layoutc.errors import SparseMemoryWarning, SparseSpeedWarning, SpecError
+from layoutc.estimator.estimate import estimate
 from layoutc.language.constructors import all_ as all
 from layoutc.language.constructors import any_ as any
 from layoutc.language.constructors import (
@@ -38,6 +39,8 @@ __all__ = [
     "MatMul",
     "Pattern",
     "Softmax",
+    "SparseMemoryWarning",
+    "SparseSpeedWarning",
     "SpecError",
     "all",
     "any",
@@ -48,6 +51,7 @@ __all__ = [
     "columns",
     "compile",
     "dumps",
+    "estimate",
     "full",
     "global_",
     "heads",
