@@ -54,12 +54,16 @@ class _Reader:
 
     def allowed(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """bool [blocks, size, size]."""
-        tile_row, word = np.divmod(self.query_slots[rows, :, None], TILE)
-        tile_column, bit = np.divmod(self.key_slots[columns, None, :], TILE)
-        tile = tile_row * self.pitch + tile_column
+        tile_column, bit = np.divmod(self.key_slots[columns], TILE)
+        # A row of blocks looks each key tile up once, however many of its keys lie there.
+        visits, visit_of_key = np.unique(rows[:, None] * self.pitch + tile_column, return_inverse=True)
+        tile_row, word = np.divmod(self.query_slots[visits // self.pitch], TILE)
+        tile = tile_row * self.pitch + visits[:, None] % self.pitch
         nearest = np.searchsorted(self.begins, tile, side="right") - 1
         words = self.masks[np.where(tile < self.ends[nearest], self.mask_ids[nearest], 0), word]
-        return (words >> bit.astype(np.uint64)) & np.uint64(1) != 0
+        by_byte = np.ascontiguousarray(words.astype("<u8", copy=False)[:, :, None].view(np.uint8).mT)
+        by_key = by_byte[visit_of_key.reshape(bit.shape), bit // 8] & (1 << bit % 8).astype(np.uint8)[:, :, None]
+        return (by_key != 0).mT
 
 
 def _slots_by_block(order: np.ndarray | None, length: int, size: int) -> np.ndarray:
