@@ -28,6 +28,7 @@ class ProductVariant(NamedTuple):
     width: tl.constexpr
     # The dense operands' last axis is taken this much at a time.
     slice_dim: tl.constexpr
+    is_one_slice: tl.constexpr
     precision: tl.constexpr
     total_dtype: tl.constexpr
     stages: tl.constexpr
@@ -40,11 +41,25 @@ def addresses(tensor: Strided, batch: tl.tensor, head: tl.tensor, token: tl.tens
 
 
 @triton.jit
-def _tokens(cells: tl.tensor, SIZE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+def _per_token(entries: tl.tensor, SIZE: tl.constexpr, V: tl.constexpr, IN_LOOP: tl.constexpr) -> tl.tensor:
+    """For SIZE tokens, the entry of each one's cell. A scalar if they are one cell.
+
+    A pipelined loop does best with one vector load. Elsewhere that would pass through shared memory and its barriers.
+    """
+    cell = tl.arange(0, SIZE) // V.cell
+    if IN_LOOP and V.cell < SIZE:
+        values = tl.load(entries + cell)
+    else:
+        values = tl.load(entries)
+        for nth in tl.static_range(1, SIZE // V.cell):
+            values = tl.where(cell == nth, tl.load(entries + nth), values)
+    return values
+
+
+@triton.jit
+def _tokens(cells: tl.tensor, SIZE: tl.constexpr, V: tl.constexpr, IN_LOOP: tl.constexpr = False) -> tl.tensor:
     """The SIZE tokens of the cells listed at `cells`."""
-    nth = tl.arange(0, SIZE)
-    cell = tl.load(cells) if V.cell == SIZE else tl.load(cells + nth // V.cell)
-    return cell * V.cell + nth % V.cell
+    return _per_token(cells, SIZE, V, IN_LOOP) * V.cell + tl.arange(0, SIZE) % V.cell
 
 
 @triton.jit
@@ -59,27 +74,27 @@ def _band_record(tables: TileTables, band: tl.tensor, V: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _columns(tables: TileTables, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return _tokens(tables.columns + tl.cast(tile, tl.int64) * (V.width // V.cell), V.width, V)
+def _columns(tables: TileTables, tile: tl.tensor, V: tl.constexpr, IN_LOOP: tl.constexpr) -> tl.tensor:
+    return _tokens(tables.columns + tl.cast(tile, tl.int64) * (V.width // V.cell), V.width, V, IN_LOOP)
 
 
 @triton.jit
-def _slots(tables: TileTables, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _slots(tables: TileTables, tile: tl.tensor, V: tl.constexpr, IN_LOOP: tl.constexpr) -> tl.tensor:
     """The block that each element of a tile lies in, or -1. It broadcasts to [height, width]."""
     group: tl.constexpr = V.height // V.cell
     span: tl.constexpr = V.width // V.cell
     record = tables.slots + tl.cast(tile, tl.int64) * (group * span)
-    column = tl.arange(0, V.width) // V.cell
     if group * span == 1:
         slots = tl.load(record)
     elif group == 1:
-        slots = tl.load(record + column)[None, :]
+        slots = _per_token(record, V.width, V, IN_LOOP)[None, :]
     else:
         # A lookup for each element would take more shared memory in the pipeline than the values do.
-        member = tl.arange(0, V.height) // V.cell
+        column = tl.arange(0, V.width) // V.cell
         slots = tl.zeros([V.height, V.width], tl.int32)
         for nth in tl.static_range(span):
-            slots = tl.where(column[None, :] == nth, tl.load(record + nth * group + member)[:, None], slots)
+            of_column = _per_token(record + nth * group, V.height, V, IN_LOOP)
+            slots = tl.where(column[None, :] == nth, of_column[:, None], slots)
     return slots
 
 
@@ -124,14 +139,13 @@ def sampled_product(
     batch, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     band = _band_record(tables, tl.load(tables.band_of + tile), V)
     head, rows = tl.load(band), _tokens(band + _BAND_HEADER_FIELDS, V.height, V)
-    columns = _columns(tables, tile, V)
+    columns, slots = _columns(tables, tile, V, False), _slots(tables, tile, V, False)
     total = tl.zeros([V.height, V.width], V.total_dtype)
-    for first_dim in tl.range(0, dim_size, V.slice_dim, num_stages=V.stages):
+    for first_dim in tl.range(0, V.slice_dim if V.is_one_slice else dim_size, V.slice_dim, num_stages=V.stages):
         dims = first_dim + tl.arange(0, V.slice_dim)
         left_tile = _load_dense(left, batch, head, rows, row_count, dims, dim_size)
         right_tile = _load_dense(right, batch, head // heads_per_right, columns, column_count, dims, dim_size)
         total = _add_product(total, left_tile, right_tile.T, V)
-    slots = _slots(tables, tile, V)
     at = addresses(out, batch, slots, _in_block(rows, V)[:, None], _in_block(columns, V)[None, :])
     tl.store(at, narrow(total.to(tl.float32), out.pointer.dtype.element_ty), slots >= 0)
 
@@ -150,14 +164,14 @@ def sparse_product(
     V: tl.constexpr,
 ) -> None:
     """packed @ dense. One program sums all of a band's tiles for a slice of the result, so nothing is atomic."""
-    slices = tl.cdiv(dim_size, V.slice_dim)
+    slices = 1 if V.is_one_slice else tl.cdiv(dim_size, V.slice_dim)
     program = tl.program_id(0) // slices
     dims = tl.program_id(0) % slices * V.slice_dim + tl.arange(0, V.slice_dim)
     batch, band = program // bands, _band_record(tables, program % bands, V)
     head, rows = tl.load(band), _tokens(band + _BAND_HEADER_FIELDS, V.height, V)
     total = tl.zeros([V.height, V.slice_dim], V.total_dtype)
     for tile in tl.range(tl.load(band + 1), tl.load(band + 2), num_stages=V.stages):
-        columns, slots = _columns(tables, tile, V), _slots(tables, tile, V)
+        columns, slots = _columns(tables, tile, V, True), _slots(tables, tile, V, True)
         at = addresses(packed, batch, slots, _in_block(rows, V)[:, None], _in_block(columns, V)[None, :])
         values = tl.load(at, (slots >= 0) & (columns < column_count)[None, :], other=0.0)
         dense_tile = _load_dense(dense, batch, head // heads_per_dense, columns, column_count, dims, dim_size)

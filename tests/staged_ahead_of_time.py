@@ -9,20 +9,21 @@ import torch
 import layoutc as lc
 from ahead_of_time import Launch, registers_and_stack
 from layoutc.backends import staged_triton
+from layoutc.backends.staged_passes import StagedCall
 from layoutc.backends.target import Target
 from layoutc.layout.blocks import blocks_of
 
 TOKENS = 4096
 
 
-def compile_stages(capability, layout, block, dtype, dim=64, with_terms=False):
-    """One report for each kernel of attention in three stages, forward and backward."""
+def compile_stages(capability, layout, block, dtype, dim=64, with_terms=False, as_attention=False):
+    """One report for each kernel of attention in three stages, forward and backward, as ops or as the backend."""
     if layout == "random":
         source = np.random.default_rng(0).random((1, TOKENS // block, TOKENS // block)) < 0.1
     else:
-        source = lc.compile(lc.window(last=300), TOKENS)
+        source = lc.compile(lc.window(last=300), TOKENS, heads=2)
     blocks = blocks_of(source, block, token_exact=True)
-    dense = torch.empty(2, 1, TOKENS, dim, dtype=getattr(torch, dtype))
+    dense = torch.empty(2, blocks.shape[0], TOKENS, dim, dtype=getattr(torch, dtype))
     packed = dense.new_empty(2, blocks.slots, block, block)
     terms = [
         (dense.new_empty(1, 1, TOKENS, TOKENS), False),
@@ -32,12 +33,24 @@ def compile_stages(capability, layout, block, dtype, dim=64, with_terms=False):
     launches = []
     target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)))
     with mock.patch.object(staged_triton, "target_of", lambda device: target):
-        staged_triton.sampled_product(blocks, dense, dense, packed)
-        staged_triton.sparse_product(blocks, packed, dense, False, dense)
-        staged_triton.sparse_product(blocks, packed, dense, True, dense)
-        staged_triton.softmax(blocks, packed, terms if with_terms else [], 0.125, packed)
-        staged_triton.softmax_backward(blocks, packed, packed, 0.125, packed)
+        if as_attention:
+            _attend(blocks, dense, [term for term, forbids in terms if not forbids])
+        else:
+            staged_triton.sampled_product(blocks, dense, dense, packed)
+            staged_triton.sparse_product(blocks, packed, dense, False, dense)
+            staged_triton.sparse_product(blocks, packed, dense, True, dense)
+            staged_triton.softmax(blocks, packed, terms if with_terms else [], 0.125, packed)
+            staged_triton.softmax_backward(blocks, packed, packed, 0.125, packed)
     return [_report(launch) for launch in launches]
+
+
+def _attend(blocks, q, bias):
+    kv, padding = q[:, :1], torch.zeros(2, TOKENS, dtype=torch.bool)
+    call = StagedCall(q, kv, padding, bias, blocks, 0.125, staged_triton)
+    weights, lse = call.weights()
+    d_scores, _ = call.score_gradients(weights, call.pair_products(q, kv), lse, [False] * len(bias))
+    call.sum_over_keys(d_scores, kv)
+    call.sum_over_queries(d_scores, q, kv)
 
 
 def _report(launch):

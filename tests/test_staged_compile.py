@@ -15,6 +15,8 @@ CALLS = [
     {"layout": "window", "block": 16, "dtype": "float16", "dim": 144, "with_terms": True},
     # Blocks that are cut into cells.
     {"layout": "window", "block": 128, "dtype": "float32", "dim": 144, "with_terms": True},
+    # Scores wider than the weights, grouped heads, padding and the normaliser.
+    {"layout": "window", "block": 64, "dtype": "bfloat16", "as_attention": True},
 ]
 
 
@@ -30,7 +32,8 @@ def test_every_kernel_fits_and_moves_whole_vectors(capability):
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_MEMORY[capability], (call, kernel)
             assert kernel["stack"] == 0, (call, kernel)
-            assert kernel["stores"] == ["v4.b32"], (call, kernel)
+            stores_lse = "as_attention" in call and kernel["kernel"] == "softmax_forward"
+            assert kernel["stores"] == ["b32"] * stores_lse + ["v4.b32"], (call, kernel)
             assert "b16" not in kernel["loads"], (call, kernel)
             if kernel["kernel"] == "sparse_product":
                 assert "cp.async.cg" in kernel["uses"], (call, kernel)

@@ -6,6 +6,7 @@ import torch
 
 import layoutc as lc
 from layoutc.backends.block_tiles import product_tiles
+from layoutc.backends.staged_settings import SAMPLED, SPARSE, ProductSettings
 from layoutc.layout.blocks import blocks_of
 from staged_reference import awkward_layout, check_matmul, differentiate, matmul_operands, random_tensor
 from targets import TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, only_on
@@ -47,6 +48,16 @@ def test_a_long_float32_sum_loses_no_small_terms(target):
     a[..., 0] = 1
     a[:, 0] *= 2**24
     assert (lc.MatMul(np.ones((1, 5)), 32, "dsd", backend=target.backend)(a, b) == 2**24 + 4).all()
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+@pytest.mark.parametrize(
+    "settings", [ProductSettings(16, thin_warps=1), ProductSettings(128, (1,), 16), ProductSettings(groups=(4,))]
+)
+def test_other_launch_settings(target, monkeypatch, settings):
+    for recorded in (SAMPLED, SPARSE):
+        monkeypatch.setitem(recorded, 16, settings)
+    check_matmul(target, awkward_layout(), 16, "sdd", batch=1, dtype=torch.float16)
 
 
 def test_a_row_far_longer_than_the_others(target):

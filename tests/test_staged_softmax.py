@@ -8,6 +8,7 @@ import torch
 
 import layoutc as lc
 from layoutc.backends.block_tiles import softmax_rows
+from layoutc.backends.staged_settings import SOFTMAX
 from layoutc.layout.blocks import blocks_of
 from reference import assert_accurate, random_like
 from reference import differentiate as differentiate_attention
@@ -32,7 +33,7 @@ def test_any_scale(target, scale):
 def test_a_row_longer_than_the_registers_hold_whose_first_blocks_are_masked(target):
     layout = np.eye(12, 11, dtype=bool)[None]
     layout[0, 4] = True
-    assert softmax_rows(blocks_of(layout, 16, True)).held < 4
+    assert softmax_rows(blocks_of(layout, 16, True), 256, SOFTMAX[16].reread_cost).held < 4
     mask = (torch.arange(176, device=target.device) >= 70)[None]
     check_softmax(target, layout, 16, batch=1, key_padding_mask=mask, key_padding_mask_mode="mul")
 

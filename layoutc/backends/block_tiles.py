@@ -14,8 +14,6 @@ from layoutc import limits
 from layoutc.compiler.arrays import expand_ranges
 from layoutc.layout.blocks import Blocks
 
-# Scores that a softmax program keeps in registers: 32 for each thread of 4 warps.
-SOFTMAX_VALUES = 4096
 _HEAVY_ROW_FACTOR = 4
 
 
@@ -56,14 +54,14 @@ class SoftmaxRows:
     rows: np.ndarray
 
 
-def product_tiles(blocks: Blocks, transposed: bool, side: int) -> ProductTiles:
-    """Tiles `side` wide and at most as high, in the grouping that moves the fewest bytes."""
+def product_tiles(blocks: Blocks, transposed: bool, side: int, groups: tuple[int, ...] = (1, 2, 4)) -> ProductTiles:
+    """Tiles `side` wide and at most as high, with that of `groups` rows to a band which moves the fewest bytes."""
     cells = _Cells(blocks, transposed, side)
-    groupings = [(cells.natural_order, 1)] + [
+    groupings = [
         (order, group)
-        for group in (2, 4)
+        for group in groups
         if group <= cells.span
-        for order in (cells.natural_order, cells.order_by_likeness())
+        for order in ([cells.natural_order] if group == 1 else [cells.natural_order, cells.order_by_likeness()])
     ]
     return cells.tiles(*min(groupings, key=lambda grouping: cells.traffic(*grouping)))
 
@@ -126,16 +124,17 @@ class _Cells:
         return self.head * -(-self.rows // group) + band, member
 
 
-def softmax_rows(blocks: Blocks) -> SoftmaxRows:
+def softmax_rows(blocks: Blocks, most_held: int, reread_cost: float) -> SoftmaxRows:
+    """Holds the number of blocks that costs least, where a held one costs 1 whether or not the row has it."""
     begins = np.flatnonzero(np.diff(blocks.places[:, :2], axis=0, prepend=-1).any(1))
     lengths = np.diff(begins, append=blocks.slots)
 
-    def blocks_computed(choice: tuple[int, int]) -> int:
+    def cost(choice: tuple[int, int]) -> float:
         held, streamed = choice
-        return int((held + 2 * streamed * -(-np.maximum(lengths - held, 0) // streamed)).sum())
+        return float((held + reread_cost * streamed * -(-np.maximum(lengths - held, 0) // streamed)).sum())
 
-    powers = range((SOFTMAX_VALUES // blocks.size).bit_length())
-    held, streamed = min(((1 << power, max((1 << power) // 4, 1)) for power in powers), key=blocks_computed)
+    powers = range(most_held.bit_length())
+    held, streamed = min(((1 << power, max((1 << power) // 4, 1)) for power in powers), key=cost)
     rows = np.c_[blocks.places[begins, :2], begins, begins + lengths]
     return SoftmaxRows(held, streamed, rows[_heavy_first(lengths)].astype(np.int32, order="C"))
 

@@ -8,7 +8,6 @@ from typing import Any
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from layoutc.backends.choice import BACKEND_NAMES
 from layoutc.layout.blocks import blocks_of
 from layoutc.layout.layout import Layout
 from layoutc.ops import inputs, staged_library
@@ -20,7 +19,7 @@ class _PackedOp:
     """A packed tensor is [batch, blocks, block, block]: the layout's blocks in order of head, row and column."""
 
     def __init__(self, layout: Layout | Tensor | ArrayLike, block: int, backend: str, token_exact: bool) -> None:
-        _check_choice("backend", backend, BACKEND_NAMES)
+        _check_choice("backend", backend, ("auto", "triton", "torch"))
         array_or_layout = layout.detach().cpu() if isinstance(layout, Tensor) else layout
         self._blocks = blocks_of(array_or_layout, block, token_exact)
         self._backend = backend
