@@ -1,13 +1,18 @@
-"""Races layoutc against FlexAttention and dense SDPA, and checks every result. Exits with 1 if any case fails."""
+"""Races layoutc against FlexAttention and dense SDPA, and checks every result. Exits with 1 if any case fails.
+
+The case `staged` races sdd, softmax and dsd against torch.sparse.
+"""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -16,26 +21,31 @@ from typing import Any
 import torch
 
 import layoutc as lc
-from benchmarks import lineup
-from benchmarks.arguments import at_least, one_of
-from benchmarks.cases import CASES, MIN_TOKENS, Case
+from benchmarks import lineup, staged
+from benchmarks.arguments import add_deadline, add_rounds, at_least, one_of
+from benchmarks.cases import CASES, MIN_TOKENS
+from benchmarks.findings import Findings, share_cores
 from benchmarks.lineup import Outcome
 from benchmarks.report import Report
-from layoutc.bench.processes import Failure, run_jobs
+from layoutc.atomic import write_atomically
+from layoutc.bench.processes import Failure, Job, run_jobs
 from layoutc.bench.timing import device_name, measure_ceilings
+
+STAGED = "staged"
+NAMES = [*CASES, STAGED]
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", type=one_of(CASES), help=f"default: all of {', '.join(CASES)}")
+    add("cases", nargs="*", metavar="CASE", type=one_of(NAMES), help=f"default: all of {', '.join(NAMES)}")
     add("--peers", choices=lineup.PEERS, default="all", help="each choice drops the slowest peers of the one before it")
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, and float32 on the CPU")
     add("--tokens", type=at_least(MIN_TOKENS), help="run every case at about this length, say 512 on a CPU")
-    add("--rounds", type=at_least(1), default=15, help="timed runs of each contender (default: %(default)s)")
+    add_rounds(parser, 15)
     add("--jobs", type=at_least(1), help="cases that compile at once (default: what cores and GPU memory allow)")
-    add("--deadline", type=at_least(1), default=1800, metavar="SECONDS", help="for the run (default: %(default)s)")
+    add_deadline(parser)
     add("--json", type=Path, metavar="PATH", help="write all figures here, after each case")
     arguments = parser.parse_args(argv)
     if arguments.device == "cuda" and not torch.cuda.is_available():
@@ -51,7 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     device = torch.device(arguments.device)
     dtype = getattr(torch, arguments.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     options = lineup.Options(device, dtype, arguments.peers, arguments.rounds)
-    cases = {name: CASES[name] for name in arguments.cases or CASES}
+    names = arguments.cases or NAMES
+    cases = {name: CASES[name] for name in names if name != STAGED}
     if arguments.tokens:
         cases = {name: case.resized(arguments.tokens) for name, case in cases.items()}
 
@@ -65,22 +76,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         heading += "\nFlex has no backward on the CPU, and no 64-token settings."
     else:
         torch.cuda.empty_cache()
-        # The cases fill the cores between them. Pools of threads or compile workers in each would only compete.
-        os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     print(heading, flush=True)
 
-    jobs = {name: partial(lineup.prepare, case, options) for name, case in cases.items()}
-    at_once = arguments.jobs or jobs_that_fit(list(cases.values()), options)
+    jobs: dict[str, Job] = {name: partial(lineup.prepare, case, options) for name, case in cases.items()}
+    allowances = [options.memory_allowance(case) for case in cases.values()]
+    if STAGED in names:
+        tokens = (arguments.tokens or staged.TOKENS) // max(staged.BLOCKS) * max(staged.BLOCKS)
+        jobs |= staged.jobs(staged.BATCH, tokens, dtype, device, arguments.rounds)
+        allowances += [staged.MEMORY_ALLOWANCE] * len(staged.BLOCKS)
+    at_once = arguments.jobs or jobs_that_fit(allowances, device)
     finished: dict[str, Outcome] = {}
     outcomes: list[Outcome] = []
+    stages = Findings()
+    share_cores(device)
     for name, answer in run_jobs(jobs, at_once, started + arguments.deadline):
-        finished[name] = Outcome(cases[name], problems=[answer.reason]) if isinstance(answer, Failure) else answer
-        outcomes = [finished[name] for name in cases if name in finished]
-        print(report.line(finished[name]), flush=True)
+        if name in cases:
+            finished[name] = Outcome(cases[name], problems=[answer.reason]) if isinstance(answer, Failure) else answer
+            outcomes = [finished[name] for name in cases if name in finished]
+            print(report.line(finished[name]), flush=True)
+        else:
+            stages.take(name, answer)
         if arguments.json:
-            write_json(arguments.json, setup | report.as_json(outcomes))
-    print(f"\n{heading}\n{report.tables(outcomes)}\nFinished in {time.time() - started:.0f} s", flush=True)
-    return int(any(outcome.problems for outcome in outcomes))
+            write_json(arguments.json, setup | report.as_json(outcomes) | {STAGED: asdict(stages)})
+    print(f"\n{heading}\n{report.tables(outcomes) if outcomes else ''}", flush=True)
+    stages_failed = stages.report()
+    print(f"Finished in {time.time() - started:.0f} s", flush=True)
+    return int(stages_failed or any(outcome.problems for outcome in outcomes))
 
 
 def describe(options: lineup.Options) -> dict[str, str]:
@@ -90,20 +111,19 @@ def describe(options: lineup.Options) -> dict[str, str]:
     return setup | {"dtype": str(options.dtype).removeprefix("torch.")}
 
 
-def jobs_that_fit(cases: Sequence[Case], options: lineup.Options) -> int:
+def jobs_that_fit(allowances: Sequence[int], device: torch.device) -> int:
     cores = os.cpu_count() or 1
-    if options.device.type == "cpu":
+    if device.type == "cpu":
         return cores
     free_bytes, _ = torch.cuda.mem_get_info()
+    fitting = sum(total <= free_bytes for total in itertools.accumulate(sorted(allowances, reverse=True)))
     # A few more jobs than cores finish sooner than a second wave would.
-    return max(min(cores * 3 // 2, free_bytes // max(map(options.memory_allowance, cases))), 1)
+    return max(min(cores * 3 // 2, fitting), 1)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Replaces the file whole, so that a run that is cut off leaves valid JSON."""
-    draft = path.with_name(f"{path.name}.partial")
-    draft.write_text(json.dumps(content, indent=1) + "\n")
-    draft.replace(path)
+    write_atomically(path, (json.dumps(content, indent=1) + "\n").encode(), durable=False)
 
 
 if __name__ == "__main__":

@@ -24,3 +24,12 @@ def one_of(names: Collection[str]) -> Callable[[str], str]:
         return text
 
     return name
+
+
+def add_deadline(parser: argparse.ArgumentParser) -> None:
+    help_text = "for the run; what is not ready by then fails, and the rest is reported (default: %(default)s)"
+    parser.add_argument("--deadline", type=at_least(1), default=1800, metavar="SECONDS", help=help_text)
+
+
+def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument("--rounds", type=at_least(1), default=default, help="timed runs of each (default: %(default)s)")

@@ -6,15 +6,25 @@ pattern it also prints how much slower than the quickest of them the plan is tha
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass, replace
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from scipy.optimize import least_squares
 
 import layoutc as lc
-from benchmarks.table import table
+from benchmarks.arguments import add_deadline
+from benchmarks.findings import Findings, answers, default_device, default_dtype
+from layoutc.bench import masks
+from layoutc.bench.contender import Contender
+from layoutc.bench.processes import Failure
+from layoutc.bench.reference import Inputs, Reference
 from layoutc.bench.timing import time_interleaved
 from layoutc.compiler.cost import CostModel, Work
 from layoutc.compiler.planner import Plan, Planner
@@ -24,6 +34,7 @@ from layoutc.layout.request import Request
 
 BATCH, HEADS, TOKENS, HEAD_DIM = 2, 16, 16384, 64
 _PLANS_PER_PATTERN = 4
+_ROUNDS = 5
 _FITTED = ("row", "partial_tile", "half_tile", "gather")
 PATTERNS = {
     "short window": lc.window(last=64),
@@ -36,44 +47,48 @@ PATTERNS = {
     "small boxes": lc.neighborhood([128, 128], [7, 7]),
     "large boxes": lc.neighborhood([16, 32, 32], [5, 9, 9]),
 }
+Task = tuple[str, int]
+"""A pattern, and the rank of one of its plans."""
 
 
 @dataclass(frozen=True)
 class Sample:
     pattern: str
+    rank: int
     work: list[Work]
     milliseconds: float
 
 
-def nth_cheapest(pattern: lc.Pattern, nth: int) -> tuple[lc.Layout, list[Work]] | None:
-    """The pattern under the plan that the current model ranks nth, if there are that many."""
-    chosen: list[Plan] = []
-
-    def choose(planner: Planner, predicate: Predicate) -> Plan:
-        ranked = sorted(planner.candidates(predicate), key=planner.cost)
-        chosen.extend(ranked[nth : nth + 1])
-        return chosen[0] if chosen else ranked[0]
-
-    layout = lc.Layout(build_contents(Request.checked(pattern, TOKENS, 1, None, None, None), choose))
-    return (layout, [part.work for part in chosen[0]]) if chosen else None
+def ranked_plans(pattern: lc.Pattern, tokens: int) -> list[Plan]:
+    """The plans that the current model finds cheapest, in its order."""
+    request = Request.checked(pattern, tokens, 1, None, None, None)
+    return _rank(Planner(request.extent, CostModel()), request.lower()[0][0])
 
 
-def measure(name: str) -> list[Sample]:
-    inputs = [torch.randn(BATCH, HEADS, TOKENS, HEAD_DIM, dtype=torch.bfloat16, device="cuda") for _ in range(4)]
-    grad_out, qkv = inputs[0], [tensor.requires_grad_() for tensor in inputs[1:]]
+def _rank(planner: Planner, predicate: Predicate) -> list[Plan]:
+    return sorted(planner.candidates(predicate), key=planner.cost)[:_PLANS_PER_PATTERN]
 
-    def step(layout: lc.Layout) -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(lc.attention(*qkv, layout), qkv, grad_out)
 
-    plans = [plan for nth in range(_PLANS_PER_PATTERN) if (plan := nth_cheapest(PATTERNS[name], nth))]
-    expected = torch.stack(step(plans[0][0])).float()
-    for layout, _ in plans[1:]:
-        error = float((torch.stack(step(layout)) - expected).norm() / expected.norm())
-        if not error < 1e-2:
-            raise SystemExit(f"{name}: the gradients under two plans differ by {error}")
-    contenders = {str(nth): [functools.partial(step, layout)] for nth, (layout, _) in enumerate(plans)}
-    timings = time_interleaved(contenders, 5, grad_out.device)
-    return [Sample(name, work, timings[str(nth)].milliseconds[0]) for nth, (_, work) in enumerate(plans)]
+def prepare(tasks: Sequence[Task], device: torch.device, ready_by: float) -> Callable[[], list[Sample | str]]:
+    """The measurement gives a sample for each task, or the reason why there is none."""
+    inputs = Inputs.random((BATCH, HEADS, TOKENS, HEAD_DIM), default_dtype(device), device)
+    findings, contenders = Findings(), {}
+    for name, rank in tasks:
+        with findings.attempt(label := f"{name}, plan {rank}"):
+            request = Request.checked(PATTERNS[name], TOKENS, 1, None, None, None)
+            layout = lc.Layout(build_contents(request, lambda *given, rank=rank: _rank(*given)[rank]))
+            contender = Contender(partial(lc.attention, pattern=layout), inputs)
+            check = Reference(inputs, masks.exported(layout, device)).check(contender.results())
+            findings.record(label, check)
+            if not check.failures:
+                contenders[name, rank] = contender
+
+    def sample(name: str, rank: int) -> Sample:
+        timing = time_interleaved({name: contenders[name, rank].phases()}, _ROUNDS, device)[name]
+        work = [part.work for part in ranked_plans(PATTERNS[name], TOKENS)[rank]]
+        return Sample(name, rank, work, sum(timing.milliseconds))
+
+    return lambda: [*(sample(*task) for task in contenders), *findings.failures]
 
 
 def log_errors(model: CostModel, samples: list[Sample]) -> np.ndarray:
@@ -91,18 +106,37 @@ def fit(samples: list[Sample]) -> CostModel:
     return model(least_squares(lambda values: log_errors(model(values), samples), start, bounds=(0, np.inf)).x)
 
 
-def main() -> None:
-    samples, rows = [], []
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.calibrate", description=__doc__)
+    parser.add_argument("--json", type=argparse.FileType("w"), metavar="PATH", help="write each sample here, as a line")
+    add_deadline(parser)
+    arguments = parser.parse_args(argv)
+    device, findings, samples = default_device(), Findings(), []
+    tasks = [(name, rank) for name, pattern in PATTERNS.items() for rank in range(len(ranked_plans(pattern, TOKENS)))]
+    count = min(os.cpu_count() or 1, len(tasks))
+    jobs = {f"job {nth}": partial(prepare, tasks[nth::count], device) for nth in range(count)}
+    for job, answer in answers(jobs, device, arguments.deadline):
+        for item in [f"{job}: {answer.reason}"] if isinstance(answer, Failure) else answer:
+            if isinstance(item, str):
+                findings.failures.append(item)
+                continue
+            samples.append(item)
+            print(f"{item.pattern}, plan {item.rank}: {item.milliseconds:.3f} ms", flush=True)
+            if arguments.json:
+                print(json.dumps(asdict(item), default=float), file=arguments.json, flush=True)
+
     for name in PATTERNS:
-        measured = measure(name)
-        times = [sample.milliseconds for sample in measured]
-        samples += measured
-        listed = " ".join(f"{time:.2f}" for time in times)
-        rows.append({"pattern": name, "ms, by predicted rank": listed, "chosen / best": f"{times[0] / min(times):.2f}"})
-    print(table(f"Forward + backward on {torch.cuda.get_device_name()}", rows))
-    for label, model in (("current", CostModel()), ("fitted", fit(samples))):
-        print(f"{label}: {model}, typical error {log_errors(model, samples).std():.1%}")
+        if times := dict(sorted((sample.rank, sample.milliseconds) for sample in samples if sample.pattern == name)):
+            row = {"pattern": name} | {f"plan {rank}": f"{time:.2f}" for rank, time in times.items()}
+            if 0 in times:
+                row["chosen / best"] = f"{times[0] / min(times.values()):.2f}"
+            findings.add("Milliseconds for forward + backward, by predicted rank", row)
+    code = findings.report()
+    if len(samples) > len(_FITTED):
+        for label, model in (("current", CostModel()), ("fitted", fit(samples))):
+            print(f"{label}: {model}, typical error {log_errors(model, samples).std():.1%}")
+    return code
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -7,18 +7,22 @@ from __future__ import annotations
 
 import argparse
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import layoutc as lc
-from benchmarks.arguments import at_least
-from benchmarks.table import table
+from benchmarks.arguments import add_deadline, add_rounds, at_least
+from benchmarks.findings import Findings, default_device, default_dtype, gather, host_mark
+from layoutc.bench.processes import Job
 from layoutc.bench.reference import TOLERANCE
-from layoutc.bench.timing import measure_ceilings, time_interleaved
+from layoutc.bench.timing import measure_copy_rate, time_interleaved
 
-HEAD_DIM, DENSITY, BLOCKS = 64, 0.1, (16, 64)
+BATCH, TOKENS, HEAD_DIM, DENSITY, BLOCKS = 32, 4096, 64, 0.1, (16, 64)
+MEMORY_ALLOWANCE = 4 << 30
 OURS, PEER = "layoutc", "torch.sparse"
 Stages = dict[str, Callable[[], Tensor]]
 
@@ -47,6 +51,7 @@ class Problem:
     def peer(self) -> Stages:
         from torch.sparse import _triton_ops as ops
 
+        warnings.filterwarnings("ignore", message="Sparse BSR tensor support is in beta")
         q, k, v = self.q[:, 0], self.k[:, 0], self.v[:, 0]
         sampled, scores, weights = self._bsr(self.scores[0]), self._bsr(self.scores), self._bsr(self.weights)
         longest_row = int(self.layout.sum(1).max()) * self.block
@@ -78,55 +83,57 @@ class Problem:
         return torch.sparse_bsr_tensor(starts, columns, packed, (*batch, tokens, tokens), check_invariants=True)
 
 
-def race(problem: Problem, rounds: int, copy_rate: float) -> tuple[list[dict[str, str]], list[str]]:
-    """A row of the table for each stage, and the results that are wrong in the first or last batch row."""
-    device = problem.q.device
-    contenders = {OURS: problem.ours()} | ({PEER: problem.peer()} if device.type == "cuda" else {})
-    expected = {batch_row: problem.expected(batch_row) for batch_row in (0, -1)}
-    timings = time_interleaved({name: list(stages.values()) for name, stages in contenders.items()}, rounds, device)
-    rows, failures = [], []
-    for nth, stage in enumerate(contenders[OURS]):
-        row = {"stage": f"{stage}, block {problem.block}"}
-        for name, stages in contenders.items():
-            result = stages[stage]()
-            found, wanted = result[list(expected)].flatten(), torch.cat([x[stage].flatten() for x in expected.values()])
-            error = ((found - wanted).norm() / wanted.norm()).item()
-            row[f"{name} ms"] = f"{timings[name].milliseconds[nth]:.3f}" + "*" * timings[name].waited_for_host
-            row[f"{name} error"] = f"{error:.1e}"
-            if not error <= TOLERANCE[problem.q.dtype]:
-                failures.append(f"FAILED {name}'s {row['stage']}: off by {error:.1e}")
-        milliseconds = timings[OURS].milliseconds[nth]
-        if PEER in timings:
-            row["speed-up"] = f"{timings[PEER].milliseconds[nth] / milliseconds:.2f}x"
-        if stage == "softmax":
-            row["of copy rate"] = f"{2 * problem.scores.nbytes / milliseconds * 1e3 / copy_rate:.0%}"
-        rows.append(row)
-    return rows, failures
+def jobs(batch: int, tokens: int, dtype: torch.dtype, device: torch.device, rounds: int) -> dict[str, Job]:
+    return {f"staged {block}": partial(prepare, batch, tokens, block, dtype, device, rounds) for block in BLOCKS}
+
+
+def prepare(
+    batch: int, tokens: int, block: int, dtype: torch.dtype, device: torch.device, rounds: int, ready_by: float
+) -> Callable[[], Findings]:
+    """Checks the first and the last batch row of every result."""
+    problem, findings = Problem(batch, tokens, block, dtype, device), Findings()
+    expected = [problem.expected(batch_row) for batch_row in (0, -1)]
+    runs: dict[str, Stages] = {stage: {} for stage in expected[0]}
+    errors: dict[str, dict[str, str]] = {stage: {} for stage in runs}
+    for name, stages_of in ({OURS: problem.ours} | ({PEER: problem.peer} if device.type == "cuda" else {})).items():
+        for stage in runs:
+            label = f"{name}'s {stage}, block {block}"
+            with findings.attempt(label):
+                run = stages_of()[stage]
+                found, wanted = run()[[0, -1]].flatten(), torch.cat([row[stage].flatten() for row in expected])
+                error = ((found - wanted).norm() / wanted.norm()).item()
+                errors[stage][f"{name} error"] = findings.require(label, error, TOLERANCE[dtype])
+                runs[stage][name] = run
+
+    def measure() -> Findings:
+        copy_rate = measure_copy_rate(device)
+        for stage, contenders in runs.items():
+            timings = time_interleaved({name: [run] for name, run in contenders.items()}, rounds, device)
+            times = {name: timing.milliseconds[0] for name, timing in timings.items()}
+            row = {"stage": f"{stage}, block {block}"}
+            row |= {f"{name} ms": f"{times[name]:.3f}{host_mark(timing)}" for name, timing in timings.items()}
+            if OURS in times and PEER in times:
+                row["speed-up"] = f"{times[PEER] / times[OURS]:.2f}x"
+            if OURS in times and stage == "softmax":
+                row["of copy rate"] = f"{2 * problem.scores.nbytes / times[OURS] * 1e3 / copy_rate:.0%}"
+            findings.add(f"The staged ops at {batch} x {tokens} x {HEAD_DIM}", row | errors[stage])
+        return findings
+
+    return measure
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.staged", description=__doc__)
-    parser.add_argument("--batch", type=at_least(1), default=32, help="default: %(default)s")
-    parser.add_argument("--tokens", type=at_least(max(BLOCKS)), default=4096, help="default: %(default)s")
-    parser.add_argument("--rounds", type=at_least(1), default=15, help="timed runs of each (default: %(default)s)")
+    parser.add_argument("--batch", type=at_least(1), default=BATCH, help="default: %(default)s")
+    parser.add_argument("--tokens", type=at_least(max(BLOCKS)), default=TOKENS, help="default: %(default)s")
+    add_rounds(parser, 15)
+    add_deadline(parser)
     arguments = parser.parse_args(argv)
     if arguments.tokens % max(BLOCKS):
         parser.error(f"--tokens must be a multiple of {max(BLOCKS)}, got {arguments.tokens}")
-
-    on_gpu = torch.cuda.is_available()
-    device, dtype = (torch.device("cuda"), torch.bfloat16) if on_gpu else (torch.device("cpu"), torch.float32)
-    copy_rate = measure_ceilings(dtype, device).bytes_per_second
-    races = [
-        race(Problem(arguments.batch, arguments.tokens, block, dtype, device), arguments.rounds, copy_rate)
-        for block in BLOCKS
-    ]
-    where = torch.cuda.get_device_name() if on_gpu else f"the CPU, where {PEER}'s ops do not run"
-    title = f"{arguments.batch} x {arguments.tokens} x {HEAD_DIM} in {dtype} on {where}. * includes host time"
-    print(table(title, [row for rows, _ in races for row in rows]))
-    failures = [failure for _, failures in races for failure in failures]
-    for failure in failures:
-        print(failure)
-    return int(bool(failures))
+    device = default_device()
+    work = jobs(arguments.batch, arguments.tokens, default_dtype(device), device, arguments.rounds)
+    return gather(work, device, arguments.deadline).report()
 
 
 if __name__ == "__main__":

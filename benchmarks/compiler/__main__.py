@@ -29,10 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("parts", nargs="*", metavar="PART", type=one_of(TOKENS), help=f"default: {' '.join(CPU_PARTS)}")
     add("--tokens", type=at_least(MIN_TOKENS), help=f"the longest length, in place of {TOKENS}")
     add("--cases", nargs="+", metavar="CASE", type=one_of(SUITE), help="for the part `cold` (default: all)")
+    add("--deadline", type=at_least(1), metavar="SECONDS", help="for the part `million` (default: 1800)")
     arguments = parser.parse_args(argv)
     parts = arguments.parts or CPU_PARTS
     if arguments.cases and "cold" not in parts:
         parser.error("--cases applies to the part `cold` only")
+    if arguments.deadline and "million" not in parts:
+        parser.error("--deadline applies to the part `million` only")
     if "million" in parts:
         import torch
 
@@ -42,14 +45,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     failed = False
     for part in parts:
         with empty_caches():
-            failures = run(part, arguments.tokens or TOKENS[part], arguments.cases or list(SUITE))
+            failures = run(
+                part, arguments.tokens or TOKENS[part], arguments.cases or list(SUITE), arguments.deadline or 1800
+            )
         for failure in failures:
             print(f"FAILED {part}: {failure}", flush=True)
             failed = True
     return int(failed)
 
 
-def run(part: str, tokens: int, cases: Sequence[str]) -> list[str]:
+def run(part: str, tokens: int, cases: Sequence[str], seconds: int) -> list[str]:
     if part == "scaling":
         return scaling.scaling(tokens)
     if part == "disk":
@@ -59,7 +64,9 @@ def run(part: str, tokens: int, cases: Sequence[str]) -> list[str]:
 
     from benchmarks.compiler import against_flex
 
-    return against_flex.cold(tokens, cases) if part == "cold" else against_flex.million(tokens, torch.device("cuda"))
+    if part == "cold":
+        return against_flex.cold(tokens, cases)
+    return against_flex.million(tokens, torch.device("cuda"), seconds)
 
 
 if __name__ == "__main__":

@@ -7,15 +7,13 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor
 
 import layoutc as lc
-from layoutc.bench import flex, masked
+from layoutc.bench import flex, masked, masks
 from layoutc.bench.contender import Contender
-from layoutc.bench.masks import MaskMod, block_lookup
 from layoutc.bench.processes import Failure, run_alone
 from layoutc.bench.race import DENSE_BACKENDS, Race
 from layoutc.bench.reference import Inputs, Reference
@@ -61,8 +59,7 @@ class Comparison:
         """The race, and the entries of each peer that runs in several ways."""
         case, on_gpu = self.case, self.device.type == "cuda"
         layout = self._compile(self.pattern)
-        # One block, since only the function is wanted. It follows the pattern, and knows nothing of our plan.
-        allowed = cast(MaskMod, layout.to_flex(self.device, block=case.seq_len).mask_mod)
+        allowed = masks.exported(layout, self.device)
         mask_heads = 1 if len(layout.contents.plans) == 1 else case.heads
         causal = self._compile(self.pattern - lc.causal()).density == 0
         torch.manual_seed(0)
@@ -75,7 +72,7 @@ class Comparison:
 
         def build_flex(setting: flex.Setting) -> Contender:
             mask = layout.to_flex(self.device, block=setting.block)
-            mask.mask_mod = block_lookup(layout, causal, self.device) or mask.mask_mod
+            mask.mask_mod = masks.block_lookup(layout, causal, self.device) or mask.mask_mod
             return Contender(flex.compiled(setting, mask), inputs, has_backward=on_gpu)
 
         builds = {

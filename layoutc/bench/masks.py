@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,6 +20,11 @@ COUNT_BLOCK = 64
 _LOOKUP_BLOCKS = (128, 64, 32, 16)
 _MOST_LOOKUP_ROWS = 4096
 _PAIRS_PER_CHUNK = 1 << 24
+
+
+def exported(layout: Layout, device: torch.device) -> MaskMod:
+    """The function of `Layout.to_flex`, which follows the pattern and knows nothing of the layout's plan."""
+    return cast(MaskMod, layout.to_flex(device, block=layout.seq_len).mask_mod)
 
 
 def block_lookup(layout: Layout, causal: bool, device: torch.device) -> MaskMod | None:

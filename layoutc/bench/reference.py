@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,18 @@ TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 _ROW_TOLERANCE_FACTOR = 15
 _NEGLIGIBLE = 1e-10
 _SCORES_PER_CHUNK = 1 << 23
+
+
+PairMod = Callable[[Tensor, int, int, Tensor, Tensor], Tensor]
+"""(values, batch row, head, query positions, key positions) -> new values."""
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What attention does beyond its mask, to the scaled scores and to the weights after softmax."""
+
+    scores: PairMod = lambda values, *_: values
+    weights: PairMod = lambda values, *_: values
 
 
 class Inputs(NamedTuple):
@@ -43,14 +55,16 @@ class Check:
 
 
 class Reference:
-    """The expected output and gradients on a few heads: the first, the last and two between, across the batch.
+    """The expected output and gradients on the `sampled_heads`.
 
     With `rows`, only those tokens are compared.
     """
 
-    def __init__(self, inputs: Inputs, allowed: MaskMod, rows: slice = slice(None)) -> None:
-        batch, heads = inputs.q.shape[:2]
-        self._samples = sorted({(0, 0), (batch // 3, heads // 3), (batch // 2, 5 * heads // 8), (batch - 1, heads - 1)})
+    def __init__(
+        self, inputs: Inputs, allowed: MaskMod, rows: slice = slice(None), extras: Extras | None = None
+    ) -> None:
+        self._samples = sampled_heads(inputs)
+        self._extras = extras or Extras()
         self._rows = rows
         self._tolerance = TOLERANCE[inputs.q.dtype]
         self._expected = self._dense(inputs, allowed, torch.float64)
@@ -58,7 +72,7 @@ class Reference:
         self._plain_errors = [_errors(*pair)[0] for pair in zip(plain, self._expected, strict=True)]
 
     def _dense(self, inputs: Inputs, allowed: MaskMod, dtype: torch.dtype) -> list[Tensor]:
-        by_sample = [dense_head(inputs, allowed, row, head, dtype) for row, head in self._samples]
+        by_sample = [dense_head(inputs, allowed, self._extras, row, head, dtype) for row, head in self._samples]
         return [torch.stack(tensors)[:, self._rows] for tensors in zip(*by_sample, strict=True)]
 
     def check(self, results: Sequence[Tensor]) -> Check:
@@ -79,7 +93,15 @@ class Reference:
         return Check(errors, row_errors, max(ratios), failures)
 
 
-def dense_head(inputs: Inputs, allowed: MaskMod, row: int, head: int, dtype: torch.dtype) -> list[Tensor]:
+def sampled_heads(inputs: Inputs) -> list[tuple[int, int]]:
+    """Batch row and head: the first, the last and two between."""
+    batch, heads = inputs.q.shape[:2]
+    return sorted({(0, 0), (batch // 3, heads // 3), (batch // 2, 5 * heads // 8), (batch - 1, heads - 1)})
+
+
+def dense_head(
+    inputs: Inputs, allowed: MaskMod, extras: Extras, row: int, head: int, dtype: torch.dtype
+) -> list[Tensor]:
     """Output, dQ, dK and dV of one head, computed in `dtype` a few queries at a time."""
     q, k, v, grad_out = (tensor.detach()[row, head].to(dtype) for tensor in inputs)
     tokens, head_dim = q.shape
@@ -93,9 +115,10 @@ def dense_head(inputs: Inputs, allowed: MaskMod, row: int, head: int, dtype: tor
         # Leaving out the keys that no query here sees saves the CPU most of its work, and would make a GPU wait.
         seen = mask.any(0) if q.is_cpu else slice(None)
         queries, keys, values = leaves = [tensor.detach().requires_grad_() for tensor in (q[chunk], k[seen], v[seen])]
-        scores = queries @ keys.T * head_dim**-0.5
+        where = row, head, positions[chunk, None], positions[None, seen]
+        scores = extras.scores(queries @ keys.T * head_dim**-0.5, *where).to(dtype)
         weights = scores.masked_fill(~mask[:, seen], torch.finfo(dtype).min).softmax(-1)
-        chunk_out = (weights @ values).masked_fill(~mask.any(1, keepdim=True), 0)
+        chunk_out = (extras.weights(weights, *where) @ values).masked_fill(~mask.any(1, keepdim=True), 0)
         # Autograd's thread has no CUDA context until it runs a kernel, and cuBLAS warns if it has to come first.
         chunk_dq, chunk_dk, chunk_dv = torch.autograd.grad((chunk_out * grad_out[chunk]).sum(), leaves)
         out[chunk], dq[chunk] = chunk_out.detach(), chunk_dq

@@ -1,0 +1,89 @@
+"""The benchmarks beside the suite run at toy sizes, and notice wrong results."""
+
+import json
+import warnings
+
+import pytest
+import torch
+
+import layoutc as lc
+from benchmarks import __main__ as command
+from benchmarks import calibrate, findings, staged, training
+from benchmarks.compiler import against_flex
+
+CPU = torch.device("cpu")
+SMALL_STAGED = ["--batch=2", "--tokens=256", "--rounds=1"]
+
+
+@pytest.fixture(autouse=True)
+def jobs_in_this_process_on_the_cpu(monkeypatch):
+    def run_jobs(jobs, at_once, deadline):
+        with warnings.catch_warnings():
+            return [(name, job(deadline)()) for name, job in jobs.items()]
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(findings, "run_jobs", run_jobs)
+    monkeypatch.setattr(command, "run_jobs", run_jobs)
+    monkeypatch.setattr(staged, "measure_copy_rate", lambda device: 1e10)
+
+
+def table_rows(capsys):
+    """The cells of the Markdown tables that were printed, without their headings."""
+    lines = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    return [cells for cells, below in zip(lines, [*lines[1:], [""]], strict=True) if "---" not in (cells[0], below[0])]
+
+
+def test_the_staged_ops_are_a_case_of_the_benchmark(tmp_path, capsys):
+    path = tmp_path / "figures.json"
+    assert command.main(["staged", "--tokens=300", "--rounds=1", f"--json={path}"]) == 0
+    stages = [f"{stage}, block {block}" for block in (16, 64) for stage in ("sdd", "softmax", "dsd")]
+    assert [row[0] for row in table_rows(capsys)] == stages
+    (rows,) = json.loads(path.read_text())["staged"]["tables"].values()
+    assert [row["stage"] for row in rows] == stages
+
+
+@pytest.mark.parametrize(
+    ("softmax", "cause"), [(lambda self, x: x.softmax(-1), "off by"), (lambda self, x: 1 / 0, "ZeroDivisionError")]
+)
+def test_a_stage_that_fails_loses_no_other(softmax, cause, monkeypatch, capsys):
+    monkeypatch.setattr(lc.Softmax, "__call__", softmax)
+    assert staged.main(SMALL_STAGED) == 1
+    printed = capsys.readouterr().out
+    assert f"FAILED layoutc's softmax, block 16: {cause}" in printed
+    assert "stage dsd, block 16, layoutc ms" in printed
+
+
+@pytest.mark.filterwarnings("ignore:Sparse BSR tensor support")
+def test_the_staged_peer_is_given_the_same_matrix():
+    problem = staged.Problem(2, 256, 16, torch.float32, CPU)
+    dense = lc.Softmax(problem.layout, 16).unpack(problem.scores)[:, 0]
+    assert torch.equal(problem._bsr(problem.scores).to_dense(), dense)
+
+
+def test_calibration_times_several_plans_and_fits_them(monkeypatch, tmp_path, capsys):
+    patterns = {name: calibrate.PATTERNS[name] for name in ("dilated window", "window and stride")}
+    for name, value in {"PATTERNS": patterns, "TOKENS": 1024, "BATCH": 1, "HEADS": 1, "_ROUNDS": 1}.items():
+        monkeypatch.setattr(calibrate, name, value)
+    assert calibrate.main([f"--json={tmp_path / 'samples.jsonl'}"]) == 0
+    assert "fitted: CostModel(" in capsys.readouterr().out
+    samples = [json.loads(line) for line in (tmp_path / "samples.jsonl").read_text().splitlines()]
+    assert len({json.dumps(sample["work"]) for sample in samples}) > len(patterns)
+
+
+def test_the_million_token_run_at_a_length_with_three_spans(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setitem(against_flex.SUITE, "window", against_flex.Case("window", heads=1, head_dim=8))
+    assert against_flex.million(4352, CPU, 600) == []
+    assert [row[0] for row in table_rows(capsys)] == ["1x1x4352x8", "window"]
+
+
+def test_training_agrees_with_the_masked_peer(capsys):
+    assert training.main(["--toy", "--rounds=1"]) == 0
+    assert [row[0] for row in table_rows(capsys)] == ["layoutc", "causal SDPA", "masked SDPA"]
+
+
+def test_training_notices_lost_sinks(monkeypatch, capsys):
+    attention = lc.attention
+    monkeypatch.setattr(lc, "attention", lambda q, k, v, pattern: attention(q, k, v, lc.window(last=16)))
+    assert training.main(["--toy", "--rounds=1"]) == 1
+    assert "FAILED gradient against masked SDPA" in capsys.readouterr().out
