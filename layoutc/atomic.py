@@ -24,6 +24,8 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
             temporary.chmod(path.stat().st_mode)
         temporary.replace(path)
     except OSError as error:
+        if error.errno is None:  # As NumPy raises for a short write.
+            raise OSError(f"{path}: {error}") from None
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with contextlib.suppress(OSError):
