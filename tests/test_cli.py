@@ -1,10 +1,13 @@
 """What all commands share: options, errors, safe output and a light start."""
 
+import re
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 
 import pytest
+import torch
 
 import layoutc as lc
 from command_line import facts, fails, run, succeeds
@@ -15,7 +18,11 @@ from processes import ROOT, run_python
 
 HOSTILE = "[bold]x[/nope] :smile: \x1b]0;title\x07 \x9b2J \u202e \r {0}"
 COMMANDS = [command.name or command.callback.__name__ for command in app.registered_commands]
-WITHOUT_TENSORS = [["--help"], ["presets"]]
+WITHOUT_TENSORS = [
+    *(["--help"], ["presets"], ["schema"], ["cache", "list"], ["cache", "size"]),
+    *([name, "strided", "--seq-len", "64"] for name in ("compile", "show", "explain", "estimate")),
+    ["show", "strided", "--seq-len", "64", "-o", "strided.png"],
+]
 
 
 def echo(
@@ -145,3 +152,26 @@ def test_presets_lists_each_with_its_parameters():
 def test_a_printed_preset_is_a_spec():
     assert lc.loads(succeeds("presets", "BigBird")) == lc.load("bigbird")
     assert "Did you mean `bigbird`?" in fails("presets", "bigbrid")
+
+
+def test_info_agrees_with_what_attention_does():
+    reported = facts("info")
+    assert reported["versions"]["torch"] == torch.__version__
+    assert reported["devices"][-1]["backends"]["torch"] == {"available": True, "reason": None}
+    assert ("cuda:0" in succeeds("info")) == torch.cuda.is_available()
+    for device in reported["devices"]:
+        x = torch.zeros(1, 4, 16, dtype=torch.float16, device=device["device"])
+        for backend, state in device["backends"].items():
+            with nullcontext() if state["available"] else pytest.raises(ValueError, match=re.escape(state["reason"])):
+                lc.attention(x, x, x, lc.causal(), backend=backend)
+
+
+def test_info_says_why_a_backend_cannot_run():
+    script = """
+        import json, sys
+        from command_line import facts
+        sys.modules["triton"] = None
+        print(json.dumps(facts("info")["devices"][-1]["backends"]["triton"]))
+    """
+    state = run_python(script)
+    assert not state["available"] and "Triton cannot be imported" in state["reason"]

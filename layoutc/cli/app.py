@@ -11,8 +11,15 @@ from typing import Annotated
 import typer
 
 import layoutc
-from layoutc.cli import output
+from layoutc.cli import cache, output
+from layoutc.cli.bench import bench
+from layoutc.cli.compile import compile_layouts
+from layoutc.cli.estimate import estimate
+from layoutc.cli.explain import explain
+from layoutc.cli.info import info
 from layoutc.cli.presets import presets
+from layoutc.cli.schema import schema
+from layoutc.cli.show import show
 
 app = typer.Typer(
     name="layoutc",
@@ -42,7 +49,15 @@ def _root(
     """
 
 
+app.command()(show)
+app.command()(explain)
+app.command()(estimate)
+app.command("compile")(compile_layouts)
+app.command()(bench)
 app.command()(presets)
+app.command()(schema)
+app.command()(info)
+app.add_typer(cache.commands, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None, commands: typer.Typer = app) -> None:

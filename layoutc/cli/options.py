@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,6 +20,7 @@ from layoutc.spec.values import normal_name, quote
 
 _LENGTH = re.compile(r"([1-9][0-9]{0,11})([km]?)")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
+_INPUT_SUFFIXES = (".yaml", ".yml", ".json", ".npy", ".npz")
 _GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3}){1,2}")
 
 
@@ -69,6 +71,10 @@ KvLen = Annotated[
     ),
 ]
 Heads = Annotated[int, typer.Option("--heads", min=1, metavar="N", help="Query heads.")]
+ChosenHeads = Annotated[
+    list[int] | None,
+    typer.Option("--head", min=0, metavar="H", help="Only this one of the `--heads`, from 0. May be repeated."),
+]
 Layer = Annotated[
     int | None, typer.Option("--layer", min=0, metavar="N", help="The layer, from 0, for a pattern with `layers`.")
 ]
@@ -104,3 +110,15 @@ def require_layer(pattern: Pattern, layer: int | None) -> None:
     """For commands that need one layer. The library's own message names a Python keyword."""
     if layer is None and pattern.has_layers:
         raise ValueError("the pattern has `layers`, so pass --layer to say which one you mean")
+
+
+def output_path(name: str) -> Path:
+    """Checked before the work that would fill it. A slip of the shell's completion must not cost anyone a spec."""
+    path = Path(name)
+    if path.suffix.lower() in _INPUT_SUFFIXES:
+        raise ValueError(f"{name} is named like a spec or a matrix, which this command does not write")
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; name a file within it")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot write {name}: there is no folder {path.parent}")
+    return path

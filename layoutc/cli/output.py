@@ -64,7 +64,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, lef
         table.add_column(Text(printable(header)), justify="left" if nth in left else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console().print(table)
+    _print_trimmed(table)
 
 
 def print_facts(facts: Iterable[tuple[str, object]]) -> None:
@@ -74,7 +74,15 @@ def print_facts(facts: Iterable[tuple[str, object]]) -> None:
     table.add_column(overflow="fold")
     for label, value in facts:
         table.add_row(Text(printable(label)), Text(printable(value)))
-    console().print(table)
+    _print_trimmed(table)
+
+
+def _print_trimmed(table: Table) -> None:
+    stdout = console()
+    with stdout.capture() as captured:
+        stdout.print(table)
+    for line in captured.get().splitlines():
+        print(line.rstrip(" "))
 
 
 def track(steps: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:

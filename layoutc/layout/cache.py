@@ -9,10 +9,13 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
+import stat
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from layoutc import limits
@@ -25,10 +28,21 @@ from layoutc.lru import LruCache
 
 _ENTRY_SUFFIX = ".layout"
 _SOURCE_SUFFIX = ".py"
+_SUFFIX_OF_FOLDER = {"layouts": _ENTRY_SUFFIX, "sources": _SOURCE_SUFFIX}
 _ABANDONED_AFTER_SECONDS = 3600
 
 _memory = LruCache(limits.MAX_LAYOUTS_IN_MEMORY, limits.MAX_LAYOUT_BYTES_IN_MEMORY)
 _troubled_folders: set[Path] = set()
+
+
+@dataclass(frozen=True)
+class CacheFile:
+    """`kind` is "layout", "source", or "abandoned" for what a killed writer left."""
+
+    path: Path
+    kind: str
+    size: int
+    last_used_ns: int
 
 
 def cached_layout(request: Request, build: Callable[[Request], Contents]) -> Layout:
@@ -61,8 +75,30 @@ def store_source(source: str) -> Path:
     return path
 
 
+def entry_path(request: Request) -> Path:
+    return cache_folder() / "layouts" / (_entry_name(request) + _ENTRY_SUFFIX)
+
+
+def own_files(folder: Path) -> list[CacheFile]:
+    """The most recently used first. Other files are not ours to touch, nor are those still being written."""
+    found = []
+    for subfolder, suffix in _SUFFIX_OF_FOLDER.items():
+        whole = "[0-9a-f]{64}" + re.escape(suffix)
+        for path in (folder / subfolder).glob("*"):
+            is_whole = re.fullmatch(whole, path.name)
+            if not (is_whole or re.fullmatch(rf"\.{whole}\.[0-9a-f]+{re.escape(TEMPORARY_SUFFIX)}", path.name)):
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                status = path.lstat()
+                is_old = time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
+                if stat.S_ISREG(status.st_mode) and (is_whole or is_old):
+                    kind = subfolder.removesuffix("s") if is_whole else "abandoned"
+                    found.append(CacheFile(path, kind, status.st_size, status.st_mtime_ns))
+    return sorted(found, key=lambda entry: (entry.last_used_ns, entry.path), reverse=True)
+
+
 def _through_disk(request: Request, build: Callable[[Request], Contents]) -> Contents:
-    path = cache_folder() / "layouts" / (_entry_name(request) + _ENTRY_SUFFIX)
+    path = entry_path(request)
     try:
         contents = file.read(path, request.pattern)
         if contents.request != request:
@@ -109,23 +145,13 @@ def _store(path: Path, size: int, write: Callable[[], None]) -> None:
 
 
 def _evict(folder: Path, most_bytes: int) -> None:
-    """Removes the least recently used entries, and what killed writers left. Other files are not ours to touch."""
-    entries = []
-    for path in (*(folder / "layouts").glob("*"), *(folder / "sources").glob("*")):
-        name, _, suffix = path.name.lstrip(".").partition(".")
-        if len(name) != 64:
-            continue
-        with contextlib.suppress(FileNotFoundError):
-            status = path.stat()
-            if f".{suffix}" in (_ENTRY_SUFFIX, _SOURCE_SUFFIX):
-                entries.append((status.st_mtime_ns, status.st_size, path))
-            elif suffix.endswith(TEMPORARY_SUFFIX) and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
-                path.unlink()
-    size = 0
-    for newer, (_, entry_size, path) in enumerate(sorted(entries, reverse=True)):
-        size += entry_size
-        if size > most_bytes or newer >= limits.MAX_CACHE_ENTRIES:
-            path.unlink(missing_ok=True)
+    """Removes the least recently used entries, and what killed writers left."""
+    size = count = 0
+    for entry in own_files(folder):
+        if entry.kind != "abandoned":
+            size, count = size + entry.size, count + 1
+        if entry.kind == "abandoned" or size > most_bytes or count > limits.MAX_CACHE_ENTRIES:
+            entry.path.unlink(missing_ok=True)
 
 
 def _warn_once(message: str) -> None:

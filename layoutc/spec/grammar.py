@@ -63,7 +63,7 @@ GROUPS = {
 }
 NODE_NAMES = (*LEAVES, *GROUPS, "not", "use")
 _NODE_KEYS = (*NODE_NAMES, "block", "with")
-_TOP_KEYS = ("pattern", "causal", "params", "name", "description", "version")
+_TOP_KEYS = ("pattern", "causal", "params", "name", "description", "version", "$schema")
 
 
 def top_entries(root: Value) -> dict[str, Value]:

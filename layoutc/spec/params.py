@@ -9,11 +9,11 @@ from layoutc.spec import scalars
 from layoutc.spec.syntax import CHARACTERS_PER_VALUE
 from layoutc.spec.values import Value, normal_name, quote, suggest
 
-_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_REFERENCE = re.compile(rf"\s*\$({_NAME})\s*")
-_OPERAND = rf"\${_NAME}|[0-9]+"
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+REFERENCE = re.compile(rf"\s*\$({NAME})\s*")
+_OPERAND = rf"\${NAME}|[0-9]+"
 _TERM = re.compile(rf"([-+]?)\s*({_OPERAND})")
-_SUM = re.compile(rf"[-+]?\s*({_OPERAND})(\s*[-+]\s*({_OPERAND}))*")
+SUM = re.compile(rf"[-+]?\s*({_OPERAND})(\s*[-+]\s*({_OPERAND}))*")
 _LONGEST_SUM = 200
 
 
@@ -44,7 +44,7 @@ class Params:
 
     def resolve_path(self, value: Value) -> Value:
         """As `resolve`, but a $ within a longer name is only a character."""
-        is_reference = isinstance(value.content, str) and _REFERENCE.fullmatch(value.content)
+        is_reference = isinstance(value.content, str) and REFERENCE.fullmatch(value.content)
         return self._resolve_scalar(value) if is_reference else value
 
     def check_overrides_were_read(self) -> None:
@@ -57,9 +57,9 @@ class Params:
     def _resolve_scalar(self, value: Value) -> Value:
         if not isinstance(value.content, str) or "$" not in value.content:
             return value
-        if reference := _REFERENCE.fullmatch(value.content):
+        if reference := REFERENCE.fullmatch(value.content):
             return self._lookup(reference[1], value)
-        if len(value.content) > _LONGEST_SUM or not _SUM.fullmatch(value.content.strip()):
+        if len(value.content) > _LONGEST_SUM or not SUM.fullmatch(value.content.strip()):
             raise value.expected("$name, or a sum such as `$a - $b + 1`", "Only + and - are supported.")
         total = 0
         for sign, operand in _TERM.findall(value.content):
@@ -93,7 +93,7 @@ def named_values(mapping: Value | None) -> dict[str, Value]:
     if not isinstance(mapping.content, dict):
         raise mapping.expected("a mapping of parameter names to values", "Write it as {keys: 256}.")
     for name, value in mapping.content.items():
-        if not re.fullmatch(_NAME, name):
+        if not re.fullmatch(NAME, name):
             raise value.place.error(
                 f"{quote(name)} is not a parameter name",
                 "Write `name: value`, with letters, digits and underscores in the name and no $.",

@@ -107,7 +107,7 @@ class _SpecReader:
     def pattern(self) -> Pattern:
         if (version := self._top.get("version")) and scalars.integer(version) != grammar.VERSION:
             raise version.expected(f"version {grammar.VERSION}", "The spec may need a newer layoutc.")
-        for key in ("name", "description"):
+        for key in ("name", "description", "$schema"):
             if key in self._top and isinstance(self._top[key].content, list | dict):
                 raise self._top[key].expected("text", "Put it in quotes.")
         pattern = self._node(self._top["pattern"])
