@@ -36,13 +36,12 @@ def sparse_product(blocks: Blocks, packed: Tensor, dense: Tensor, transposed: bo
         packed, row, column = packed.mT, column, row
     heads, rows = blocks.grid[0], blocks.grid[2 if transposed else 1]
     dense_head = head // (heads // dense.shape[1])
-    total_dtype = _widest_dtype(dense) if dense.dtype == torch.float32 else accumulator_dtype(dense)
-    dense = _by_block(blocks, dense)
-    totals = dense.new_zeros(len(dense), heads * rows, *dense.shape[3:], dtype=total_dtype)
+    dense = _by_block(blocks, dense.to(_widest_dtype(dense)) if dense.dtype == torch.float32 else dense)
+    totals = dense.new_zeros(len(dense), heads * rows, *dense.shape[3:])
     with without_autocast(out.device):
         for part in _batches_of_slots(blocks, dense):
             products = packed[:, part].to(dense.dtype) @ dense[:, dense_head[part], column[part]]
-            scatter_add(totals, head[part] * rows + row[part], products.to(total_dtype))
+            scatter_add(totals, head[part] * rows + row[part], products)
     out.copy_(totals.unflatten(1, (heads, rows)).flatten(2, 3)[:, :, : out.shape[2]])
 
 
