@@ -16,7 +16,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from layoutc.backends import gathered, packing, staged_torch
+from layoutc.backends import packing, staged_torch
 from layoutc.backends.call import accumulator_dtype, empty_lse
 from layoutc.backends.choice import choose_backend
 from layoutc.layout.blocks import Blocks
@@ -24,7 +24,7 @@ from layoutc.layout.blocks import Blocks
 
 def ops_for(backend: str, like: Tensor) -> ModuleType:
     """`staged_torch`, or `staged_triton`, which has the same functions."""
-    if choose_backend(backend, like.device, like.dtype) is gathered:
+    if choose_backend(backend, like.device, like.dtype) is choose_backend("torch", like.device, like.dtype):
         return staged_torch
     return importlib.import_module("layoutc.backends.staged_triton")
 
