@@ -32,8 +32,9 @@ _HEAVY, _SHORTEST_PIECE, _PROGRAMS = 4, 16, 4 * 132
 def fused(workload: Workload, census: Census) -> Items:
     by_query, by_key = query_launches(census), key_launches(census, workload)
     q_bytes, k_bytes, per_query = workload.q_bytes, workload.k_bytes, workload.query_rows * _FLOAT32
-    held = {"q, k, v": q_bytes + 2 * k_bytes, "output": q_bytes, "row statistics": per_query}
-    held["tables"] = int(_fused_tables(by_query, census, owns_keys=False))
+    query_items = _item_bytes(by_query, owns_keys=False)
+    tables = query_items + _lookup_bytes(by_query, census)
+    held = {"q, k, v": q_bytes + 2 * k_bytes, "output": q_bytes, "row statistics": per_query, "tables": tables}
     query_pieces = _piece_bytes(by_query, workload, owns_keys=False)
 
     def running_sum(launches: list[Launch], size: int) -> int:
@@ -47,7 +48,7 @@ def fused(workload: Workload, census: Census) -> Items:
         held["row statistics"] += 3 * len(by_query) * per_slot + 2 * per_query
     else:
         held["row statistics"] += 2 * len(by_query) * per_slot + (len(by_query) > 1) * per_query
-    held["tables"] = 2 * held["tables"] + int(_fused_tables(by_key, census, owns_keys=True))
+    held["tables"] = tables + query_items + _item_bytes(by_key, owns_keys=True) + _lookup_bytes(by_key, census)
     scratch = query_pieces + 2 * _piece_bytes(by_key, workload, owns_keys=True)
     scratch += running_sum(by_query, q_bytes) + 2 * running_sum(by_key, k_bytes)
     return _peak(held | {"gradients": 2 * q_bytes + 2 * k_bytes, "scratch": scratch})
@@ -95,7 +96,8 @@ def dense_naive(workload: Workload, census: Census) -> Items:
     held = {"q, k, v": q_bytes + 2 * k_bytes, "tables": mask, "scratch": repeated}
     if not workload.training:
         return _peak(held | {"scores": 2 * matrix}, held | {"scores": matrix, "output": q_bytes})
-    held |= {"output": q_bytes, "scratch": repeated + q_bytes}
+    # The scaled q and the repeated k are kept until the scores have their gradient.
+    held |= {"output": q_bytes, "scratch": q_bytes + repeated // 2}
     d_value = repeated // 2 or k_bytes
     return _peak(
         # CUDA's softmax holds the weights, their gradient, the product of the two, and its result.
@@ -124,13 +126,20 @@ def key_launches(census: Census, workload: Workload) -> list[Launch]:
     return list(launches.values())
 
 
-def _fused_tables(launches: list[Launch], census: Census, owns_keys: bool) -> float:
-    """Work items, masks, and the lists of tiles and tokens, for one kernel."""
+def _item_bytes(launches: list[Launch], owns_keys: bool) -> float:
+    """One kernel's work list."""
     size = 0.0
     for launch in launches:
-        item_bytes = (len(HEADER_FIELDS) + max(map(len, launch)) * WALK_FIELDS) * _INDEX
-        for parts, heads in launch.items():
-            size += heads * item_bytes * (parts[0].tiles.columns if owns_keys else parts[0].tiles.row_weights.sum())
+        fields = len(HEADER_FIELDS) + max(map(len, launch)) * WALK_FIELDS
+        for (first, *_), heads in launch.items():
+            size += heads * fields * _INDEX * (first.tiles.columns if owns_keys else first.tiles.row_weights.sum())
+    return size
+
+
+def _lookup_bytes(launches: list[Launch], census: Census) -> float:
+    """The masks, and the lists of tiles and of tokens. Forward and dQ share theirs."""
+    size = 0.0
+    for launch in launches:
         passes = {part for parts in launch for part in parts}
         is_listed = any(part.tiles.most_runs_in_a_row > INLINE_RUNS for part in passes)
         for part in passes:

@@ -1,0 +1,108 @@
+"""The estimator's peaks against the allocations that each path makes. No kernel is launched, so they are quick."""
+
+import importlib
+from functools import partial
+
+import pytest
+import torch
+
+import layoutc as lc
+from benchmarks.estimator import MODES, naive_attention, step
+from layoutc.bench.memory import peak_bytes
+from layoutc.bench.reference import Inputs
+from layoutc.ops.staged_attention import staged_attention
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LONGFORMER = lc.window(before=128, after=128) | lc.global_(first=8)
+THREE_PASSES = lc.window(last=64) | (lc.stride(61) & lc.causal()) | (lc.stride(64) & lc.causal())
+
+
+@pytest.fixture
+def without_launches(monkeypatch, cache_folder):
+    """With empty caches too, so that a layout's tables are uploaded within the measurement."""
+    pytest.importorskip("triton")
+    from layoutc.backends.target import Target
+
+    h100 = Target(90, 132, launch=lambda *_: None)
+    for module in ("fused", "staged_triton"):
+        monkeypatch.setattr(importlib.import_module(f"layoutc.backends.{module}"), "target_of", lambda device: h100)
+
+
+def measured_and_predicted(path, attend_with, pattern, mode, tokens, batch=1, heads=4, head_dim=64, **sizes):
+    """`attend_with(layout)` gives the function to measure."""
+    report = lc.estimate(pattern, tokens, batch, heads, head_dim, training=mode == "training", **sizes)
+    layout = lc.compile(pattern, tokens, heads, sizes.get("kv_len"))
+    q_shape = (batch, heads, tokens, head_dim)
+    k_shape = (batch, sizes.get("kv_heads", heads), sizes.get("kv_len", tokens), head_dim)
+    empty = partial(torch.empty, dtype=getattr(torch, sizes.get("dtype", "bfloat16")), device=DEVICE)
+    inputs = Inputs(*(empty(shape, requires_grad=True) for shape in (q_shape, k_shape, k_shape)), empty(q_shape))
+    held = sum(tensor.nbytes for tensor in inputs[: 4 if mode == "training" else 3])
+    return held + peak_bytes(lambda: step(attend_with(layout), inputs, mode), DEVICE), report.memory[mode][path]
+
+
+FUSED = {
+    "a band": (lc.window(last=300), {"tokens": 3000, "batch": 2}),
+    "global rows, cut into pieces": (LONGFORMER, {"tokens": 16384}),
+    "pieces at a batch of 3": (LONGFORMER, {"tokens": 8192, "batch": 3, "heads": 2, "head_dim": 80}),
+    "two passes": (lc.load("strided"), {"tokens": 8192, "head_dim": 32}),
+    "three passes, summed in float32": (THREE_PASSES, {"tokens": 16384, "heads": 2}),
+    "a mask for each tile": (lc.random(40), {"tokens": 4096, "heads": 1}),
+    "grouped heads with their own key orders": (lc.load("fixed_per_head"), {"tokens": 4096, "kv_heads": 1}),
+    "float32": (lc.causal(), {"tokens": 2048, "dtype": "float32", "head_dim": 16}),
+    "a cache": (lc.causal(), {"tokens": 200, "kv_len": 5000, "kv_heads": 2}),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", FUSED)
+def test_fused(name, mode, without_launches):
+    pattern, sizes = FUSED[name]
+    measured, items = measured_and_predicted(
+        "fused", lambda layout: partial(lc.attention, pattern=layout, backend="triton"), pattern, mode, **sizes
+    )
+    assert sum(items.values()) == pytest.approx(measured, rel=0.015), items
+    if "pieces" in name or "summed" in name:
+        assert items["scratch"] > 0.02 * measured
+
+
+STAGED = {
+    "blocks of 64": (lc.causal(), {"tokens": 2000, "batch": 2}),
+    "blocks of 16, reordered when fused": (lc.load("strided"), {"tokens": 4096}),
+    "a mask for each block": (lc.random(100), {"tokens": 1024, "heads": 1}),
+    "so few scores that the gradients set the peak": (lc.chunks(16), {"tokens": 4096, "head_dim": 128}),
+    "the same with grouped heads": (lc.chunks(16), {"tokens": 4096, "head_dim": 128, "kv_heads": 2}),
+    "float32": (LONGFORMER, {"tokens": 2048, "dtype": "float32"}),
+    "a cache": (lc.window(last=700), {"tokens": 200, "kv_len": 5000}),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", STAGED)
+def test_staged(name, mode, without_launches):
+    def attend_with(layout):
+        options = {"scale": 0.1, "key_padding_mask": None, "bias": (), "return_lse": False, "backend": "triton"}
+        return lambda q, k, v: staged_attention(q, k, v, layout, **options)[0]
+
+    pattern, sizes = STAGED[name]
+    measured, items = measured_and_predicted("staged", attend_with, pattern, mode, **sizes)
+    assert sum(items.values()) == pytest.approx(measured, rel=0.02), items
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("pattern", "mask_heads", "sizes"),
+    [(lc.causal(), 1, {}), (lc.heads([lc.causal(), lc.full()]), 4, {"kv_heads": 2, "kv_len": 700})],
+)
+def test_naive(pattern, mask_heads, sizes, mode):
+    def attend_with(layout):
+        forbidden = torch.zeros(mask_heads, layout.seq_len, layout.kv_len, dtype=torch.bool, device=DEVICE)
+        return partial(naive_attention, forbidden=forbidden)
+
+    # The first run leaves cuBLAS its workspaces.
+    for _ in range(2):
+        measured, items = measured_and_predicted(
+            "dense_naive", attend_with, pattern, mode, 512, head_dim=32, dtype="float32", **sizes
+        )
+    # Of the four matrices, one is a product that only CUDA's softmax writes out.
+    absent = items["scores"] / 4 if mode == "training" and DEVICE.type == "cpu" else 0
+    assert sum(items.values()) - absent == pytest.approx(measured, rel=0.01), items
