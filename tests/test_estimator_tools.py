@@ -13,12 +13,11 @@ import torch
 import command_line
 import layoutc as lc
 from benchmarks import estimator as benchmark
-from layoutc.cli.estimate import estimate
 from layoutc.text import readable_bytes
 from processes import ROOT, run_python
 
 run, succeeds, facts, fails = (
-    partial(getattr(command_line, name), command=estimate) for name in ("run", "succeeds", "facts", "fails")
+    partial(getattr(command_line, name), "estimate") for name in ("run", "succeeds", "facts", "fails")
 )
 
 
@@ -56,8 +55,7 @@ def test_refusals():
 def test_the_command_imports_no_torch():
     source = """
         import json, sys, command_line
-        from layoutc.cli.estimate import estimate
-        command_line.succeeds("bigbird", "--seq-len", "4k", command=estimate)
+        command_line.succeeds("estimate", "bigbird", "--seq-len", "4k")
         print(json.dumps(sorted({"torch", "triton"} & sys.modules.keys())))
     """
     assert run_python(source) == []
