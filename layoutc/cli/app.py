@@ -14,6 +14,7 @@ import layoutc
 from layoutc.cli import cache, output
 from layoutc.cli.bench import bench
 from layoutc.cli.compile import compile_layouts
+from layoutc.cli.emit import emit
 from layoutc.cli.estimate import estimate
 from layoutc.cli.explain import explain
 from layoutc.cli.info import info
@@ -54,6 +55,7 @@ app.command()(explain)
 app.command()(estimate)
 app.command("compile")(compile_layouts)
 app.command()(bench)
+app.command()(emit)
 app.command()(presets)
 app.command()(schema)
 app.command()(info)
