@@ -50,6 +50,8 @@ REFUSED = {
     "octal": ({"0.yaml": "pattern: {window: {last: 010}}"}, "octal"),
     "a bare size": ({"0.yaml": "pattern: {window: 256}"}, "ambiguous"),
     "tabs in YAML": ({"0.yaml": "pattern:\n\twindow: {last: 4}"}, "tabs"),
+    "a comment in JSON with tabs": ({"0.yaml": '// mine\n{\n\t"pattern": "causal"\n}'}, "Comments start with #"),
+    "half a character": ({"0.yaml": '{\n\t"name": "\\udcff", "pattern": "causal"\n}'}, "surrogate"),
     **{name: OVER_LIMITS[name] for name in ("bytes", "brackets", "aliases past the values", "a cycle")},
 }
 

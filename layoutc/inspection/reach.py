@@ -131,6 +131,7 @@ class TableSearch:
                 heard.append(hearers[layers[hearers] == NEVER])
                 layers[heard[-1]] = depth + 1
                 work += _WORK_PER_TABLE_STEP + self._tokens // 10_000 + len(news) // 10
+                work += rows.masks_read(len(news)) // 4
             arrivals.append(np.concatenate(heard))
             yet_to_hear -= len(arrivals[-1])
         return Search(layers, work, is_complete=False)

@@ -29,6 +29,10 @@ class Rows:
         """How many partners each token has."""
         return _pairs_per_slot(self._table)[self._slot_of]
 
+    def masks_read(self, tokens: int) -> int:
+        """About how many masks `partners` reads for so many scattered tokens."""
+        return len(self._table.partials) * min(tokens, self._table.rows) // self._table.rows
+
     def no_partners(self) -> np.ndarray:
         """An empty set, for `partners` to fill."""
         return np.zeros(self._table.columns, np.uint64)

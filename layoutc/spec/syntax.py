@@ -27,10 +27,12 @@ _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int
 _UNPRINTABLE = re.compile("[^\t\n\x20-\x7e\x85\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _SPACE_FIX = "Replace the no-break space with a plain one."
 _SYNTAX_FIXES = (
-    (re.compile(r"^ *\t"), "Indent with spaces: YAML does not allow tabs."),
     (re.compile("\xa0"), _SPACE_FIX),
     (re.compile(r"^\s*```"), "Remove the Markdown fence."),
     (re.compile(r"(^|\s)(//|/\*)"), "Comments start with #."),
+    (re.compile(r"\\u[dD][89a-fA-F]"), "Write the character itself, in place of its surrogate escapes."),
+    # Last, because JSON may be indented with tabs.
+    (re.compile(r"^ *\t"), "Indent with spaces: YAML does not allow tabs."),
 )
 
 
@@ -63,7 +65,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> SpecErro
     suspects = [*marks, *(line - 1 for line in marks if line > 1), 1]
     context = f" {error.context} that starts on line {marks[-1]}" if error.context and len(set(marks)) > 1 else ""
     fix = next(
-        (fix for line in suspects for cause, fix in _SYNTAX_FIXES if cause.search(lines[line - 1])),
+        (fix for cause, fix in _SYNTAX_FIXES for line in suspects if cause.search(lines[line - 1])),
         "Check the indentation, brackets, commas and quotes up to this line.",
     )
     return Place(file, marks[0] if marks else None).error(f"not valid YAML or JSON: {error.problem}{context}", fix)
