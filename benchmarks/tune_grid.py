@@ -28,15 +28,13 @@ def settings_to_try(kernel: Kernel, head_dim: int, itemsize: int) -> list[Settin
         # dK/dV holds two accumulators, which a tall tile on four warps spills.
         if kernel == "dkv" and height > 16 * warps:
             continue
-        shaped = replace(current, height=height, width=width, warps=warps, buffers=buffers, registers=registers)
-        found += [shaped, replace(shaped, own_in_registers=True)]
+        found.append(replace(current, height=height, width=width, warps=warps, buffers=buffers, registers=registers))
     found += [
         replace(current, inline_runs=False),
         replace(current, formula_comparisons=0),
         replace(current, formula_comparisons=4),
         replace(current, one_loop_from=0.0),
+        replace(current, one_loop_from=1.0),
         replace(current, descriptors=False),
     ]
-    if kernel == "dkv":
-        found.append(replace(current, statistics_descriptor=False))
     return list(dict.fromkeys(found))

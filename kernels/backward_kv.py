@@ -16,7 +16,7 @@ from layoutc.kernels.tiles import (
     Source,
     Tokens,
     head_of,
-    load_own_tile,
+    load_tile,
     load_walked_tile,
     matmul,
     narrow,
@@ -40,21 +40,14 @@ class Walked(NamedTuple):
     q: Source
     d_out: Source
     statistics: tl.tensor
-    statistics_descriptor: tl.tensor_descriptor
     statistics_stride: tl.tensor
     lse_row: tl.tensor
 
 
 @triton.jit
 def _statistic(walked: Walked, nth: tl.constexpr, queries: Tokens, V: tl.constexpr) -> tl.tensor:
-    row = walked.lse_row + nth
-    if walked.statistics_descriptor is None:
-        values = tl.load(
-            walked.statistics + row * walked.statistics_stride + queries.first_slot + tl.arange(0, V.width)
-        )
-    else:
-        values = walked.statistics_descriptor.load([row.to(tl.int32), queries.first_slot]).reshape(V.width)
-    return values
+    row = walked.statistics + (walked.lse_row + nth) * walked.statistics_stride
+    return tl.load(row + queries.first_slot + tl.arange(0, V.width))
 
 
 @triton.jit
@@ -97,7 +90,6 @@ def attention_backward_kv(
     v: Strided,
     q_descriptor: tl.tensor_descriptor,
     d_out_descriptor: tl.tensor_descriptor,
-    statistics_descriptor: tl.tensor_descriptor,
     d_out: Strided,
     statistics: tl.tensor,
     dk: Strided,
@@ -124,8 +116,8 @@ def attention_backward_kv(
 ) -> None:
     item = find_item(tables, batches, items, heavy_items, walks, order_batch_stride, keys, V)
     k_head, v_head = head_of(k, item.batch, item.head, V), head_of(v, item.batch, item.head, V)
-    k_tile = load_own_tile(k_head, item.tokens, item.first_dim, V)
-    own = Owned(k_tile, load_own_tile(v_head, item.tokens, item.first_dim, V), k_head, v_head)
+    k_tile = load_tile(k_head, item.tokens, item.first_dim, V)
+    own = Owned(k_tile, load_tile(v_head, item.tokens, item.first_dim, V), k_head, v_head)
 
     total_dk = tl.zeros([V.height, V.slice_dim], tl.float32)
     total_dv = tl.zeros([V.height, V.slice_dim], tl.float32)
@@ -134,7 +126,7 @@ def attention_backward_kv(
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes, V)
         q_source = Source(head_of(q, item.batch, walk.head, V), q_descriptor)
         d_out_source = Source(head_of(d_out, item.batch, walk.head, V), d_out_descriptor)
-        walked = Walked(q_source, d_out_source, statistics, statistics_descriptor, statistics_stride, lse_row)
+        walked = Walked(q_source, d_out_source, statistics, statistics_stride, lse_row)
         row = Row(tables, item, walk, q_offset)
         for partial in tl.static_range(0 if V.has_full else 1, 2):
             total_dk, total_dv = _accumulate(total_dk, total_dv, own, walked, row, score_scale, FORMULA, V, partial)

@@ -20,7 +20,6 @@ from layoutc.kernels.tiles import (
     Head,
     Source,
     head_of,
-    load_own_tile,
     load_tile,
     load_walked_tile,
     matmul,
@@ -149,8 +148,8 @@ def attention_backward_q(
     rows = head_index(item.batch, item.head, heads) * queries + item.tokens.index
     is_real = item.tokens.is_real
 
-    q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)
-    d_out_tile = load_own_tile(d_out_head, item.tokens, item.first_dim, V)
+    q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
+    d_out_tile = load_tile(d_out_head, item.tokens, item.first_dim, V)
     own_lse = tl.load(lse + rows, is_real, other=0.0)
     if V.renormalises:
         weight_sum = tl.load(row_sums + 2 * rows, is_real, other=0.0)

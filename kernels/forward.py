@@ -11,7 +11,6 @@ from layoutc.kernels.tiles import (
     Source,
     Tokens,
     head_of,
-    load_own_tile,
     load_tile,
     load_walked_tile,
     matmul,
@@ -151,7 +150,7 @@ def attention_forward(
     v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor)
     first_query = head_index(item.batch, item.head, heads) * queries
 
-    q_tile = load_own_tile(q_head, item.tokens, item.first_dim, V)
+    q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
     state = _initial(out_head, earlier_lse + first_query, item, item.piece < 0, V)
     for partial in tl.static_range(0 if V.has_full else 1, 2):
         state = _attend(state, q_tile, q_head, k_source, v_source, row, score_scale, FORMULA, V, partial)

@@ -39,11 +39,11 @@ class Variant(NamedTuple):
     slices: tl.constexpr
     # Every token's vector begins at a multiple of this many elements.
     alignment: tl.constexpr
+    # How float32 tiles are multiplied: "tf32", "ieee", or "float64" on its tensor cores.
     precision: tl.constexpr
     has_full: tl.constexpr
     full_stages: tl.constexpr
     partial_stages: tl.constexpr
-    own_in_registers: tl.constexpr
     # Key orders are per batch row, and hold the complement of each padded key's index.
     has_padding: tl.constexpr
     has_pieces: tl.constexpr

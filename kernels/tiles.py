@@ -58,8 +58,11 @@ def tokens_at(
 @triton.jit
 def _addresses(head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     dims = first_dim + tl.arange(0, V.slice_dim)
-    # Widening both factors as unsigned makes this one instruction, where signed ones take four.
-    stride = head.token_stride.to(tl.uint32) if head.token_stride.dtype == tl.int32 else head.token_stride
+    # Triton hands over a stride of 1 as a constant, which the sum makes a tensor again.
+    stride = tl.zeros([], tl.int32) + head.token_stride
+    if stride.dtype == tl.int32:
+        # Widening both factors as unsigned makes their product one instruction, where signed ones take four.
+        stride = stride.to(tl.uint32)
     rows = tokens.index.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
     if V.alignment > 1:
         rows = tl.multiple_of(rows, V.alignment)
@@ -94,16 +97,6 @@ def load_walked_tile(
 
 
 @triton.jit
-def load_own_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    tile = load_tile(head, tokens, first_dim, V)
-    if V.own_in_registers:
-        # Triton keeps a product's left operand in registers only if it is itself a product. This one is exact.
-        dims = tl.arange(0, V.slice_dim)
-        tile = matmul(tile, tl.where(dims[:, None] == dims[None, :], 1.0, 0.0).to(tile.dtype), None, V).to(tile.dtype)
-    return tile
-
-
-@triton.jit
 def store_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> None:
     addresses, is_dim = _addresses(head, tokens, first_dim, V)
     tl.store(addresses, narrow(tile, head.pointer.dtype.element_ty), tokens.is_real[:, None] & is_dim)
@@ -121,9 +114,15 @@ def narrow(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def matmul(left: tl.tensor, right: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """left @ right + total in float32. `total` may be None."""
-    if INTERPRETED:
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision=V.precision)
+    if V.precision == "float64":
+        product = tl.dot(left.to(tl.float64), right.to(tl.float64)).to(tl.float32)
+        if total is not None:
+            product += total
+    elif INTERPRETED:
+        product = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=V.precision)
+    else:
+        product = tl.dot(left, right, total, input_precision=V.precision)
+    return product
 
 
 @triton.jit

@@ -47,7 +47,7 @@ def check(spec, layout, q, k, v, padding=None, **changes):
     [
         pytest.param(Settings(128, 64, 8, 2, descriptors=True), id="tall tiles, whose last reaches far past the end"),
         pytest.param(Settings(64, 32, 4, 3, formula_comparisons=9), id="half steps and a formula of several atoms"),
-        pytest.param(Settings(64, 64, 4, 2, inline_runs=False, own_in_registers=True), id="listed, in registers"),
+        pytest.param(Settings(64, 64, 4, 2, inline_runs=False), id="listed tiles"),
         pytest.param(Settings(32, 16, 4, 2, formula_comparisons=0), id="the smallest tiles, with bitmasks"),
     ],
 )

@@ -25,6 +25,7 @@ from layoutc.kernels.records import Variant
 _VECTOR_BYTES = 16
 # Each launch rounds what it adds to. Past this many, the running result is kept in float32.
 _MOST_ROUNDINGS = 2
+_FLOAT64_TENSOR_CORES = (80, 90)
 
 
 def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
@@ -85,7 +86,6 @@ def backward(
                 shared,
                 q_descriptor=launch.descriptor(call.q),
                 d_out_descriptor=launch.descriptor(d_out),
-                statistics_descriptor=launch.statistics_descriptor(statistics),
                 piece_dk=piece_dk,
                 piece_dv=piece_dv,
             )
@@ -132,11 +132,10 @@ class _Launch:
             slice_dim=self.slice_dim,
             slices=self.slices,
             alignment=vector if is_aligned else 1,
-            precision="ieee" if is_exact_float32(call.q) else "tf32",
+            precision=_precision(call.q, target),
             has_full=stage.has_full,
             full_stages=stage.pipeline_stages(partial=False),
             partial_stages=stage.pipeline_stages(partial=True),
-            own_in_registers=stage.settings.own_in_registers,
             has_padding=call.key_padding_mask is not None,
             has_pieces=stage.pieces > 0,
             continues=stage.continues,
@@ -180,12 +179,6 @@ class _Launch:
             return None
         return TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], [1, 1, settings.width, self.slice_dim])
 
-    def statistics_descriptor(self, statistics: Tensor) -> TensorDescriptor | None:
-        settings = self.stage.settings
-        if not settings.statistics_descriptor:
-            return None
-        return TensorDescriptor.from_tensor(statistics.flatten(0, 3), [1, settings.width])
-
     def scratch(self, values_per_token: int) -> Tensor | None:
         if not self.stage.pieces:
             return None
@@ -210,6 +203,13 @@ class _Launch:
 @functools.cache
 def _variant(**constants: object) -> Variant:
     return Variant(**{name: tl.constexpr(value) for name, value in constants.items()})
+
+
+def _precision(q: Tensor, target: Target) -> str:
+    """Where float64 has tensor cores, they take the products, which then add a single rounding."""
+    if not is_exact_float32(q):
+        return "tf32"
+    return "float64" if target.capability in _FLOAT64_TENSOR_CORES else "ieee"
 
 
 def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:

@@ -28,17 +28,14 @@ class Settings:
     cost: float = 1.0
     # Have the copy engine fetch the walked tiles, where they are consecutive tokens.
     descriptors: bool = False
+    # A cap that fits one more program on a multiprocessor.
     registers: int | None = None
     # With at least this share of partial tiles, masking every tile beats running a second loop for the full ones.
-    one_loop_from: float = 0.9
+    one_loop_from: float = 0.5
     # A formula with more comparisons than this costs more than fetching and testing a bitmask.
     formula_comparisons: int = 1
     # Keep a row's few runs of tiles in its work item, rather than in a list that each step reads.
     inline_runs: bool = True
-    # Hold the owned tile in registers, which frees shared memory and its bandwidth.
-    own_in_registers: bool = False
-    # Have the copy engine fetch dK/dV's statistics, which every warp would otherwise copy for itself.
-    statistics_descriptor: bool = False
 
 
 def slice_dim_for(head_dim: int, itemsize: int) -> int:
@@ -56,19 +53,19 @@ def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
 
 _HOPPER: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
     64: {
-        "forward": (Settings(64, 64, 4, 2, descriptors=True), Settings(64, 32, 4, 3, 1.3, descriptors=True)),
-        "dq": (Settings(64, 64, 4, 2, descriptors=True), Settings(64, 32, 4, 3, 1.2, descriptors=True)),
-        "dkv": (Settings(64, 32, 4, 3, descriptors=True, statistics_descriptor=True),),
+        "forward": (Settings(64, 64, 4, 2, 1.0, True, registers=128), Settings(64, 32, 4, 3, 1.1, True)),
+        "dq": (Settings(64, 64, 4, 2, 1.0, True, registers=128), Settings(64, 32, 4, 3, 1.05, True)),
+        "dkv": (Settings(64, 32, 4, 3, 1.0, True),),
     },
     128: {
-        "forward": (Settings(64, 64, 4, 2, descriptors=True),),
-        "dq": (Settings(64, 64, 4, 2, descriptors=True),),
-        "dkv": (Settings(64, 64, 4, 2, descriptors=True, statistics_descriptor=True),),
+        "forward": (Settings(64, 64, 4, 2, 1.0, True), Settings(128, 64, 4, 2, 0.92, True)),
+        "dq": (Settings(64, 64, 4, 2, 1.0, True), Settings(128, 64, 8, 3, 0.97, True)),
+        "dkv": (Settings(64, 64, 4, 2, 1.0, True),),
     },
     256: {
-        "forward": (Settings(64, 32, 4, 2, descriptors=True),),
-        "dq": (Settings(64, 32, 4, 2, descriptors=True),),
-        "dkv": (Settings(64, 32, 8, 2, descriptors=True, statistics_descriptor=True),),
+        "forward": (Settings(64, 32, 4, 2, 1.0, True),),
+        "dq": (Settings(64, 32, 4, 2, 1.0, True),),
+        "dkv": (Settings(64, 32, 8, 2, 1.0, True),),
     },
 }
 
