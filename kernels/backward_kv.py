@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.gradients import finish_gradient, statistics_row
-from layoutc.kernels.records import Strided, Tables
+from layoutc.kernels.records import Scoring, Strided, Tables
+from layoutc.kernels.scores import drop, kept_share, pairs_of, through_cap, undropped_gradient, weights_of
 from layoutc.kernels.tiles import (
     Head,
     Source,
@@ -45,9 +46,10 @@ class Walked(NamedTuple):
 
 
 @triton.jit
-def _statistic(walked: Walked, nth: tl.constexpr, queries: Tokens, V: tl.constexpr) -> tl.tensor:
+def _statistic(walked: Walked, nth: tl.constexpr, queries: Tokens, V: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
     row = walked.statistics + (walked.lse_row + nth) * walked.statistics_stride
-    return tl.load(row + queries.first_slot + tl.arange(0, V.width))
+    slots = row + queries.first_slot + tl.arange(0, V.width)
+    return tl.load(slots, queries.is_real, other=0.0) if PARTIAL and V.has_sequences else tl.load(slots)
 
 
 @triton.jit
@@ -62,22 +64,24 @@ def _accumulate(
     V: tl.constexpr,
     PARTIAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    item, loop = row.item, find_loop(row.walk, PARTIAL)
+    item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
     for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         queries = walked_tokens(row, loop, step, V, PARTIAL)
         q_tile = load_walked_tile(walked.q, queries, item.first_dim, V, not PARTIAL)
         d_out_tile = load_walked_tile(walked.d_out, queries, item.first_dim, V, not PARTIAL)
-        lse = _statistic(walked, 0, queries, V)
-        delta = _statistic(walked, 1, queries, V)
-        scores = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q.head, queries, V)
+        lse = _statistic(walked, 0, queries, V, PARTIAL)
+        delta = _statistic(walked, 1, queries, V, PARTIAL)
+        products = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q.head, queries, V)
         d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out.head, queries, V)
-        weights = tl.exp2(scores * score_scale - lse[None, :])
+        pairs = pairs_of(row, queries, V, not PARTIAL)
+        weights = weights_of(products, score_scale, lse[None, :], row.scoring, pairs, V)
         if V.renormalises:
-            weights *= _statistic(walked, 2, queries, V)[None, :]
+            weights *= _statistic(walked, 2, queries, V, PARTIAL)[None, :]
         if PARTIAL:
             weights = mask_tile(weights, 0.0, row, step, queries, FORMULA, V)
-        dv = matmul(narrow(weights, q_tile.dtype), d_out_tile, dv, V)
-        dk = matmul(narrow(weights * (d_weights - delta[None, :]), q_tile.dtype), q_tile, dk, V)
+        dv = matmul(narrow(drop(weights, row.scoring, pairs, V), q_tile.dtype), d_out_tile, dv, V)
+        d_scores = weights * (undropped_gradient(d_weights, row.scoring, pairs, V) - delta[None, :])
+        dk = matmul(narrow(through_cap(d_scores, products, row.scoring, V), q_tile.dtype), q_tile, dk, V)
     return dk, dv
 
 
@@ -111,6 +115,7 @@ def attention_backward_kv(
     order_batch_stride: tl.tensor,
     score_scale: tl.tensor,
     scale: tl.tensor,
+    scoring: Scoring,
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
@@ -127,8 +132,8 @@ def attention_backward_kv(
         q_source = Source(head_of(q, item.batch, walk.head, V), q_descriptor)
         d_out_source = Source(head_of(d_out, item.batch, walk.head, V), d_out_descriptor)
         walked = Walked(q_source, d_out_source, statistics, statistics_stride, lse_row)
-        row = Row(tables, item, walk, q_offset)
+        row = Row(tables, item, walk, q_offset, scoring)
         for partial in tl.static_range(0 if V.has_full else 1, 2):
             total_dk, total_dv = _accumulate(total_dk, total_dv, own, walked, row, score_scale, FORMULA, V, partial)
     finish_gradient(dk, piece_dk, pieces, item, keys, total_dk * scale, V)
-    finish_gradient(dv, piece_dv, pieces, item, keys, total_dv, V)
+    finish_gradient(dv, piece_dv, pieces, item, keys, kept_share(total_dv, scoring, V), V)

@@ -15,7 +15,8 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.gradients import finish_gradient, statistics_row
-from layoutc.kernels.records import Strided, Tables
+from layoutc.kernels.records import Scoring, Strided, Tables
+from layoutc.kernels.scores import LOG2_E, add_bias_gradients, pairs_of, through_cap, undropped_gradient, weights_of
 from layoutc.kernels.tiles import (
     Head,
     Source,
@@ -28,7 +29,7 @@ from layoutc.kernels.tiles import (
 )
 from layoutc.kernels.work import Item, Row, find_item, find_loop, find_walk, head_index, mask_tile, walked_tokens
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+_INFINITY = tl.constexpr(float("inf"))
 
 
 class Owned(NamedTuple):
@@ -38,6 +39,7 @@ class Owned(NamedTuple):
     d_out_tile: tl.tensor
     lse: tl.tensor
     delta: tl.tensor
+    correction: tl.tensor
     q: Head
     d_out: Head
 
@@ -64,14 +66,16 @@ def _accumulate(
 ) -> Sums:
     dq, weight_sum, product_sum = sums
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
-    item, loop = row.item, find_loop(row.walk, PARTIAL)
+    item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
     for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(row, loop, step, V, PARTIAL)
         k_tile = load_walked_tile(k, keys, item.first_dim, V, all_real)
         v_tile = load_walked_tile(v, keys, item.first_dim, V, all_real)
-        scores = pair_products(own.q_tile, own.q, item.tokens, k_tile, k.head, keys, V)
+        products = pair_products(own.q_tile, own.q, item.tokens, k_tile, k.head, keys, V)
         d_weights = pair_products(own.d_out_tile, own.d_out, item.tokens, v_tile, v.head, keys, V)
-        weights = tl.exp2(scores * score_scale - own.lse[:, None])
+        pairs = pairs_of(row, keys, V, all_real)
+        weights = weights_of(products, score_scale, own.lse[:, None], row.scoring, pairs, V)
+        d_weights = undropped_gradient(d_weights, row.scoring, pairs, V)
         if PARTIAL:
             weights = mask_tile(weights, 0.0, row, step, keys, FORMULA, V)
         if V.has_padding:
@@ -80,7 +84,9 @@ def _accumulate(
             weight_sum += tl.sum(weights, 1)
             product_sum += tl.sum(weights * d_weights, 1)
         else:
-            dq = matmul(narrow(weights * (d_weights - own.delta[:, None]), k_tile.dtype), k_tile, dq, V)
+            d_scores = weights * (d_weights - own.delta[:, None])
+            add_bias_gradients(d_scores * own.correction[:, None], item.first_dim == 0, row.scoring, pairs, V)
+            dq = matmul(narrow(through_cap(d_scores, products, row.scoring, V), k_tile.dtype), k_tile, dq, V)
     return Sums(dq, weight_sum, product_sum)
 
 
@@ -99,7 +105,7 @@ def _delta(out: Head, d_out: Head, d_out_tile: tl.tensor, item: Item, V: tl.cons
 def _less_d_lse(delta: tl.tensor, d_lse: tl.tensor, rows: tl.tensor, is_real: tl.tensor) -> tl.tensor:
     """A gradient of lse reaches each score in proportion to its weight, just as delta does."""
     if d_lse is not None:
-        delta -= tl.load(d_lse + rows, is_real, other=0.0) * _LOG2_E
+        delta -= tl.load(d_lse + rows, is_real, other=0.0) * LOG2_E
     return delta
 
 
@@ -135,12 +141,13 @@ def attention_backward_q(
     order_batch_stride: tl.tensor,
     score_scale: tl.tensor,
     scale: tl.tensor,
+    scoring: Scoring,
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
     item = find_item(tables, batches, items, heavy_items, 1, 0, queries, V)
     walk = find_walk(item, 0, order_batch_stride, keys, V)
-    row = Row(tables, item, walk, q_offset)
+    row = Row(tables, item, walk, q_offset, scoring)
     q_head = head_of(q, item.batch, item.head, V)
     d_out_head = head_of(d_out, item.batch, item.head, V)
     k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor)
@@ -150,11 +157,15 @@ def attention_backward_q(
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
     d_out_tile = load_tile(d_out_head, item.tokens, item.first_dim, V)
-    own_lse = tl.load(lse + rows, is_real, other=0.0)
+    # An infinite normaliser gives an empty or unreal row no weights, whatever its scores.
+    own_lse = tl.load(lse + rows, is_real, other=_INFINITY)
+    own_lse = tl.where(own_lse == -_INFINITY, _INFINITY, own_lse)
+    correction = tl.full([V.height], 1.0, tl.float32)
     if V.renormalises:
         weight_sum = tl.load(row_sums + 2 * rows, is_real, other=0.0)
         product_sum = tl.load(row_sums + 2 * rows + 1, is_real, other=0.0)
         divisor = tl.where(weight_sum == 0, 1.0, weight_sum)
+        correction = tl.div_rn(correction, divisor)
         own_delta = _less_d_lse(tl.div_rn(product_sum, divisor), d_lse, rows, is_real)
     elif V.continues:
         own_delta = tl.load(delta + rows, is_real, other=0.0)
@@ -167,12 +178,14 @@ def attention_backward_q(
     if not V.measures:
         lse_row = statistics_row(item.batch, item.head, walk.nth_pass, heads, passes, V)
         slots = statistics + lse_row * statistics_stride + item.tokens.first_slot + tl.arange(0, V.height)
-        tl.store(slots, own_lse)
-        tl.store(slots + statistics_stride, own_delta)
+        # Sequences lie end to end, so the rest of a ragged tile is the next one's.
+        is_own = is_real if V.has_sequences else tl.full([V.height], True, tl.int1)
+        tl.store(slots, own_lse, is_own)
+        tl.store(slots + statistics_stride, own_delta, is_own)
         if V.renormalises:
-            tl.store(slots + 2 * statistics_stride, 1.0 / divisor)
+            tl.store(slots + 2 * statistics_stride, correction, is_own)
 
-    own = Owned(q_tile, d_out_tile, own_lse, own_delta, q_head, d_out_head)
+    own = Owned(q_tile, d_out_tile, own_lse, own_delta, correction, q_head, d_out_head)
     no_sum = tl.zeros([V.height], tl.float32)
     sums = Sums(tl.zeros([V.height, V.slice_dim], tl.float32), no_sum, no_sum)
     for partial in tl.static_range(0 if V.has_full else 1, 2):
@@ -182,5 +195,4 @@ def attention_backward_q(
         tl.store(row_sums + 2 * rows, weight_sum + sums.weights, is_real & (item.first_dim == 0))
         tl.store(row_sums + 2 * rows + 1, product_sum + sums.weighted_d_weights, is_real & (item.first_dim == 0))
     else:
-        row_scale = (scale / divisor)[:, None] if V.renormalises else scale
-        finish_gradient(dq, piece_dq, pieces, item, queries, sums.dq * row_scale, V)
+        finish_gradient(dq, piece_dq, pieces, item, queries, sums.dq * correction[:, None] * scale, V)

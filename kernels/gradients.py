@@ -20,11 +20,11 @@ def statistics_row(
 def _write(gradient: Strided, item: Item, length: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> None:
     head = head_of(gradient, item.batch, item.head, V)
     tokens = item.tokens
-    if V.has_padding:
+    if V.has_padding and V.owns_keys:
         # A padded key took no part, and its rows of the tile may hold anything. Its gradient is still written: zero.
         tile = tl.where(tokens.is_real[:, None], tile, 0.0)
         index = tl.where(tokens.index < 0, ~tokens.index, tokens.index)
-        tokens = Tokens(tokens.first_slot, index, index < length)
+        tokens = Tokens(tokens.first_slot, index, index < length, tokens.position)
     if V.continues:
         tile += load_tile(head, tokens, item.first_dim, V).to(tl.float32)
     store_tile(head, tokens, item.first_dim, tile, V)
@@ -60,7 +60,7 @@ def sum_gradient_pieces(
 ) -> None:
     """Adds up the pieces of each split row, always in the same order."""
     item = find_item(tables, batches, items, 0, 1, order_batch_stride, length, V)
-    parts = find_loop(find_walk(item, 0, 0, 0, V), False)
+    parts = find_loop(find_walk(item, 0, 0, 0, V).loops, False)
     tile = tl.zeros([V.height, V.slice_dim], tl.float32)
     for piece in tl.range(parts.begin, parts.end):
         tile += tl.load(scratch_tile(scratch, scratch_rows(item.batch, piece, pieces, V), item.first_dim, V))

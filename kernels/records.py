@@ -27,6 +27,39 @@ class Tables(NamedTuple):
     walk_orders: tl.tensor
 
 
+class Bounds(NamedTuple):
+    """The tensors of `backends.call.Sequences`. Any may be None."""
+
+    cu_seqlens: tl.tensor
+    starts: tl.tensor
+    q_offset: tl.tensor
+
+
+class Scoring(NamedTuple):
+    """`backends.call.Scoring`. In its Strided tensors, queries take the place of tokens and keys that of dims.
+
+    Whatever the call does not use is None.
+    """
+
+    # The scale over the cap. `score_scale` then holds the cap.
+    before_cap: tl.tensor
+    slopes: Strided
+    bias: tuple[Strided, ...]
+    bias_gradients: tuple[Strided, ...]
+    query_words: Strided
+    key_words: Strided
+    threshold: tl.tensor
+    keep_scale: tl.tensor
+
+
+# The axes along which a term varies, as bits.
+QUERY_AXIS = tl.constexpr(1)
+KEY_AXIS = tl.constexpr(2)
+# In place of the axes of a term's gradient: there is none, or each pair has an element to itself.
+NO_GRADIENT = tl.constexpr(-1)
+ONE_TO_ONE = tl.constexpr(7)
+
+
 class Variant(NamedTuple):
     """The compile-time constants of a launch, which remove whatever it does not need."""
 
@@ -49,7 +82,18 @@ class Variant(NamedTuple):
     has_pieces: tl.constexpr
     # The outputs hold the result of earlier launches, which this one extends.
     continues: tl.constexpr
-    scale_is_positive: tl.constexpr
+    # Items hold the bounds of their sequence, and the tiles that those bounds cut.
+    has_sequences: tl.constexpr
+    # A positive scale, with nothing added, commutes with the maximum and then folds into the exponent's multiply-add.
+    scales_late: tl.constexpr
+    has_softcap: tl.constexpr
+    has_alibi: tl.constexpr
+    has_dropout: tl.constexpr
+    bias_terms: tl.constexpr
+    bias_axes: tl.constexpr
+    bias_gradient_axes: tl.constexpr
+    # Known only where it lets a bias be read in whole vectors.
+    own_all_real: tl.constexpr
     # The backward pass takes delta and a correction of the weights from a measuring sweep, and whether this is it.
     renormalises: tl.constexpr
     measures: tl.constexpr

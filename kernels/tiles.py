@@ -5,18 +5,29 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from layoutc.compiler.table import HOLE
 from layoutc.kernels.records import Strided
 
 # The interpreter multiplies bfloat16 as integers, truncates where a GPU rounds, and runs no PTX.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_HOLE = tl.constexpr(HOLE)
+
+
+class Span(NamedTuple):
+    """A sequence's positions from `begin` to `end` are in the tensor, each at the index that is `shift` more."""
+
+    shift: tl.tensor
+    begin: tl.tensor
+    end: tl.tensor
 
 
 class Tokens(NamedTuple):
-    """The tokens of a tile. `is_real` is false for holes, past the sequence's end and for padded keys."""
+    """The tokens of a tile. `is_real` is false for holes, outside the sequence and for padded keys."""
 
     first_slot: tl.tensor
     index: tl.tensor
     is_real: tl.tensor
+    position: tl.tensor
 
 
 class Head(NamedTuple):
@@ -46,13 +57,20 @@ def head_of(tensor: Strided, batch: tl.tensor, head: tl.tensor, V: tl.constexpr)
 
 @triton.jit
 def tokens_at(
-    order: tl.tensor, order_start: tl.tensor, first_slot: tl.tensor, length: tl.tensor, SIZE: tl.constexpr
+    order: tl.tensor, order_start: tl.tensor, first_slot: tl.tensor, span: Span, SIZE: tl.constexpr, V: tl.constexpr
 ) -> Tokens:
-    index = first_slot + tl.arange(0, SIZE)
-    if order is not None:
-        index = tl.load(order + order_start + index)
-    # Compared unsigned, a padded key's negative index is out of range too.
-    return Tokens(first_slot, index, index.to(tl.uint32) < length.to(tl.uint32))
+    slots = first_slot + tl.arange(0, SIZE)
+    if V.has_sequences:
+        index, is_real = slots + span.shift, (slots >= span.begin) & (slots < span.end)
+        if order is not None:
+            index = tl.load(order + order_start + index, is_real, other=_HOLE)
+            is_real &= index >= 0
+        tokens = Tokens(first_slot + span.shift, index, is_real, slots)
+    else:
+        index = slots if order is None else tl.load(order + order_start + slots)
+        # Compared unsigned, a padded key's negative index is out of range too.
+        tokens = Tokens(first_slot, index, index.to(tl.uint32) < span.end.to(tl.uint32), index)
+    return tokens
 
 
 @triton.jit
@@ -88,7 +106,8 @@ def load_tile(
 def load_walked_tile(
     source: Source, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr, ALL_REAL: tl.constexpr
 ) -> tl.tensor:
-    if source.descriptor is None:
+    # The copy engine stops at the tensor's end, not at the sequence's.
+    if source.descriptor is None or (V.has_sequences and not ALL_REAL):
         tile = load_tile(source.head, tokens, first_dim, V, ALL_REAL)
     else:
         corner = [source.head.batch, source.head.head, tokens.first_slot, first_dim]

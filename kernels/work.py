@@ -6,13 +6,17 @@ import triton
 import triton.language as tl
 
 from layoutc.backends import lookups, schedule
-from layoutc.kernels.records import Tables
-from layoutc.kernels.tiles import INTERPRETED, Tokens, tokens_at
+from layoutc.kernels.records import Scoring, Tables
+from layoutc.kernels.tiles import INTERPRETED, Span, Tokens, tokens_at
 
-_HEADER_FIELDS = tl.constexpr(len(schedule.HEADER_FIELDS))
-_WALK_HEADER_FIELDS = tl.constexpr(len(schedule.WALK_HEADER_FIELDS))
-_WALK_FIELDS = tl.constexpr(schedule.WALK_FIELDS)
-_LOOP_FIELDS = tl.constexpr(lookups.LOOP_FIELDS)
+HEADER_FIELDS = tl.constexpr(len(schedule.HEADER_FIELDS))
+WALK_HEADER_FIELDS = tl.constexpr(len(schedule.WALK_HEADER_FIELDS))
+WALK_FIELDS = tl.constexpr(schedule.WALK_FIELDS)
+LOOP_FIELDS = tl.constexpr(lookups.LOOP_FIELDS)
+SPAN_FIELDS = tl.constexpr(len(schedule.SPAN_FIELDS))
+EDGE_FIELDS = tl.constexpr(len(schedule.EDGE_FIELDS))
+WHOLE = tl.constexpr(schedule.WHOLE)
+OF_BAD_BOUNDS = tl.constexpr(schedule.OF_BAD_BOUNDS)
 
 
 class Item(NamedTuple):
@@ -38,6 +42,14 @@ class Loop(NamedTuple):
     third_shift: tl.tensor
 
 
+class Edges(NamedTuple):
+    """From `first_step` on, the partial loop takes the full tiles that a sequence's bounds cut."""
+
+    first_step: tl.tensor
+    first_column: tl.tensor
+    second_column: tl.tensor
+
+
 class Walk(NamedTuple):
     """One head that an item visits."""
 
@@ -45,16 +57,18 @@ class Walk(NamedTuple):
     head: tl.tensor
     order_start: tl.tensor
     nth_pass: tl.tensor
-    length: tl.tensor
+    span: Span
+    edges: Edges
 
 
 class Row(NamedTuple):
-    """All that a loop needs to find its tiles and to mask them."""
+    """All that a loop needs to find its tiles, and to score and mask them."""
 
     tables: Tables
     item: Item
     walk: Walk
     q_offset: tl.tensor
+    scoring: Scoring
 
 
 @triton.jit
@@ -76,23 +90,39 @@ def find_item(
     else:
         light, light_items = program - heavy_items * batches, items - heavy_items
         batch, index = light // light_items, heavy_items + light % light_items
-    record = tables.items + index.to(tl.int64) * (_HEADER_FIELDS + walks * _WALK_FIELDS)
+    if V.has_sequences:
+        index += batch * items
+    record = tables.items + index.to(tl.int64) * _fields_before(walks, V)
     head, order_start, row, piece = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
     order_start = _order_start(order_start, batch, order_batch_stride, V)
-    tokens = tokens_at(tables.own_orders, order_start, row * V.height, length, V.height)
+    tokens = tokens_at(tables.own_orders, order_start, row * V.height, _span(record, 0, length, V), V.height, V)
     return Item(record, batch, head, first_dim, piece, tokens)
 
 
 @triton.jit
-def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
-    record = item.record + _HEADER_FIELDS + nth * _WALK_FIELDS
-    order_start = _order_start(tl.load(record + 1), item.batch, order_batch_stride, V)
-    return Walk(record + _WALK_HEADER_FIELDS, tl.load(record), order_start, tl.load(record + 2), length)
+def _fields_before(nth_walk: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return HEADER_FIELDS + V.has_sequences * SPAN_FIELDS + nth_walk * (WALK_FIELDS + V.has_sequences * EDGE_FIELDS)
 
 
 @triton.jit
-def find_loop(walk: Walk, PARTIAL: tl.constexpr) -> Loop:
-    at = walk.loops + PARTIAL * _LOOP_FIELDS
+def _span(record: tl.tensor, nth: tl.constexpr, length: tl.tensor, V: tl.constexpr) -> Span:
+    at = record + HEADER_FIELDS + 3 * nth
+    return Span(tl.load(at), tl.load(at + 1), tl.load(at + 2)) if V.has_sequences else Span(0, 0, length)
+
+
+@triton.jit
+def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
+    record = item.record + _fields_before(nth, V)
+    order_start = _order_start(tl.load(record + 1), item.batch, order_batch_stride, V)
+    at = record + WALK_FIELDS
+    edges = Edges(tl.load(at), tl.load(at + 1), tl.load(at + 2)) if V.has_sequences else Edges(0, 0, 0)
+    span = _span(item.record, 1, length, V)
+    return Walk(record + WALK_HEADER_FIELDS, tl.load(record), order_start, tl.load(record + 2), span, edges)
+
+
+@triton.jit
+def find_loop(loops: tl.tensor, PARTIAL: tl.constexpr) -> Loop:
+    at = loops + PARTIAL * LOOP_FIELDS
     return Loop(
         tl.load(at),
         tl.load(at + 1),
@@ -108,19 +138,32 @@ def find_loop(walk: Walk, PARTIAL: tl.constexpr) -> Loop:
 def _order_start(start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.has_padding:
         start += batch.to(tl.int64) * batch_stride
-    return tl.multiple_of(start, 64)
+    return start if V.has_sequences else tl.multiple_of(start, 64)
+
+
+@triton.jit
+def column_at(tables: Tables, loop: Loop, step: tl.tensor, is_listed: tl.tensor, PARTIAL: tl.constexpr) -> tl.tensor:
+    """`is_listed` says whether the step has an entry in the lists. None is for a step that must have."""
+    if PARTIAL and tables.partial_columns is not None:
+        column = tl.load(tables.partial_columns + step, is_listed)
+    elif not PARTIAL and tables.full_columns is not None:
+        column = tl.load(tables.full_columns + step, is_listed)
+    else:
+        later_shift = tl.where(step < loop.third_begin, loop.second_shift, loop.third_shift)
+        column = step + tl.where(step < loop.second_begin, loop.first_shift, later_shift)
+    return column
 
 
 @triton.jit
 def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
-    if PARTIAL and row.tables.partial_columns is not None:
-        column = tl.load(row.tables.partial_columns + step)
-    elif not PARTIAL and row.tables.full_columns is not None:
-        column = tl.load(row.tables.full_columns + step)
+    if PARTIAL and V.has_sequences:
+        edges = row.walk.edges
+        edge_column = tl.where(step == edges.first_step, edges.first_column, edges.second_column)
+        is_listed = step < edges.first_step
+        column = tl.where(is_listed, column_at(row.tables, loop, step, is_listed, True), edge_column)
     else:
-        later_shift = tl.where(step < loop.third_begin, loop.second_shift, loop.third_shift)
-        column = step + tl.where(step < loop.second_begin, loop.first_shift, later_shift)
-    return tokens_at(row.tables.walk_orders, row.walk.order_start, column * V.width, row.walk.length, V.width)
+        column = column_at(row.tables, loop, step, None, PARTIAL)
+    return tokens_at(row.tables.walk_orders, row.walk.order_start, column * V.width, row.walk.span, V.width, V)
 
 
 @triton.jit
@@ -135,11 +178,16 @@ def mask_tile(
 ) -> tl.tensor:
     """Replaces the forbidden pairs of a partial [own, walked] tile."""
     if FORMULA is not None:
-        down, across = row.item.tokens.index[:, None], walked.index[None, :]
+        down, across = row.item.tokens.position[:, None], walked.position[None, :]
         allowed = FORMULA(across + row.q_offset, down) if V.owns_keys else FORMULA(down + row.q_offset, across)
         tile = tl.where(allowed & walked.is_real[None, :], tile, blocked_value)
     else:
-        mask = tl.load(row.tables.mask_ids + step).to(tl.int64)
+        if V.has_sequences:
+            # Mask 0 is the full one.
+            mask = tl.load(row.tables.mask_ids + step, step < row.walk.edges.first_step, other=0).to(tl.int64)
+            tile = tl.where(walked.is_real[None, :], tile, blocked_value)
+        else:
+            mask = tl.load(row.tables.mask_ids + step).to(tl.int64)
         words = row.tables.masks + mask * (V.height * ((V.width + 31) // 32)) + tl.arange(0, V.height)
         column = tl.arange(0, V.width)[None, :]
         word = tl.load(words)[:, None]

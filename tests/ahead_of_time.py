@@ -13,8 +13,9 @@ from triton.runtime.jit import create_function_from_signature
 
 import layoutc as lc
 from layoutc.backends import fused
-from layoutc.backends.call import Call
+from layoutc.backends.call import Call, Dropout, Scoring, Sequences
 from layoutc.backends.target import Target
+from layoutc.layout.capacity import natural_layout
 
 
 @dataclass
@@ -43,13 +44,29 @@ class Launch:
         return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=vars(options))
 
 
-def record_launches(q, k, v, layout, capability, padding=None, scale=0.125, grad_out=None, **target_fields):
+def record_launches(
+    q,
+    k,
+    v,
+    layout,
+    capability,
+    padding=None,
+    scale=0.125,
+    grad_out=None,
+    scoring=None,
+    sequences=None,
+    decodes=False,
+    **target_fields,
+):
     """Forward and backward on CPU tensors, launching nothing."""
     launches = []
     target = Target(
         capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)), **target_fields
     )
-    call = Call(q, k, v, padding, layout, scale)
+    call = Call(q, k, v, padding, layout, scale, scoring, sequences)
+    if decodes:
+        fused.decode(call, target)
+        return launches
     out, lse = fused.forward(call, target)
     fused.backward(call, out, lse, torch.empty_like(out) if grad_out is None else grad_out, None, target)
     return launches
@@ -68,11 +85,44 @@ def _layout(name):
     return {
         "window": lambda: lc.compile(lc.window(last=300), 3000, heads=4),
         "blocks": lambda: lc.compile(lc.block(128, lc.random(9, per_head=True) | lc.window(last=1)), 4096, heads=4),
+        "causal": lambda: lc.compile(lc.causal(), 4096, heads=4),
+        "fixed": lambda: lc.compile(lc.block(16, lc.chunks(4) | lc.columns(every=4)), 4096, heads=4),
         "passes": lambda: lc.compile(everything, 16000, heads=4),
     }[name]()
 
 
-def compile_call(capability, layout, dtype, head_dim, *, kv_heads=4, padded=False, scale=0.125, transposed=False):
+def _scoring(q, k, features):
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    shapes = {
+        "key bias": (batch, 1, 1, keys),
+        "matrix": (1, 1, queries, keys),
+        "full bias": (batch, heads, queries, keys),
+    }
+    bias = [torch.empty(shapes[name], dtype=q.dtype) for name in features if name in shapes]
+    learns = "learned" in features
+    words = torch.empty(batch, heads, queries + keys, dtype=torch.int32)
+    scoring = Scoring(
+        30.0 if "softcap" in features else None,
+        torch.empty(1, heads, 1, 1) if "alibi" in features else None,
+        tuple(bias),
+        Dropout(0.1, words[:, :, :queries, None], words[:, :, None, queries:]) if "dropout" in features else None,
+        tuple(torch.empty(term.shape) if learns else None for term in bias),
+    )
+    return scoring if bias or {"softcap", "alibi", "dropout"} & set(features) else None
+
+
+def _sequences(features, longest):
+    bounds = torch.zeros(2, dtype=torch.int32)
+    if "packed" in features:
+        return Sequences(bounds, None, 0, longest)
+    if "starts" in features:
+        return Sequences(None, bounds, torch.tensor(0), longest)
+    return Sequences(None, None, longest - 1, longest) if "decoding" in features else None
+
+
+def compile_call(
+    capability, layout, dtype, head_dim, *, kv_heads=4, padded=False, scale=0.125, transposed=False, features=()
+):
     """One report for each distinct kernel of a forward and backward call."""
     layout = _layout(layout)
 
@@ -81,7 +131,12 @@ def compile_call(capability, layout, dtype, head_dim, *, kv_heads=4, padded=Fals
         return torch.empty_like(values.mT, memory_format=torch.contiguous_format).mT if transposed else values
 
     padding = torch.zeros(2, layout.kv_len, dtype=torch.bool) if padded else None
-    launches = record_launches(tensor(4), tensor(kv_heads), tensor(kv_heads), layout, capability, padding, scale)
+    decodes, sequences = "decoding" in features, _sequences(features, layout.kv_len)
+    q, k = tensor(4)[:, :, : 1 if decodes else None], tensor(kv_heads)
+    if sequences is not None and not decodes:
+        layout = natural_layout(layout.pattern, layout.kv_len, 4, None)
+    options = {"scoring": _scoring(q, k, features), "sequences": sequences, "decodes": decodes}
+    launches = record_launches(q, k, k, layout, capability, padding, scale, **options)
     reports = []
     for launch in {launch.identity(): launch for launch in launches}.values():
         compiled = launch.compile()
@@ -90,7 +145,7 @@ def compile_call(capability, layout, dtype, head_dim, *, kv_heads=4, padded=Fals
             {
                 "kernel": launch.kernel.__name__,
                 "shared": compiled.metadata.shared,
-                "stack": registers_and_stack(compiled)[1],
+                "registers and stack": registers_and_stack(compiled),
                 "uses": [name for name in ("wgmma", "mma.sync", "cp.async.bulk", "cp.async.cg") if name in ptx],
             }
         )

@@ -26,64 +26,123 @@ def random_like(tensor, seed=1):
     return torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed)).to(tensor.device, tensor.dtype)
 
 
-def differentiate(attend, q, k, v, grad_out=None, grad_lse=None):
-    """The results of `attend(q, k, v)` by name, with the gradients of q, k and v. Strides are left as they are."""
-    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
-    returned = attend(*leaves)
+def differentiate(attend, q, k, v, grad_out=None, grad_lse=None, bias=()):
+    """The results of `attend(q, k, v, *bias)` by name, with the gradients of all. Strides are left as they are.
+
+    A term of `bias` has a gradient only if it requires one.
+    """
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in (("dq", q), ("dk", k), ("dv", v))}
+    leaves |= {f"dbias{nth}": term.detach().requires_grad_(term.requires_grad) for nth, term in enumerate(bias)}
+    returned = attend(*leaves.values())
+    leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
     results = dict(zip(("out", "lse"), returned, strict=True)) if isinstance(returned, tuple) else {"out": returned}
     upstream = {name: grad for name, grad in (("out", grad_out), ("lse", grad_lse)) if grad is not None}
     grads = torch.autograd.grad(
         [results[name] for name in upstream],
-        leaves,
+        list(leaves.values()),
         [grad.to(results[name].dtype) for name, grad in upstream.items()],
         materialize_grads=True,
     )
-    return {name: result.detach() for name, result in results.items()} | dict(
-        zip(("dq", "dk", "dv"), grads, strict=True)
-    )
+    return {name: result.detach() for name, result in results.items()} | dict(zip(leaves, grads, strict=True))
 
 
-def dense_attention(q, k, v, allowed, scale):
-    """Output and log-normaliser in the inputs' dtype. `allowed` broadcasts to [batch, heads, queries, keys]."""
-    weights, lse = _softmax(q, k, allowed, scale)
-    return weights @ _per_query_head(v, q), lse
+def dense_attention(q, k, v, allowed, scale, bias=(), softcap=None, kept=1):
+    """Output and log-normaliser in the inputs' dtype. `allowed` broadcasts to [batch, heads, queries, keys].
+
+    `kept` multiplies the weights, as dropout does.
+    """
+    weights, lse = _softmax(q, k, allowed, scale, bias, softcap)
+    return (weights * kept).to(q.dtype) @ _per_query_head(v, q), lse
 
 
-def check_attention(q, k, v, pattern, mask, *, grad_out=None, **options):
+def recover_dropout(q, k, dropout_p, seed, backend="torch"):
+    """bool [batch, heads, queries, keys]: what a call of these sizes keeps after `torch.manual_seed(seed)`."""
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    zeros = q.new_zeros(batch, heads, max(queries, keys), 64, dtype=torch.float32)
+    kept = []
+    for first in range(0, keys, 64):
+        identity = torch.arange(keys, device=q.device)[:, None] == first + torch.arange(64, device=q.device)
+        inputs = zeros[:, :, :queries], zeros[:, :, :keys], zeros[:, :, :keys] + identity
+        torch.manual_seed(seed)
+        kept.append(lc.attention(*inputs, lc.full(), dropout_p=dropout_p, backend=backend) != 0)
+    return torch.cat(kept, dim=-1)[..., :keys]
+
+
+def check_attention(q, k, v, pattern, mask, *, grad_out=None, bias=(), **options):
     """Runs `lc.attention` forward and backward, holds it to the rule, and returns the results by name."""
     grad_out = random_like(q) if grad_out is None else grad_out
     grad_lse = random_like(q[..., 0], seed=2) if options.get("return_lse") else None
-    results = differentiate(lambda *qkv: lc.attention(*qkv, pattern, **options), q, k, v, grad_out, grad_lse)
-    for name, like in (("out", q), ("dq", q), ("dk", k), ("dv", v)):
+    dense_options = {name: options.get(name) for name in ("scale", "key_padding_mask", "softcap")}
+    if dropout_p := options.get("dropout_p"):
+        dense_options["kept"] = recover_dropout(q, k, dropout_p, seed=3).double() / (1 - dropout_p)
+        torch.manual_seed(3)
+    if (slopes := options.get("alibi_slopes")) is not None:
+        offset = int(options.get("q_offset", max(k.shape[2] - q.shape[2], 0)))
+        distances = (torch.arange(q.shape[2])[:, None] + offset - torch.arange(k.shape[2])).abs()
+        dense_options["alibi"] = -slopes.double()[..., None, None] * distances.to(q.device)
+
+    def attend(q, k, v, *terms):
+        return lc.attention(q, k, v, pattern, bias=terms, **options)
+
+    results = differentiate(attend, q, k, v, grad_out, grad_lse, bias)
+    learned = [(f"dbias{nth}", term) for nth, term in enumerate(bias) if term.requires_grad]
+    for name, like in (("out", q), ("dq", q), ("dk", k), ("dv", v), *learned):
         assert (results[name].shape, results[name].dtype) == (like.shape, like.dtype), name
-    dense_options = {name: options.get(name) for name in ("scale", "key_padding_mask")}
-    assert_accurate(results, q, k, v, mask, grad_out, grad_lse, **dense_options)
+    assert_accurate(results, q, k, v, mask, grad_out, grad_lse, bias=bias, **dense_options)
     return results
 
 
-def assert_accurate(results, q, k, v, mask, grad_out=None, grad_lse=None, *, scale=None, key_padding_mask=None):
-    """`results` holds any of out, lse, dq, dk and dv. `mask` is boolean [heads or 1, queries, keys]."""
+def assert_accurate(
+    results,
+    q,
+    k,
+    v,
+    mask,
+    grad_out=None,
+    grad_lse=None,
+    *,
+    scale=None,
+    key_padding_mask=None,
+    bias=(),
+    alibi=None,
+    softcap=None,
+    kept=1,
+):
+    """`results` holds any that `differentiate` gives. `mask` broadcasts to [batch, heads, queries, keys]."""
     if q.ndim == 3:
         results = {name: result[:, None] for name, result in results.items()}
         q, k, v, grad_out, grad_lse = (None if x is None else x[:, None] for x in (q, k, v, grad_out, grad_lse))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     grad_out = torch.zeros_like(q) if grad_out is None else grad_out
-    allowed = torch.as_tensor(mask, device=q.device)[None]
+    allowed = torch.as_tensor(mask, device=q.device).expand(*q.shape[:3], k.shape[2])
     if key_padding_mask is not None:
         allowed = allowed & ~key_padding_mask[:, None, None]
-        k, v = (x.masked_fill(key_padding_mask[:, None, :, None], 0) for x in (k, v))
+    for term in bias:
+        allowed = allowed & (term != -math.inf)
+    empty_rows, unseen_keys = ~allowed.any(-1), _unseen_keys(allowed, q, k)
+    # What nothing attends to may hold NaN.
+    q, grad_out = (x.masked_fill(empty_rows[..., None], 0) for x in (q, grad_out))
+    k, v = (x.masked_fill(unseen_keys[..., None], 0) for x in (k, v))
+    bias = [term.detach().nan_to_num(0, neginf=0).requires_grad_(term.requires_grad) for term in bias]
+    bias += [] if alibi is None else [alibi]
 
-    def dense(*qkv):
-        return differentiate(lambda *leaves: dense_attention(*leaves, allowed, scale), *qkv, grad_out, grad_lse)
+    def dense(q, k, v, *terms):
+        def attend(q, k, v, *terms):
+            return dense_attention(q, k, v, allowed, scale, terms, softcap, kept)
 
-    precise = [x.detach().double() for x in (q, k, v)]
-    exact, plain = dense(*precise), dense(q, k, v)
-    magnitudes = _magnitudes_of_terms(*precise, allowed, scale, grad_out.double(), grad_lse)
-    empty_rows, unseen_keys = ~allowed.any(-1).expand(q.shape[:3]), _unseen_keys(allowed, q, k)
+        return differentiate(attend, q, k, v, grad_out, grad_lse, terms)
+
+    precise, precise_bias = [x.detach().double() for x in (q, k, v)], [term.double() for term in bias]
+    exact, plain = dense(*precise, *precise_bias), dense(q, k, v, *bias)
+    with torch.no_grad():
+        weights, lse = _softmax(*precise[:2], allowed, scale, precise_bias, softcap)
+    magnitudes = _magnitudes_of_terms(*precise, weights, lse, kept, scale, grad_out.double(), grad_lse, bias)
     misses = []
     for name, result in results.items():
         assert result.shape == exact[name].shape, name
         idle = unseen_keys if name in ("dk", "dv") else empty_rows
+        if name.startswith("dbias"):
+            idle = allowed.sum_to_size(result.shape) == 0
         assert (result[idle] == (-math.inf if name == "lse" else 0)).all(), f"{name} where nothing is attended"
         assert result[~idle].isfinite().all(), f"{name} is not finite"
         misses += misses_of_rule(name, *(x[~idle] for x in (result, plain[name], exact[name], magnitudes[name])))
@@ -108,9 +167,12 @@ def _per_query_head(x, q):
     return x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
-def _softmax(q, k, allowed, scale):
+def _softmax(q, k, allowed, scale, bias=(), softcap=None):
     is_empty = ~allowed.any(-1, keepdim=True)
-    scores = (q @ _per_query_head(k, q).mT * scale).masked_fill(~allowed & ~is_empty, -math.inf)
+    scores = q @ _per_query_head(k, q).mT * scale
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
+    scores = sum((term.to(q.dtype) for term in bias), scores).masked_fill(~allowed & ~is_empty, -math.inf)
     return scores.softmax(-1).masked_fill(is_empty, 0), scores.logsumexp(-1).masked_fill(is_empty[..., 0], -math.inf)
 
 
@@ -119,17 +181,18 @@ def _unseen_keys(allowed, q, k):
     return ~seen.unflatten(1, (k.shape[1], -1)).any(2)
 
 
-def _magnitudes_of_terms(q, k, v, allowed, scale, grad_out, grad_lse):
+def _magnitudes_of_terms(q, k, v, weights, lse, kept, scale, grad_out, grad_lse, bias):
     def per_kv_head(x):
         return x.unflatten(1, (k.shape[1], -1)).sum(2)
 
-    weights, lse = _softmax(q, k, allowed, scale)
     keys, values = _per_query_head(k, q).abs(), _per_query_head(v, q).abs()
-    d_scores = grad_out.abs() @ values.mT
+    d_scores = grad_out.abs() @ values.mT * kept
     if grad_lse is not None:
         d_scores += grad_lse.abs()[..., None]
-    d_scores *= weights * abs(scale)
-    return {
+    d_scores *= weights
+    d_bias = {f"dbias{nth}": d_scores.sum_to_size(term.shape) for nth, term in enumerate(bias)}
+    d_scores, weights = d_scores * abs(scale), weights * kept
+    return d_bias | {
         "out": weights @ values,
         "lse": lse.abs(),
         "dq": d_scores @ keys,

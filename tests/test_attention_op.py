@@ -11,6 +11,7 @@ import oracle
 import reference
 from layoutc.layout import cache
 from layoutc.ops.library import attention_op
+from layoutc.ops.request import Arguments
 from processes import run_python
 from random_specs import to_pattern
 from targets import TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
@@ -23,7 +24,10 @@ def test_opcheck(target, tokens):
     q, k, v = target.inputs(1, 2, tokens, 64, kv_heads=1, dtype=torch.float16 if target.is_interpreted else None)
     q = q.transpose(1, 2).contiguous().transpose(1, 2)
     pattern = to_pattern(USUAL)
-    arguments = (*(x.requires_grad_() for x in (q, k, v)), None, pattern.digest, None, None, 0.125, target.backend)
+    given = {"q": q, "k": k, "v": v, "bias_0": q.new_ones(1, 2, 1, tokens) if tokens == 20 else None}
+    given = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor is not None}
+    given |= {"digest": pattern.digest, "scale": 0.125, "dropout_p": 0.0, "backend": target.backend}
+    arguments = tuple(map(given.get, Arguments._fields))
     assert set(torch.library.opcheck(attention_op, arguments).values()) == {"SUCCESS"}
 
 

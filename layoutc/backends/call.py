@@ -16,8 +16,61 @@ LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
+class Dropout:
+    """A pair is dropped if the 32-bit product of its query's word and its key's word is at most `threshold`.
+
+    The words are odd and random, so the products along any row or column are independent and uniform. That costs one
+    multiplication for each pair, and no tiling or token order can change it. Stored seeds depend on these bits.
+    """
+
+    probability: float
+    query_words: Tensor
+    key_words: Tensor
+
+    @property
+    def threshold(self) -> int:
+        return min(round(self.probability * (1 << 32)) - (1 << 31), (1 << 31) - 1)
+
+    @property
+    def keep_scale(self) -> float:
+        return 1 / (1 - self.probability) if self.probability < 1 else 1.0
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What stands between a pair's product and its share of the output, in order.
+
+    Each axis of each tensor is 1 or as in [batch, heads, queries, keys]. A backward pass adds to `bias_gradients`,
+    which are zeros in the shapes of `bias`, or None.
+    """
+
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    bias: tuple[Tensor, ...] = ()
+    dropout: Dropout | None = None
+    bias_gradients: tuple[Tensor | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Where the sequences lie, each with positions from 0. What is on a GPU has not been checked.
+
+    Either `cu_seqlens` packs them into one row, or each row holds one from its entry of `starts` (by default 0) on.
+    Query r stands beside key r + `q_offset`.
+    """
+
+    cu_seqlens: Tensor | None
+    starts: Tensor | None
+    q_offset: int | Tensor
+    longest: int
+
+
+@dataclass(frozen=True)
 class Call:
-    """Checked, non-empty inputs: q is [batch, heads, queries, dim], and k and v [batch, kv_heads, keys, dim]."""
+    """Checked, non-empty inputs: q is [batch, heads, queries, dim], and k and v [batch, kv_heads, keys, dim].
+
+    With `sequences`, the layout is square and holds the longest. But for `Backend.decode`, it is in natural order.
+    """
 
     q: Tensor
     k: Tensor
@@ -25,6 +78,8 @@ class Call:
     key_padding_mask: Tensor | None
     layout: Layout
     scale: float
+    scoring: Scoring | None = None
+    sequences: Sequences | None = None
 
 
 class Backend(Protocol):
@@ -32,6 +87,9 @@ class Backend(Protocol):
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
         """The output and `lse`."""
+
+    def decode(self, call: Call) -> tuple[Tensor, Tensor]:
+        """As `forward`, for a few queries of unpacked `sequences`. Reads only the keys that they may see."""
 
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None

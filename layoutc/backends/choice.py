@@ -9,23 +9,23 @@ from typing import cast
 
 import torch
 
-from layoutc.backends import gathered
+from layoutc.backends import gathered_sequences
 from layoutc.backends.call import Backend
 
-BACKEND_NAMES = ("auto", "triton", "torch")
+BACKEND_NAMES = ("auto", "triton", "staged", "torch")
 
 
 @functools.cache
 def choose_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
     if name == "torch" or (name == "auto" and (device.type != "cuda" or dtype == torch.float64)):
-        return gathered
+        return gathered_sequences
     obstacle = _why_triton_cannot_run(device, dtype)
     if obstacle is None:
         return cast(Backend, importlib.import_module("layoutc.backends.fused"))
     if name == "triton":
         raise ValueError(f"backend='triton' cannot run: {obstacle}. backend='torch' runs anywhere.")
     _announce_torch_backend(obstacle)
-    return gathered
+    return gathered_sequences
 
 
 @functools.cache

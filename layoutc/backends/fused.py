@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from layoutc.backends.call import LOG2_E, Call, empty_lse
+from layoutc.backends.call import Call, empty_lse
+from layoutc.backends.decoding import decode
 from layoutc.backends.launching import check_programs, is_exact_float32, on_device, strided_of
-from layoutc.backends.settings import TALLEST_TILE, Kernel, slice_dim_for
+from layoutc.backends.sequence_stages import fit_to_sequences
+from layoutc.backends.settings import TALLEST_TILE, Kernel
 from layoutc.backends.stages import Stage, stages_for
 from layoutc.backends.target import Target, target_of
+from layoutc.backends.variants import VECTOR_BYTES, call_constants, count_matrices, score_scale, scoring_record, variant
 from layoutc.compiler.table import HOLE, TILE
 from layoutc.kernels.backward_kv import attention_backward_kv
 from layoutc.kernels.backward_q import attention_backward_q
 from layoutc.kernels.forward import attention_forward, merge_forward_pieces
 from layoutc.kernels.gradients import sum_gradient_pieces
-from layoutc.kernels.records import Variant
 
-_VECTOR_BYTES = 16
+__all__ = ["backward", "decode", "forward"]
+
 # Each launch rounds what it adds to. Past this many, the running result is kept in float32.
 _MOST_ROUNDINGS = 2
-_FLOAT64_TENSOR_CORES = (80, 90)
 
 
 def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
@@ -110,13 +110,13 @@ class _Launch:
         tensors: dict[str, Tensor],
         measures: bool = False,
     ) -> None:
+        if call.sequences is not None:
+            stage = fit_to_sequences(stage, kernel == "dkv", call, target)
         self.stage, self.target, self.device = stage, target, call.q.device
-        self.batch, heads, queries, head_dim = call.q.shape
-        self.slice_dim = slice_dim_for(head_dim, call.q.element_size())
-        self.slices = -(-head_dim // self.slice_dim)
+        self.batch, heads, queries, _ = call.q.shape
         strided = {name: strided_of(tensor) for name, tensor in tensors.items()}
-        vector = _VECTOR_BYTES // call.q.element_size()
-        is_aligned = all(stride % vector == 0 for tensor in strided.values() for stride in tensor[1:4])
+        constants = call_constants(call, target, strided.values())
+        self.slice_dim, self.slices = constants["slice_dim"], constants["slices"]
 
         self.tables, order_batch_stride = stage.tables, 0
         if call.key_padding_mask is not None:
@@ -124,24 +124,17 @@ class _Launch:
             orders = _mark_padding(getattr(stage.tables, side), call.key_padding_mask)
             self.tables, order_batch_stride = stage.tables._replace(**{side: orders}), orders.stride(0)
 
-        variant = _variant(
+        constants.update(
             owns_keys=kernel == "dkv",
             height=stage.settings.height,
             width=stage.settings.width,
-            head_dim=head_dim,
-            slice_dim=self.slice_dim,
-            slices=self.slices,
-            alignment=vector if is_aligned else 1,
-            precision=_precision(call.q, target),
             has_full=stage.has_full,
             full_stages=stage.pipeline_stages(partial=False),
             partial_stages=stage.pipeline_stages(partial=True),
-            has_padding=call.key_padding_mask is not None,
             has_pieces=stage.pieces > 0,
             continues=stage.continues,
-            renormalises=is_exact_float32(call.q),
             measures=measures,
-            scale_is_positive=call.scale >= torch.finfo(torch.float32).tiny,
+            own_all_real=kernel == "dkv" and count_matrices(call) > 0 and self._owns_only_real_keys(call),
         )
         self.arguments: dict[str, Any] = strided | {
             "lse": lse,
@@ -156,24 +149,29 @@ class _Launch:
             "keys": call.k.shape[2],
             "q_offset": call.layout.q_offset,
             "order_batch_stride": order_batch_stride,
-            "score_scale": call.scale * LOG2_E,
+            "score_scale": score_scale(call),
+            "scoring": scoring_record(call),
             "scale": call.scale,
             "FORMULA": stage.formula,
-            "V": variant,
+            "V": variant(**constants),
         }
+
+    def _owns_only_real_keys(self, call: Call) -> bool:
+        is_natural = self.tables.own_orders is None and call.sequences is None
+        return is_natural and call.k.shape[2] % self.stage.settings.height == 0
 
     def descriptor(self, tensor: Tensor) -> TensorDescriptor | None:
         """For the copy engine, which fetches consecutive tokens from aligned memory."""
         settings = self.stage.settings
         if not settings.descriptors or self.tables.walk_orders is not None or self.slices > 1:
             return None
-        vector = _VECTOR_BYTES // tensor.element_size()
+        vector = VECTOR_BYTES // tensor.element_size()
         *strides, dim_stride = (
             vector if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
         if (
             dim_stride != 1
-            or tensor.data_ptr() % _VECTOR_BYTES
+            or tensor.data_ptr() % VECTOR_BYTES
             or any(stride % vector or not stride for stride in strides)
         ):
             return None
@@ -200,18 +198,6 @@ class _Launch:
         self.target.launch(kernel, programs, {name: arguments[name] for name in kernel.arg_names} | options)
 
 
-@functools.cache
-def _variant(**constants: object) -> Variant:
-    return Variant(**{name: tl.constexpr(value) for name, value in constants.items()})
-
-
-def _precision(q: Tensor, target: Target) -> str:
-    """Where float64 has tensor cores, they take the products, which then add a single rounding."""
-    if not is_exact_float32(q):
-        return "tf32"
-    return "float64" if target.capability in _FLOAT64_TENSOR_CORES else "ieee"
-
-
 def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:
     return torch.empty_like(like, dtype=torch.float32 if len(stages) > _MOST_ROUNDINGS else like.dtype)
 
@@ -219,7 +205,7 @@ def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:
 def _empty_statistics(call: Call) -> Tensor:
     """[batch, heads, passes, statistic, slots]: what dK/dV needs of each query, in each pass's order of them."""
     plans = call.layout.contents.plans
-    slots = max(part.table.rows for plan in plans for part in plan) * TILE
+    slots = call.q.shape[2] if call.sequences else max(part.table.rows for plan in plans for part in plan) * TILE
     shape = (
         *call.q.shape[:2],
         max(map(len, plans)),

@@ -5,6 +5,9 @@ Its int32 record is HEADER_FIELDS, then for each walk WALK_HEADER_FIELDS and its
 
 A row that is far longer than the others is cut into *pieces*. Their results go to scratch memory, and a second
 launch joins them: its items, `merges`, hold the range of their pieces in place of the full loop's steps.
+
+For sequences, a kernel makes each call's items from these. It adds SPAN_FIELDS to the header and EDGE_FIELDS to each
+walk: a full tile that a sequence's bound cuts becomes a last step of the partial loop.
 """
 
 from __future__ import annotations
@@ -23,6 +26,10 @@ from layoutc.layout.passes import Pass
 HEADER_FIELDS = ("head", "order_start", "row", "piece")
 WALK_HEADER_FIELDS = ("head", "order_start", "nth_pass")
 WALK_FIELDS = len(WALK_HEADER_FIELDS) + 2 * LOOP_FIELDS
+SPAN_FIELDS = ("own_shift", "own_begin", "own_end", "walk_shift", "walk_begin", "walk_end")
+EDGE_FIELDS = ("first_step", "first_column", "second_column")
+# In place of a piece's number.
+WHOLE, OF_BAD_BOUNDS = -1, -2
 _BEGINS = slice(len(WALK_HEADER_FIELDS), None, LOOP_FIELDS)
 _ENDS = slice(len(WALK_HEADER_FIELDS) + 1, None, LOOP_FIELDS)
 
@@ -83,6 +90,7 @@ class Tiling:
     masks_every_tile: bool
     has_padding: bool
     inline_runs: bool
+    keeps_rows_in_order: bool
 
 
 @dataclass(frozen=True)
@@ -118,15 +126,12 @@ def list_work(stints: list[Stint], contents: Contents, tiling: Tiling, continues
     for stint in stints:
         first = index_of[stint.visits[0].part]
         items = np.zeros((tables[first].rows, len(HEADER_FIELDS) + most_walks * WALK_FIELDS), np.int32)
-        items[:, : len(HEADER_FIELDS)] = stint.head, own_starts[first], 0, -1
+        items[:, : len(HEADER_FIELDS)] = stint.head, own_starts[first], 0, WHOLE
         items[:, HEADER_FIELDS.index("row")] = np.arange(len(items))
         for nth, (head, nth_pass, part) in enumerate(stint.visits):
             _walks(items)[:, nth, : len(WALK_HEADER_FIELDS)] = head, walk_starts[index_of[part]], nth_pass
             _walks(items)[:, nth, len(WALK_HEADER_FIELDS) :] = loops[index_of[part]]
-        steps = count_steps(items)
-        longest_first = np.argsort(-(steps // _STEPS_OF_A_LENGTH_CLASS), kind="stable")
-        # The first launch must visit empty rows too: nothing else writes their zeros.
-        per_head.append(items[longest_first[steps[longest_first] > 0] if continues else longest_first])
+        per_head.append(items if tiling.keeps_rows_in_order else _longest_first(items, continues))
     named = {
         "full_columns": lookups.full.columns,
         "partial_columns": lookups.partial.columns,
@@ -136,6 +141,13 @@ def list_work(stints: list[Stint], contents: Contents, tiling: Tiling, continues
         "walk_orders": walk_orders,
     }
     return Work(np.concatenate(per_head), named)
+
+
+def _longest_first(items: np.ndarray, continues: bool) -> np.ndarray:
+    steps = count_steps(items)
+    order = np.argsort(-(steps // _STEPS_OF_A_LENGTH_CLASS), kind="stable")
+    # The first launch must visit empty rows too: nothing else writes their zeros.
+    return items[order[steps[order] > 0] if continues else order]
 
 
 def balance(items: np.ndarray, most_steps: int) -> Schedule:

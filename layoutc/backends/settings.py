@@ -43,6 +43,10 @@ def slice_dim_for(head_dim: int, itemsize: int) -> int:
     return min(max(1 << (head_dim - 1).bit_length(), 16), 256 if itemsize == 2 else 128)
 
 
+def decoding_width(head_dim: int, itemsize: int) -> int:
+    return 64 if slice_dim_for(head_dim, itemsize) * itemsize <= 256 else 32
+
+
 def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize: int) -> tuple[Settings, ...]:
     """The settings that are best on some layout. The launcher takes the one whose tiles cost least on its own."""
     if itemsize == 4:

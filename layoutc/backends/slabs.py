@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import Call, accumulator_dtype
+from layoutc.backends.call import Call, Scoring, accumulator_dtype
 from layoutc.backends.strips import StripPass, build_strip_plan
 from layoutc.compiler.table import TILE
 
@@ -42,7 +42,7 @@ class Workspace:
             return selected.copy_(select(tensor, indices))
         return select(tensor, indices, selected)
 
-    def matmul(self, name: str, left: Tensor, right: Tensor, scale: float = 1) -> Tensor:
+    def matmul(self, name: str, left: Tensor, right: Tensor) -> Tensor:
         """On [pairs, rows, ...] operands. A sliding view is multiplied pair by pair: flattening it would copy it."""
         product = self.take(name, *left.shape[:-1], right.shape[-1])
         if right.stride(0) == right.shape[1] * right.stride(1) or right.shape[1] == 1:
@@ -50,7 +50,7 @@ class Workspace:
         else:
             batches = list(zip(product, left, right, strict=True))
         for result, *factors in batches:
-            result.baddbmm_(*factors, beta=0, alpha=scale)
+            result.baddbmm_(*factors, beta=0)
         return product
 
 
@@ -73,6 +73,28 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a call's batch rows [batch] and tokens [batch, tokens] lie in the tensors of its `scoring`."""
+
+    rows: Tensor
+    queries: Tensor
+    keys: Tensor
+    q_offset: int
+
+    @classmethod
+    def of(cls, call: Call) -> Origin:
+        (batch, _, queries, _), keys = call.q.shape, call.k.shape[2]
+        count = functools.partial(torch.arange, device=call.q.device)
+        return cls(count(batch), count(queries).expand(batch, -1), count(keys).expand(batch, -1), call.layout.q_offset)
+
+    def per_head(self, rows: slice, heads: int) -> Origin:
+        def repeat(indices: Tensor) -> Tensor:
+            return indices[rows].repeat_interleave(heads, dim=0)
+
+        return Origin(repeat(self.rows), repeat(self.queries), repeat(self.keys), self.q_offset)
+
+
+@dataclass(frozen=True)
 class Slab:
     """Heads that share a plan, with their inputs in float32 or float64. Padded keys and values are zeros."""
 
@@ -85,9 +107,13 @@ class Slab:
     padding: Tensor | None
     scale: float
     workspace: Workspace
+    # Both or neither. The origin has a row for each pair of batch row and head.
+    scoring: Scoring | None
+    origin: Origin | None
 
 
-def slabs(call: Call) -> Iterator[Slab]:
+def slabs(call: Call, origin: Origin | None) -> Iterator[Slab]:
+    origin = None if call.scoring is None else origin or Origin.of(call)
     layout, device = call.layout, call.q.device
     batch, heads, queries, dim = call.q.shape
     workspace = Workspace(device, accumulator_dtype(call.q))
@@ -107,7 +133,8 @@ def slabs(call: Call) -> Iterator[Slab]:
                     padding = padding[rows].repeat_interleave(len(indices), dim=0)
                     k.masked_fill_(padding[..., None], 0)
                     v.masked_fill_(padding[..., None], 0)
-                yield Slab(passes, own, shared, q, k, v, padding, call.scale, workspace)
+                own_origin = None if origin is None else origin.per_head(rows, len(indices))
+                yield Slab(passes, own, shared, q, k, v, padding, call.scale, workspace, call.scoring, own_origin)
 
 
 def select(tensor: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from layoutc.backends.call import Call
 from layoutc.backends.schedule import Stint, Tiling
 from layoutc.backends.settings import Kernel, Settings, slice_dim_for
 from layoutc.backends.target import Target
+from layoutc.backends.variants import count_matrices
 from layoutc.codegen.formula import comparisons, jitted_formula
 from layoutc.compiler.table import TILE
 from layoutc.kernels.records import Tables
@@ -29,7 +30,7 @@ _FEWEST_KEYS_PER_PIECE = 16 * TILE
 _LONGEST_UNSPECIALISED = 1024
 
 # A CUDA graph reads the tables that it was captured with for as long as it is replayed.
-_captured: dict[int, Stages] = {}
+_captured: dict[int, object] = {}
 
 
 @dataclass(frozen=True)
@@ -72,17 +73,35 @@ class _Work:
 
 
 def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True) -> list[Stage]:
-    batch, heads, _, head_dim = call.q.shape
-    itemsize = call.q.element_size()
-    choices = target.settings(kernel, target.capability, slice_dim_for(head_dim, itemsize), itemsize)
+    """For `call.sequences`, the items are every row of every head in order, for `fit_to_sequences` to choose from."""
+    batch, heads, _, _ = call.q.shape
     # Batch sizes within a factor of two share their work lists.
     rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
-    shape = (heads, heads // call.k.shape[1], call.key_padding_mask is not None, call.q.device)
-    request = (kernel == "dkv", choices, rows_per_program if may_cut else None, *shape)
+    for_sequences = call.sequences is not None
+    has_padding = call.key_padding_mask is not None and not for_sequences
+    shape = (heads, heads // call.k.shape[1], has_padding, for_sequences, call.q.device)
+    cutting = rows_per_program if may_cut and not for_sequences else None
+    request = (kernel == "dkv", _choices(kernel, call, target), cutting, *shape)
     built = call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request))
-    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
-        _captured[id(built)] = built
+    keep_if_captured(built, call.q.device)
     return built.stages
+
+
+def keep_if_captured(tables: object, device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _captured[id(tables)] = tables
+
+
+def _choices(kernel: Kernel, call: Call, target: Target) -> tuple[Settings, ...]:
+    itemsize = call.q.element_size()
+    choices = target.settings(kernel, target.capability, slice_dim_for(call.q.shape[3], itemsize), itemsize)
+    if call.scoring is None and call.sequences is None:
+        return choices
+    # The later choices, and any cap on registers, are measured on the bare kernel and leave no room for more.
+    roomy = replace(choices[0], registers=None)
+    if matrices := count_matrices(call):
+        roomy = replace(roomy, width=min(roomy.width, 32), buffers=2 if matrices == 1 else 1)
+    return (roomy,)
 
 
 def _build_stages(
@@ -93,39 +112,45 @@ def _build_stages(
     heads: int,
     group: int,
     has_padding: bool,
+    for_sequences: bool,
     device: torch.device,
 ) -> Stages:
     launches = (schedule.key_launches if transposed else schedule.query_launches)(layout.contents, heads, group)
-    is_long = max(layout.seq_len, layout.kv_len) > _LONGEST_UNSPECIALISED
+    is_long = max(layout.seq_len, layout.kv_len) > _LONGEST_UNSPECIALISED and not for_sequences
     stages = []
     for nth, stints in enumerate(launches):
         settings, partial_share = _cheapest(choices if is_long else choices[:1], stints, transposed)
         one_loop = partial_share >= settings.one_loop_from and is_long
-        tiling = Tiling(settings.height, settings.width, transposed, one_loop, has_padding, settings.inline_runs)
+        tiling = Tiling(
+            settings.height, settings.width, transposed, one_loop, has_padding, settings.inline_runs, for_sequences
+        )
         build = functools.partial(_upload_work, layout, stints, tiling, nth > 0, device)
         work = layout.derived(("work", nth, tiling, heads, group, device), build)
         if len(work.items) == 0:
             continue
         steps = int(schedule.count_steps(work.items).sum())
         even_share = steps if rows_per_program is None else int(steps * rows_per_program)
-        balanced = schedule.balance(work.items, max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width))
+        if for_sequences:
+            balanced = schedule.Schedule(work.items, heavy_items=0, merges=work.items[:0], pieces=0)
+        else:
+            balanced = schedule.balance(work.items, max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width))
         formula = layout.formula
         uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons
         stages.append(
             Stage(
                 settings,
-                work.tables._replace(items=_upload(balanced.items, device)),
+                work.tables._replace(items=upload(balanced.items, device)),
                 has_full=not one_loop,
                 continues=nth > 0,
                 formula=jitted_formula(formula) if uses_formula else None,
                 items=len(balanced.items),
                 walks=max(len(stint.visits) for stint in stints),
                 heavy_items=balanced.heavy_items,
-                merges=_upload(balanced.merges, device) if balanced.pieces else None,
+                merges=upload(balanced.merges, device) if balanced.pieces else None,
                 pieces=balanced.pieces,
             )
         )
-    return Stages(stages, _total_bytes(stage.tables.items for stage in stages))
+    return Stages(stages, total_bytes(stage.tables.items for stage in stages))
 
 
 def _cheapest(choices: tuple[Settings, ...], stints: list[Stint], transposed: bool) -> tuple[Settings, float]:
@@ -143,13 +168,13 @@ def _cheapest(choices: tuple[Settings, ...], stints: list[Stint], transposed: bo
 
 def _upload_work(layout: Layout, stints: list[Stint], tiling: Tiling, continues: bool, device: torch.device) -> _Work:
     work = schedule.list_work(stints, layout.contents, tiling, continues)
-    tables = Tables(items=None, **{name: _upload(table, device) for name, table in work.tables.items()})
-    return _Work(tables, work.items, work.items.nbytes + _total_bytes(tables))
+    tables = Tables(items=None, **{name: upload(table, device) for name, table in work.tables.items()})
+    return _Work(tables, work.items, work.items.nbytes + total_bytes(tables))
 
 
-def _upload(table: np.ndarray | None, device: torch.device) -> Tensor | None:
+def upload(table: np.ndarray | None, device: torch.device) -> Tensor | None:
     return None if table is None else torch.tensor(table, device=device)
 
 
-def _total_bytes(tensors: Iterable[Tensor | None]) -> int:
+def total_bytes(tensors: Iterable[Tensor | None]) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)

@@ -69,6 +69,9 @@ class Planner:
                 break
         return min(plans, key=self.cost)
 
+    def natural_plan(self, predicate: Predicate) -> Plan:
+        return (self._pass(predicate, self.natural),)
+
     def cost(self, plan: Plan) -> float:
         return sum(self._model(planned.work) for planned in plan)
 
@@ -77,7 +80,7 @@ class Planner:
         return list(self._search(predicate))
 
     def _search(self, predicate: Predicate) -> Iterator[Plan]:
-        natural = self._pass(predicate, self.natural)
+        (natural,) = self.natural_plan(predicate)
         yield (natural,)
         if natural.work.useful_share >= _GOOD_ENOUGH or natural.work.pairs == 0:
             return

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict, Unpack, overload
 
+import torch
 from torch import Tensor
 
+from layoutc import limits
+from layoutc.backends.bounds import longest_document
 from layoutc.backends.choice import BACKEND_NAMES
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
-from layoutc.layout.request import checked_layer, not_a_pattern
+from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import inputs
 from layoutc.ops.library import attention_op
+from layoutc.ops.staged_attention import staged_attention
 
 
 class _Options(TypedDict):
     layer: NotRequired[int | None]
     scale: NotRequired[float | None]
+    dropout_p: NotRequired[float]
     key_padding_mask: NotRequired[Tensor | None]
+    cu_seqlens: NotRequired[Tensor | None]
+    max_seqlen: NotRequired[int | None]
+    starts: NotRequired[Tensor | None]
     q_offset: NotRequired[int | Tensor | None]
+    bias: NotRequired[Tensor | Sequence[Tensor] | None]
+    alibi_slopes: NotRequired[Tensor | None]
+    softcap: NotRequired[float | None]
     backend: NotRequired[str]
 
 
@@ -55,8 +67,15 @@ def attention(
     *,
     layer: int | None = None,
     scale: float | None = None,
+    dropout_p: float = 0.0,
     key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+    starts: Tensor | None = None,
     q_offset: int | Tensor | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -68,10 +87,17 @@ def attention(
         pattern: a pattern, which is compiled on first use and cached, or a layout for these lengths.
         layer: which layer this is, for a pattern that has `layers`.
         scale: by default dim ** -0.5.
+        dropout_p: the chance that a weight is dropped. Pass 0 outside training.
         key_padding_mask: bool [batch, keys], True for the keys to ignore. It does not shift positions.
+        cu_seqlens: int32 [documents + 1], from 0. Each document of a batch of 1 attends as it would alone.
+        max_seqlen: a bound on the documents' lengths. With it, the call does not wait for a GPU.
+        starts: int32 [batch], each row's first real token. Positions count from there.
         q_offset: the position of the first query. By default the last query lines up with the last key.
+        bias: up to four terms that are added to the scores. Each broadcasts to [batch, heads, queries, keys].
+        alibi_slopes: [heads] or [batch, heads]. Subtracts slope * |query's position - key's| from each score.
+        softcap: turns each scaled product s into softcap * tanh(s / softcap), before anything is added.
         return_lse: also return the natural log of each query's normaliser, [batch, heads, queries].
-        backend: "triton", "torch", or "auto" for the fastest that applies.
+        backend: "triton", "staged", "torch", or "auto" for the fastest that applies.
     """
     if not isinstance(pattern, Pattern | Layout):
         raise not_a_pattern(pattern, "a Pattern or a Layout")
@@ -86,9 +112,85 @@ def attention(
         layer = checked_layer(pattern, layer)
     elif layer is not None:
         layer = checked_layer(pattern.pattern, layer)
-    scale, q_offset = inputs.checked_scale(scale, queries.shape[3]), inputs.checked_q_offset(q_offset, queries.shape[2])
+    scale, softcap = inputs.checked_scale(scale, queries.shape[3]), inputs.checked_softcap(softcap)
+    dropout_p = inputs.checked_dropout(dropout_p)
+    terms = inputs.checked_bias(bias, queries, keys, has_heads=q.ndim == 4)
 
-    out, lse = attention_op(queries, keys, values, key_padding_mask, pattern.digest, layer, q_offset, scale, backend)
+    if backend == "staged":
+        unserved = {"dropout_p": dropout_p or None, "cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen}
+        _refuse_for_staged(unserved | {"starts": starts, "alibi_slopes": alibi_slopes, "softcap": softcap})
+        out, lse = staged_attention(
+            queries,
+            keys,
+            values,
+            pattern,
+            layer=layer,
+            q_offset=inputs.checked_q_offset(q_offset, queries.shape[2]),
+            scale=scale,
+            key_padding_mask=key_padding_mask,
+            bias=terms,
+            return_lse=return_lse,
+        )
+    else:
+        cu_seqlens, max_seqlen = _checked_packing(cu_seqlens, max_seqlen, starts, q_offset, queries, keys)
+        offset_tensor, offset = _checked_offset(q_offset, queries)
+        out, lse = attention_op(
+            queries,
+            keys,
+            values,
+            *terms,
+            *[None] * (limits.MAX_BIAS_TERMS - len(terms)),
+            key_padding_mask,
+            None if alibi_slopes is None else inputs.checked_slopes(alibi_slopes, queries),
+            _draw_dropout_words(queries, keys) if dropout_p > 0 else None,
+            cu_seqlens,
+            None if starts is None else inputs.checked_starts(starts, queries),
+            offset_tensor,
+            pattern.digest,
+            layer,
+            offset,
+            max_seqlen,
+            scale,
+            softcap,
+            dropout_p,
+            backend,
+        )
+        lse = lse * math.log(2) if return_lse else None
     if q.ndim == 3:
-        out, lse = out.squeeze(1), lse.squeeze(1)
-    return (out, lse * math.log(2)) if return_lse else out
+        out, lse = out.squeeze(1), None if lse is None else lse.squeeze(1)
+    return out if lse is None else (out, lse)
+
+
+def _refuse_for_staged(options: dict[str, object]) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise NotImplementedError(f"backend='staged' does not take {name}. The other backends do.")
+
+
+def _checked_packing(
+    cu_seqlens: Tensor | None, max_seqlen: int | None, starts: object, q_offset: object, q: Tensor, k: Tensor
+) -> tuple[Tensor | None, int | None]:
+    if cu_seqlens is None:
+        if max_seqlen is not None:
+            raise ValueError("max_seqlen bounds the documents of cu_seqlens, which was not given")
+        return None, None
+    if starts is not None or q_offset is not None:
+        raise ValueError("cu_seqlens sets every position, so it cannot go with starts or q_offset")
+    cu_seqlens = inputs.checked_cu_seqlens(cu_seqlens, q, k)
+    if max_seqlen is not None:
+        return cu_seqlens, whole_number(max_seqlen, "max_seqlen", 1)
+    # Reading it here spares the backward pass a second wait. A tracer cannot, and leaves it to the op.
+    return cu_seqlens, None if torch.compiler.is_compiling() else longest_document(cu_seqlens, k.shape[2])
+
+
+def _checked_offset(q_offset: int | Tensor | None, q: Tensor) -> tuple[Tensor | None, int | None]:
+    if not isinstance(q_offset, Tensor) or (q_offset.is_cpu and not torch.compiler.is_compiling()):
+        return None, inputs.checked_q_offset(q_offset, q.shape[2])
+    inputs.check_q_offset_tensor(q_offset)
+    return q_offset if q_offset.is_cpu else q_offset.to(q.device), None
+
+
+def _draw_dropout_words(q: Tensor, k: Tensor) -> Tensor:
+    """The seed of `backends.call.Dropout`. Torch's generator draws it, so checkpoints and CUDA graphs handle it."""
+    shape = (*q.shape[:2], q.shape[2] + k.shape[2])
+    return torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32, device=q.device) | 1

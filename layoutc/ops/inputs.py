@@ -86,26 +86,115 @@ def check_key_padding_mask(mask: Any, k: Tensor) -> None:
         raise ValueError(f"key_padding_mask must be on {k.device}, as k is, got {mask.device}")
 
 
-def checked_scale(scale: Any, head_dim: int) -> float:
-    if scale is None:
-        return head_dim**-0.5
-    if isinstance(scale, bool) or not isinstance(scale, float | int | Real):
-        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    number = float(scale)
+def _finite_number(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    number = float(value)
     if not -math.inf < number < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
+        raise ValueError(f"{name} must be finite, got {value}")
+    return number
+
+
+def checked_scale(scale: Any, head_dim: int) -> float:
+    return head_dim**-0.5 if scale is None else _finite_number(scale, "scale")
+
+
+def checked_softcap(softcap: Any) -> float | None:
+    if softcap is None:
+        return None
+    if (number := _finite_number(softcap, "softcap")) <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    return number
+
+
+def checked_dropout(dropout_p: Any) -> float:
+    if not 0 <= (number := _finite_number(dropout_p, "dropout_p")) <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     return number
 
 
 def checked_q_offset(q_offset: Any, queries: int) -> int | None:
+    """Reads a tensor on the host."""
     if isinstance(q_offset, Tensor):
-        if q_offset.is_floating_point() or q_offset.is_complex() or q_offset.dtype == torch.bool:
-            raise TypeError(f"a q_offset tensor must hold an integer, got {q_offset.dtype}")
-        if q_offset.numel() != 1:
-            raise ValueError(f"a q_offset tensor must hold one value, got shape {list(q_offset.shape)}")
+        check_q_offset_tensor(q_offset)
         q_offset = q_offset.item()
     if q_offset is None:
         return None
     q_offset = whole_number(q_offset, "q_offset", 0)
     limits.check_tokens(q_offset + queries)
     return q_offset
+
+
+def check_q_offset_tensor(q_offset: Tensor) -> None:
+    if q_offset.is_floating_point() or q_offset.is_complex() or q_offset.dtype == torch.bool:
+        raise TypeError(f"a q_offset tensor must hold an integer, got {q_offset.dtype}")
+    if q_offset.numel() != 1:
+        raise ValueError(f"a q_offset tensor must hold one value, got shape {list(q_offset.shape)}")
+
+
+def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
+    if tensor.device != q.device:
+        raise ValueError(f"{name} must be on {q.device}, as q is, got {tensor.device}")
+
+
+def checked_bias(bias: Any, q: Tensor, k: Tensor, has_heads: bool = True) -> tuple[Tensor, ...]:
+    """The terms, with four axes each. Without `has_heads`, a term of three is [batch, queries, keys]."""
+    terms = () if bias is None else tuple(bias) if isinstance(bias, list | tuple) else (bias,)
+    if len(terms) > limits.MAX_BIAS_TERMS:
+        raise ValueError(f"bias has {len(terms)} terms, over the limit of {limits.MAX_BIAS_TERMS}")
+    shape, checked = (*q.shape[:3], k.shape[2]), []
+    for given in terms:
+        check_strided("bias", given)
+        if given.dtype not in _DTYPES:
+            raise TypeError(
+                f"bias is added to the scores, so it must be floating-point, got {given.dtype}. "
+                "For a mask in which True allows a pair, pass `torch.where(mask, 0.0, -math.inf)`."
+            )
+        _check_device("bias", given, q)
+        term = given.unsqueeze(1) if given.ndim == 3 and not has_heads else given[(None,) * (4 - given.ndim)]
+        if term.ndim > 4 or any(size != 1 and size != full for size, full in zip(term.shape, shape, strict=True)):
+            raise ValueError(
+                f"bias must broadcast to [batch, heads, queries, keys] = {list(shape)}, got {list(given.shape)}"
+            )
+        checked.append(term)
+    return tuple(checked)
+
+
+def checked_slopes(slopes: Any, q: Tensor) -> Tensor:
+    """As [batch or 1, heads, 1, 1]."""
+    check_operand("alibi_slopes", slopes)
+    _check_device("alibi_slopes", slopes, q)
+    if slopes.shape != q.shape[1:2] and slopes.shape != q.shape[:2]:
+        raise ValueError(
+            f"alibi_slopes must be [heads] or [batch, heads] = {list(q.shape[:2])}, got {list(slopes.shape)}"
+        )
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError("alibi_slopes gets no gradient. Detach it, or pass a learned term as `bias`.")
+    return slopes[None, :, None, None] if slopes.ndim == 1 else slopes[:, :, None, None]
+
+
+def _checked_indices(name: str, indices: Any, q: Tensor) -> Tensor:
+    if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
+        came = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
+        raise TypeError(f"{name} must be an int32 or int64 tensor, got {came}")
+    _check_device(name, indices, q)
+    return indices.contiguous()
+
+
+def checked_starts(starts: Any, q: Tensor) -> Tensor:
+    starts = _checked_indices("starts", starts, q)
+    if starts.shape != q.shape[:1]:
+        raise ValueError(f"starts must be [batch] = {list(q.shape[:1])}, got {list(starts.shape)}")
+    return starts
+
+
+def checked_cu_seqlens(cu_seqlens: Any, q: Tensor, k: Tensor) -> Tensor:
+    cu_seqlens = _checked_indices("cu_seqlens", cu_seqlens, q)
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+        raise ValueError(f"cu_seqlens must be [documents + 1], got {list(cu_seqlens.shape)}")
+    if q.shape[0] != 1 or q.shape[2] != k.shape[2]:
+        raise ValueError(
+            "cu_seqlens needs a batch of 1, with as many queries as keys; "
+            f"got a batch of {q.shape[0]}, {q.shape[2]} queries and {k.shape[2]} keys"
+        )
+    return cu_seqlens

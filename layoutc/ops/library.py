@@ -9,80 +9,51 @@ import torch
 from torch import Tensor
 
 from layoutc import registry
-from layoutc.backends.call import Call, empty_lse
+from layoutc.backends.call import accumulator_dtype, empty_lse
 from layoutc.backends.choice import choose_backend
-from layoutc.language.nodes import Pattern
-from layoutc.layout.build import compile
-from layoutc.layout.layout import Layout
+from layoutc.ops.request import SCHEMA, TENSOR_COUNT, Arguments, prepare
 
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? key_padding_mask, "
-    "str digest, int? layer, SymInt? q_offset, float scale, str backend"
-)
 _library = torch.library.Library("layoutc", "DEF")
-_library.define(f"attention({_INPUTS}) -> (Tensor, Tensor)")
+_library.define(f"attention({SCHEMA}) -> (Tensor, Tensor)")
 _library.define(
-    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {_INPUTS})"
-    " -> (Tensor, Tensor, Tensor)"
+    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool[] wanted_bias, {SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor[])"
 )
 attention_op = torch.ops.layoutc.attention.default
 _backward_op = torch.ops.layoutc.attention_backward.default
 
-
-def _layout_for(q: Tensor, k: Tensor, digest: str, layer: int | None, q_offset: int | None) -> Layout:
-    source = registry.lookup(digest)
-    _, heads, queries, _ = q.shape
-    keys = k.shape[2]
-    if isinstance(source, Pattern):
-        return compile(source, queries, heads, keys, q_offset, layer)
-    assert isinstance(source, Layout)
-    serves_any_heads = source.heads == 1 and source.contents.head_plans is None
-    for name, compiled_for, given in (
-        ("seq_len", source.seq_len, queries),
-        ("kv_len", source.kv_len, keys),
-        ("heads", source.heads, None if serves_any_heads else heads),
-        ("q_offset", source.q_offset, q_offset),
-        ("layer", source.layer, layer),
-    ):
-        if given is not None and given != compiled_for:
-            raise ValueError(
-                f"the layout was compiled for {name}={compiled_for}, but this call has {name}={given}. "
-                "Compile it again, or pass the pattern instead."
-            )
-    return source
+_Gradients = tuple[Tensor, Tensor, Tensor, list[Tensor]]
 
 
-def _prepare(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    padding: Tensor | None,
-    digest: str,
-    layer: int | None,
-    q_offset: int | None,
-    scale: float,
-) -> Call | None:
-    """None if there are no queries or no keys."""
-    if q.numel() > 0 and k.numel() > 0:
-        return Call(q, k, v, padding, _layout_for(q, k, digest, layer, q_offset), scale)
-    if isinstance(registry.lookup(digest), Layout):
-        _layout_for(q, k, digest, layer, q_offset)
-    return None
-
-
-def _forward(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
-    backend = choose_backend(inputs[-1], q.device, q.dtype)
-    call = _prepare(q, *inputs[:-1])
-    return (torch.zeros_like(q), empty_lse(q).fill_(-math.inf)) if call is None else backend.forward(call)
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    given = Arguments(*arguments)
+    backend = choose_backend(given.backend, given.q.device, given.q.dtype)
+    call, decodes = prepare(given)
+    if call is None:
+        return torch.zeros_like(given.q), empty_lse(given.q).fill_(-math.inf)
+    return backend.decode(call) if decodes else backend.forward(call)
 
 
 def _backward(
-    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *inputs: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    call = _prepare(q, k, v, *inputs[:-1])
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, wanted_bias: list[bool], *arguments: Any
+) -> _Gradients:
+    given = Arguments(*arguments)
+    terms = list(zip(given.bias, wanted_bias, strict=False))
+    totals = tuple(_zero_gradient(term, given) if wanted else None for term, wanted in terms)
+    call, _ = prepare(given, totals)
     if call is None:
-        return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    return choose_backend(inputs[-1], q.device, q.dtype).backward(call, out, lse, grad_out, grad_lse)
+        dq, dk, dv = map(torch.zeros_like, given[:3])
+    else:
+        backend = choose_backend(given.backend, given.q.device, given.q.dtype)
+        dq, dk, dv = backend.backward(call, out, lse, grad_out, grad_lse)
+    d_bias = [total.to(term.dtype) for term, total in zip(given.bias, totals, strict=True) if total is not None]
+    return dq, dk, dv, d_bias
+
+
+def _zero_gradient(term: Tensor, given: Arguments) -> Tensor:
+    """A term that is broadcast sums many gradients, which takes more precision than it may have itself."""
+    is_broadcast = term.shape != (*given.q.shape[:3], given.k.shape[2])
+    return term.new_zeros(term.shape, dtype=accumulator_dtype(given.q) if is_broadcast else term.dtype)
 
 
 def _fake_forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -90,24 +61,30 @@ def _fake_forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_backward(
-    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, wanted_bias: list[bool], *arguments: Any
+) -> _Gradients:
+    given = Arguments(*arguments)
+    d_bias = [term.new_empty(term.shape) for term, wanted in zip(given.bias, wanted_bias, strict=False) if wanted]
+    return torch.empty_like(given.q), torch.empty_like(given.k), torch.empty_like(given.v), d_bias
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:4])
-    ctx.options = inputs[4:]
+    ctx.save_for_backward(*output, *inputs[:TENSOR_COUNT])
+    ctx.options = inputs[TENSOR_COUNT:]
     # The caller may drop the pattern or layout before the backward pass needs it.
-    ctx.source = registry.lookup(inputs[4])
+    ctx.source = registry.lookup(inputs[TENSOR_COUNT])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
+    out, lse, *tensors = ctx.saved_tensors
     if grad_out is None:
-        grad_out = saved[0].new_zeros(()).expand_as(saved[0])
-    return *_backward_op(grad_out, grad_lse, *saved, *ctx.options), *[None] * (1 + len(ctx.options))
+        grad_out = out.new_zeros(()).expand_as(out)
+    wanted_bias = list(ctx.needs_input_grad[3 : Arguments._fields.index("key_padding_mask")])
+    *gradients, d_bias = _backward_op(grad_out, grad_lse, out, lse, wanted_bias, *tensors, *ctx.options)
+    in_turn = iter(d_bias)
+    gradients += [next(in_turn) if wanted else None for wanted in wanted_bias]
+    return *gradients, *[None] * (len(Arguments._fields) - len(gradients))
 
 
 def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:

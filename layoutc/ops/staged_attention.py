@@ -15,7 +15,7 @@ from layoutc.backends.staged_passes import StagedCall, empty_packed, ops_for
 from layoutc.language.nodes import Pattern
 from layoutc.layout.blocks import Blocks, attention_blocks
 from layoutc.layout.layout import Layout
-from layoutc.ops.library import _layout_for
+from layoutc.ops.request import exact_layout
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? key_padding_mask, Tensor[] bias, "
@@ -54,9 +54,9 @@ def _blocks_for(q: Tensor, k: Tensor, digest: str, layer: int | None, q_offset: 
     """None if there is nothing to store."""
     if q.numel() == 0 or k.numel() == 0:
         if isinstance(registry.lookup(digest), Layout):
-            _layout_for(q, k, digest, layer, q_offset)
+            exact_layout(q, k, digest, layer, q_offset)
         return None
-    blocks = attention_blocks(_layout_for(q, k, digest, layer, q_offset), q.shape[1])
+    blocks = attention_blocks(exact_layout(q, k, digest, layer, q_offset), q.shape[1])
     return blocks if blocks.slots else None
 
 

@@ -1,0 +1,191 @@
+"""Attention for a few queries against a long cache. A program reads one query's row of one pass, or a piece of it.
+
+The rows of its tile are a *bundle* of query heads that share a plan and a KV head, so the cache is read once for all
+of them. Keys are masked as they are loaded: none that the query may not see is read.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from layoutc.compiler.table import TILE
+from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, absorb, begun, finished
+from layoutc.kernels.records import Bounds, Scoring, Strided, Tables
+from layoutc.kernels.scores import Pairs, Side, kept_share, scores_of, side_of
+from layoutc.kernels.sequence_work import start_and_offset
+from layoutc.kernels.tiles import Head, Source, Tokens, head_of, load_tile, pair_products, store_tile
+from layoutc.kernels.work import LOOP_FIELDS, column_at, find_loop, head_index, scratch_tile
+
+MOST_PIECES = tl.constexpr(64)
+_TILE = tl.constexpr(TILE)
+
+
+class Query(NamedTuple):
+    """One query of a bundle of heads, which `heads` holds in the place of tokens."""
+
+    batch: tl.tensor
+    heads: Tokens
+    side: Side
+    q: Head
+    q_tile: tl.tensor
+    first_dim: tl.tensor
+
+
+class Reach(NamedTuple):
+    """Where its keys are. The program takes share `split` of `splits` of each loop."""
+
+    tables: Tables
+    loops: tl.tensor
+    slot_in_tile: tl.tensor
+    order_start: tl.tensor
+    start: tl.tensor
+    length: tl.tensor
+    padding: Strided
+    split: tl.tensor
+    splits: tl.tensor
+
+
+@triton.jit
+def _across_heads(tensor: Strided, batch: tl.tensor, token: tl.tensor, V: tl.constexpr) -> Head:
+    """The [heads, dim] matrix of one token."""
+    swapped = Strided(tensor.pointer, tensor.batch_stride, tensor.token_stride, tensor.head_stride, tensor.dim_stride)
+    return head_of(swapped, batch, token, V)
+
+
+@triton.jit
+def _allowed_keys(
+    reach: Reach, batch: tl.tensor, column: tl.tensor, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr
+) -> Tokens:
+    lanes = tl.arange(0, V.width)
+    position = column * V.width + lanes
+    if reach.tables.walk_orders is not None:
+        position = tl.load(reach.tables.walk_orders + reach.order_start + position)
+    index, is_real = position + reach.start, position < reach.length
+    if PARTIAL:
+        mask = tl.load(reach.tables.mask_ids + step).to(tl.int64)
+        words = reach.tables.masks + (mask * ((V.width + 31) // 32) + lanes // 32) * _TILE + reach.slot_in_tile
+        is_real &= (tl.load(words) >> (lanes % 32)) & 1 != 0
+    if reach.padding is not None:
+        flags = reach.padding.pointer + batch.to(tl.int64) * reach.padding.batch_stride
+        is_real &= tl.load(flags + index.to(tl.int64) * reach.padding.dim_stride, is_real, other=1) == 0
+    return Tokens(0, index, is_real, position)
+
+
+@triton.jit
+def _attend(
+    state: Softmax,
+    query: Query,
+    k: Head,
+    v: Head,
+    reach: Reach,
+    score_scale: tl.tensor,
+    scoring: Scoring,
+    V: tl.constexpr,
+    PARTIAL: tl.constexpr,
+) -> Softmax:
+    loop = find_loop(reach.loops, PARTIAL)
+    share = tl.cdiv(loop.end - loop.begin, reach.splits)
+    begin = loop.begin + share * reach.split
+    for step in tl.range(
+        begin, tl.minimum(begin + share, loop.end), num_stages=V.partial_stages if PARTIAL else V.full_stages
+    ):
+        keys = _allowed_keys(reach, query.batch, column_at(reach.tables, loop, step, None, PARTIAL), step, V, PARTIAL)
+        pairs = Pairs(query.batch, query.heads.index[:, None], query.side, side_of(keys, 0, 0, False))
+        k_tile = load_tile(k, keys, query.first_dim, V)
+        products = pair_products(query.q_tile, query.q, query.heads, k_tile, k, keys, V)
+        scores = tl.where(keys.is_real[None, :], scores_of(products, score_scale, scoring, pairs, V), MINUS_INFINITY)
+        state = absorb(state, scores, score_scale, Source(v, None), keys, query.first_dim, scoring, pairs, V, False)
+    return state
+
+
+@triton.jit(do_not_specialize=["heads", "group", "bundle", "passes", "splits", "queries", "keys", "q_offset"])
+def attention_decode(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    out: Strided,
+    lse: tl.tensor,
+    piece_out: tl.tensor,
+    piece_lse: tl.tensor,
+    padding: Strided,
+    bounds: Bounds,
+    tables: Tables,
+    loops: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    bundle: tl.tensor,
+    passes: tl.tensor,
+    splits: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    q_offset: tl.tensor,
+    score_scale: tl.tensor,
+    scoring: Scoring,
+    V: tl.constexpr,
+) -> None:
+    """`backends.decoding` documents the tables."""
+    program, first_dim = tl.program_id(0) // V.slices, tl.program_id(0) % V.slices * V.slice_dim
+    program, index = program // queries, program % queries
+    program, piece = program // (passes * splits), program % (passes * splits)
+    batch, first_head = program // (heads // bundle), program % (heads // bundle) * bundle
+    start, q_offset, is_bad = start_and_offset(bounds, batch, q_offset, queries, keys)
+    position = index + q_offset - start
+
+    entry = tables.items + (first_head * passes + piece // splits) * 3
+    first_row, slot = tl.load(entry), tl.maximum(position, 0)
+    if tables.own_orders is not None:
+        slot = tl.load(tables.own_orders + tl.load(entry + 1) + slot)
+    row = tl.where((first_row > 0) & (position >= 0) & ~is_bad, first_row + slot // _TILE, 0)
+    row_loops = loops + row.to(tl.int64) * (2 * LOOP_FIELDS)
+    reach = Reach(
+        tables, row_loops, slot % _TILE, tl.load(entry + 2), start, keys - start, padding, piece % splits, splits
+    )
+
+    lanes = tl.arange(0, V.height)
+    own = Tokens(0, first_head + tl.minimum(lanes, bundle - 1), lanes < bundle, lanes)
+    side = Side(tl.full([1, 1], index, tl.int32), tl.full([1, 1], True, tl.int1), tl.full([1, 1], position, tl.float32))
+    q_heads = _across_heads(q, batch, index, V)
+    query = Query(batch, own, side, q_heads, load_tile(q_heads, own, first_dim, V), first_dim)
+    k_head, v_head = head_of(k, batch, first_head // group, V), head_of(v, batch, first_head // group, V)
+    state = begun(V)
+    for partial in tl.static_range(2):
+        state = _attend(state, query, k_head, v_head, reach, score_scale, scoring, V, partial)
+
+    out_tile, lse_tile = finished(state, is_bad, V)
+    out_tile = kept_share(out_tile, scoring, V)
+    rows = head_index(batch, own.index, heads) * queries + index
+    if V.has_pieces:
+        rows = rows * (passes * splits) + piece
+        tl.store(scratch_tile(piece_out, rows, first_dim, V), out_tile, own.is_real[:, None])
+        tl.store(piece_lse + rows, lse_tile, own.is_real)
+    else:
+        store_tile(_across_heads(out, batch, index, V), own, first_dim, out_tile, V)
+        tl.store(lse + rows, lse_tile, own.is_real)
+
+
+@triton.jit(do_not_specialize=["heads", "pieces", "queries"])
+def merge_decode_pieces(
+    out: Strided,
+    lse: tl.tensor,
+    piece_out: tl.tensor,
+    piece_lse: tl.tensor,
+    heads: tl.tensor,
+    pieces: tl.tensor,
+    queries: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Joins the pieces of one query of one head by their normalisers."""
+    row, first_dim = tl.program_id(0) // V.slices, tl.program_id(0) % V.slices * V.slice_dim
+    nth = tl.arange(0, MOST_PIECES)
+    rows = row.to(tl.int64) * pieces + nth
+    part_lse = tl.load(piece_lse + rows, nth < pieces, other=MINUS_INFINITY)
+    parts = tl.load(scratch_tile(piece_out, rows, first_dim, V), (nth < pieces)[:, None], other=0.0)
+    peak = tl.maximum(tl.max(part_lse, 0, keep_dims=True), NO_PEAK)
+    shares = tl.exp2(part_lse - peak)
+    state = Softmax(tl.sum(parts * shares[:, None], 0, keep_dims=True), peak, tl.sum(shares, 0, keep_dims=True))
+    out_tile, lse_tile = finished(state, False, V)
+    index = tl.full([1], row % queries, tl.int32)
+    out_head = head_of(out, row // queries // heads, row // queries % heads, V)
+    store_tile(out_head, Tokens(0, index, index < queries, index), first_dim, out_tile, V)
+    tl.store(lse + row + tl.arange(0, 1), lse_tile)

@@ -1,0 +1,163 @@
+"""From a tile of products to its weights and back: the soft cap, ALiBi, bias and dropout. Unused ones compile away."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Scoring, Strided
+from layoutc.kernels.tiles import INTERPRETED, Tokens, narrow
+from layoutc.kernels.work import Row
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Side(NamedTuple):
+    """The queries or the keys of a tile, as a column or a row."""
+
+    index: tl.tensor
+    is_real: tl.tensor
+    position: tl.tensor
+
+
+class Pairs(NamedTuple):
+    """Whose each element of a tile is. Every field broadcasts to the tile."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    queries: Side
+    keys: Side
+
+
+@triton.jit
+def side_of(tokens: Tokens, offset: tl.tensor, NEW_AXIS: tl.constexpr, ALL_REAL: tl.constexpr) -> Side:
+    # A mask that is known to be true lets loads be whole vectors.
+    is_real = tl.full(tokens.index.shape, True, tl.int1) if ALL_REAL else tokens.is_real
+    position = (tokens.position + offset).to(tl.float32)
+    return Side(tokens.index.expand_dims(NEW_AXIS), is_real.expand_dims(NEW_AXIS), position.expand_dims(NEW_AXIS))
+
+
+@triton.jit
+def pairs_of(row: Row, walked: Tokens, V: tl.constexpr, ALL_REAL: tl.constexpr) -> Pairs:
+    own = side_of(row.item.tokens, 0 if V.owns_keys else row.q_offset, 1, V.own_all_real)
+    other = side_of(walked, row.q_offset if V.owns_keys else 0, 0, ALL_REAL)
+    if V.owns_keys:
+        pairs = Pairs(row.item.batch, row.walk.head, other, own)
+    else:
+        pairs = Pairs(row.item.batch, row.item.head, own, other)
+    return pairs
+
+
+@triton.jit
+def _addresses(term: Strided, pairs: Pairs, AXES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """No larger than the term's own axes make them, with the mask of those that exist."""
+    addresses = term.pointer + pairs.batch.to(tl.int64) * term.batch_stride + pairs.head.to(tl.int64) * term.head_stride
+    exists = tl.full([1, 1], True, tl.int1)
+    addresses += tl.zeros([1, 1], tl.int64)
+    if QUERY_AXIS & AXES:
+        addresses = addresses + pairs.queries.index.to(tl.int64) * term.token_stride
+        exists = exists & pairs.queries.is_real
+    if KEY_AXIS & AXES:
+        addresses = addresses + pairs.keys.index.to(tl.int64) * term.dim_stride
+        exists = exists & pairs.keys.is_real
+    return addresses, exists
+
+
+@triton.jit
+def _read(term: Strided, pairs: Pairs, AXES: tl.constexpr) -> tl.tensor:
+    addresses, exists = _addresses(term, pairs, AXES)
+    return tl.load(addresses, exists, other=0.0)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if INTERPRETED or V.precision != "tf32":
+        result = (1 - 2 / (1 + tl.exp(tl.minimum(2 * x.to(tl.float64), 80.0, tl.PropagateNan.ALL)))).to(tl.float32)
+    else:
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    return result
+
+
+@triton.jit
+def _multiply_add(left: tl.tensor, right: tl.tensor, added: tl.tensor) -> tl.tensor:
+    """Spelled out so that every kernel rounds alike: beside a bias of -1e9, one last bit is a factor of 2^128."""
+    left, right = tl.broadcast(left, right)
+    left, added = tl.broadcast(left, added)
+    return tl.fma(left, right.broadcast_to(left.shape), added)
+
+
+@triton.jit
+def scores_of(
+    products: tl.tensor, score_scale: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr
+) -> tl.tensor:
+    """In base-2 units, once multiplied by `score_scale` if `V.scales_late`."""
+    scores = _tanh(products * scoring.before_cap, V) if V.has_softcap else products
+    if V.bias_terms > 0:
+        bias = _read(scoring.bias[0], pairs, V.bias_axes[0]).to(tl.float32)
+        for nth in tl.static_range(1, V.bias_terms):
+            bias = bias + _read(scoring.bias[nth], pairs, V.bias_axes[nth]).to(tl.float32)
+        scores = _multiply_add(scores, tl.full([1, 1], score_scale, tl.float32), bias * LOG2_E)
+    elif not V.scales_late:
+        scores *= score_scale
+    if V.has_alibi:
+        slopes = _read(scoring.slopes, pairs, 0).to(tl.float32) * -LOG2_E
+        scores = _multiply_add(tl.abs(pairs.queries.position - pairs.keys.position), slopes, scores)
+    return scores
+
+
+@triton.jit
+def weights_of(
+    products: tl.tensor, score_scale: tl.tensor, lse: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr
+) -> tl.tensor:
+    scores = scores_of(products, score_scale, scoring, pairs, V)
+    return tl.exp2((scores * score_scale if V.scales_late else scores) - lse)
+
+
+@triton.jit
+def through_cap(d_scores: tl.tensor, products: tl.tensor, scoring: Scoring, V: tl.constexpr) -> tl.tensor:
+    """The gradient of the scaled products."""
+    if V.has_softcap:
+        capped = _tanh(products * scoring.before_cap, V)
+        d_scores *= 1 - capped * capped
+    return d_scores
+
+
+@triton.jit
+def drop(tile: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr) -> tl.tensor:
+    """Zeros the dropped pairs. `kept_share` makes up for them, best once the tile has been summed."""
+    if V.has_dropout:
+        words = _read(scoring.query_words, pairs, QUERY_AXIS) * _read(scoring.key_words, pairs, KEY_AXIS)
+        tile = tl.where(words > scoring.threshold, tile, 0.0)
+    return tile
+
+
+@triton.jit
+def kept_share(tile: tl.tensor, scoring: Scoring, V: tl.constexpr) -> tl.tensor:
+    return tile * scoring.keep_scale if V.has_dropout else tile
+
+
+@triton.jit
+def undropped_gradient(d_weights: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr) -> tl.tensor:
+    return kept_share(drop(d_weights, scoring, pairs, V), scoring, V)
+
+
+@triton.jit
+def add_bias_gradients(d_scores: tl.tensor, writes: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr) -> None:
+    """For a [queries, keys] tile."""
+    for nth in tl.static_range(V.bias_terms):
+        if V.bias_gradient_axes[nth] != NO_GRADIENT:
+            _add_gradient(scoring.bias_gradients[nth], d_scores, writes, pairs, V.bias_gradient_axes[nth])
+
+
+@triton.jit
+def _add_gradient(gradient: Strided, d_scores: tl.tensor, writes: tl.tensor, pairs: Pairs, AXES: tl.constexpr) -> None:
+    addresses, exists = _addresses(gradient, pairs, AXES)
+    if not QUERY_AXIS & AXES:
+        d_scores = tl.sum(d_scores, 0, keep_dims=True)
+    if not KEY_AXIS & AXES:
+        d_scores = tl.sum(d_scores, 1, keep_dims=True)
+    if AXES == ONE_TO_ONE:
+        # A pair that this pass forbids may be another pass's, whose result a zero must not replace.
+        tl.store(addresses, narrow(d_scores, gradient.pointer.dtype.element_ty), exists & writes & (d_scores != 0))
+    else:
+        tl.atomic_add(addresses, d_scores, exists & writes, sem="relaxed")

@@ -1,0 +1,57 @@
+"""Fits a stage for the longest sequence to the sequences of one call, without reading their bounds on the host."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+import torch
+import triton.language as tl
+
+from layoutc.backends import schedule
+from layoutc.backends.call import Call
+from layoutc.backends.launching import check_programs
+from layoutc.backends.stages import Stage
+from layoutc.backends.target import Target
+from layoutc.backends.variants import bounds_arguments
+from layoutc.kernels.sequence_work import SLOTS_PER_PROGRAM, Listing, list_sequence_work
+
+
+def fit_to_sequences(stage: Stage, owns_keys: bool, call: Call, target: Target) -> Stage:
+    sequences, settings = call.sequences, stage.settings
+    assert sequences is not None
+    batch, heads, own_tokens, _ = (call.k if owns_keys else call.q).shape
+    cut_count = 1 if sequences.cu_seqlens is None else len(sequences.cu_seqlens)
+    # A segment ends within a tile. Queries that are offset may also begin within one.
+    spare_slots = 1 if owns_keys or sequences.cu_seqlens is not None else 2
+    slots = own_tokens // settings.height + spare_slots * (cut_count + 1)
+    fields = stage.tables.items.shape[1] + len(schedule.SPAN_FIELDS) + stage.walks * len(schedule.EDGE_FIELDS)
+    items = torch.empty((batch, heads, slots, fields), dtype=torch.int32, device=call.q.device)
+    check_programs(batch * heads * slots)
+    arguments = {
+        "items": items,
+        "tables": stage.tables,
+        "heads": heads,
+        "rows": stage.items // heads,
+        "slots": slots,
+        "walks": stage.walks,
+        "cut_count": cut_count,
+        "longest": sequences.longest,
+        "queries": call.q.shape[2],
+        "keys": call.k.shape[2],
+        "halvings": max(cut_count, call.layout.kv_len // settings.width).bit_length(),
+        "L": _listing(owns_keys, settings.height, settings.width, spare_slots),
+    }
+    programs = batch * heads * -(-slots // SLOTS_PER_PROGRAM.value)
+    target.launch(list_sequence_work, programs, arguments | bounds_arguments(sequences))
+
+    tables = stage.tables._replace(items=items)
+    if call.key_padding_mask is not None:
+        keys = torch.arange(call.k.shape[2], dtype=torch.int32, device=call.q.device)
+        tables = tables._replace(**{"own_orders" if owns_keys else "walk_orders": keys})
+    return replace(stage, tables=tables, items=heads * slots)
+
+
+@functools.cache
+def _listing(*constants: int) -> Listing:
+    return Listing(*map(tl.constexpr, constants))

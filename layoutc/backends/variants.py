@@ -1,0 +1,105 @@
+"""Translates a call into the compile-time constants and the records that all the fused kernels take."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from layoutc.backends.call import LOG2_E, Call, Scoring, Sequences
+from layoutc.backends.launching import is_exact_float32
+from layoutc.backends.settings import slice_dim_for
+from layoutc.backends.target import Target
+from layoutc.kernels import records
+from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided, Variant
+
+VECTOR_BYTES = 16
+_FLOAT64_TENSOR_CORES = (80, 90)
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+_PLAIN = Scoring()
+
+
+def call_constants(call: Call, target: Target, tensors: Iterable[Strided]) -> dict[str, Any]:
+    """The fields of `Variant` that no choice of tiles changes. `tensors` are those that hold token vectors."""
+    head_dim, itemsize, scoring = call.q.shape[3], call.q.element_size(), call.scoring or _PLAIN
+    slice_dim, vector = slice_dim_for(head_dim, itemsize), VECTOR_BYTES // itemsize
+    is_exact = is_exact_float32(call.q)
+    # Where float64 has tensor cores, they take exact products, which then carry a single rounding.
+    exact_precision = "float64" if target.capability in _FLOAT64_TENSOR_CORES else "ieee"
+    return {
+        "head_dim": head_dim,
+        "slice_dim": slice_dim,
+        "slices": -(-head_dim // slice_dim),
+        "alignment": 1 if any(stride % vector for tensor in tensors for stride in tensor[1:4]) else vector,
+        "precision": exact_precision if is_exact else "tf32",
+        "renormalises": is_exact,
+        "has_padding": call.key_padding_mask is not None,
+        "has_sequences": call.sequences is not None,
+        "scales_late": score_scale(call) >= _SMALLEST_SCALE and not scoring.bias and scoring.alibi_slopes is None,
+        "has_softcap": scoring.softcap is not None,
+        "has_alibi": scoring.alibi_slopes is not None,
+        "has_dropout": scoring.dropout is not None,
+        "bias_terms": len(scoring.bias),
+        "bias_axes": tuple(map(_axes, scoring.bias)),
+        "bias_gradient_axes": tuple(_gradient_axes(gradient, call) for gradient in scoring.bias_gradients),
+    }
+
+
+@functools.cache
+def variant(**constants: object) -> Variant:
+    return Variant(**{name: tl.constexpr(value) for name, value in constants.items()})
+
+
+def score_scale(call: Call) -> float:
+    """From a product, or from its tanh under a cap, to a score in base-2 units."""
+    return ((call.scoring or _PLAIN).softcap or call.scale) * LOG2_E
+
+
+def scoring_record(call: Call) -> records.Scoring | None:
+    if (scoring := call.scoring) is None:
+        return None
+    dropout = scoring.dropout
+    fields: dict[str, Any] = {
+        "before_cap": scoring.softcap and call.scale / scoring.softcap,
+        "slopes": term_record(scoring.alibi_slopes),
+        "bias": tuple(map(term_record, scoring.bias)) or None,
+        "bias_gradients": tuple(map(term_record, scoring.bias_gradients)) or None,
+        "query_words": dropout and term_record(dropout.query_words),
+        "key_words": dropout and term_record(dropout.key_words),
+        "threshold": dropout and dropout.threshold,
+        "keep_scale": dropout and dropout.keep_scale,
+    }
+    return records.Scoring(**fields)
+
+
+def term_record(term: Tensor | None) -> Any:
+    """An axis of one broadcasts."""
+    if term is None:
+        return None
+    return Strided(term, *(stride * (size > 1) for size, stride in zip(term.shape, term.stride(), strict=True)))
+
+
+def bounds_arguments(sequences: Sequences) -> dict[str, Any]:
+    offset = sequences.q_offset
+    on_device, on_host = (offset, 0) if isinstance(offset, Tensor) else (None, offset)
+    return {"bounds": Bounds(sequences.cu_seqlens, sequences.starts, on_device), "q_offset": on_host}
+
+
+def count_matrices(call: Call) -> int:
+    """The bias terms that have a value for each pair of a tile."""
+    return sum(_axes(term) == QUERY_AXIS.value | KEY_AXIS.value for term in (call.scoring or _PLAIN).bias)
+
+
+def _axes(term: Tensor) -> int:
+    strided = term_record(term)
+    return QUERY_AXIS.value * (strided.token_stride != 0) | KEY_AXIS.value * (strided.dim_stride != 0)
+
+
+def _gradient_axes(gradient: Tensor | None, call: Call) -> int:
+    if gradient is None:
+        return NO_GRADIENT.value
+    return ONE_TO_ONE.value if gradient.shape == (*call.q.shape[:3], call.k.shape[2]) else _axes(gradient)

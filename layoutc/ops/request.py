@@ -1,0 +1,164 @@
+"""The arguments of the attention op, and how they become a backend's call."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import NamedTuple
+
+from torch import Tensor
+
+from layoutc import limits, registry
+from layoutc.backends.bounds import check_offset, longest_document, read_bounds
+from layoutc.backends.call import Call, Dropout, Scoring, Sequences
+from layoutc.language.nodes import Pattern
+from layoutc.layout.build import compile
+from layoutc.layout.capacity import capacity_for, length_dependent_node, natural_layout
+from layoutc.layout.layout import Layout
+
+# The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
+_MOST_DECODING_QUERIES = 8
+
+
+class Arguments(NamedTuple):
+    """In the order of SCHEMA, with the tensors first. Each bias term has a field: a list would slow every call."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias_0: Tensor | None
+    bias_1: Tensor | None
+    bias_2: Tensor | None
+    bias_3: Tensor | None
+    key_padding_mask: Tensor | None
+    alibi_slopes: Tensor | None
+    dropout_words: Tensor | None
+    cu_seqlens: Tensor | None
+    starts: Tensor | None
+    q_offset_tensor: Tensor | None
+    digest: str
+    layer: int | None
+    q_offset: int | None
+    max_seqlen: int | None
+    scale: float
+    softcap: float | None
+    dropout_p: float
+    backend: str
+
+    @property
+    def bias(self) -> tuple[Tensor, ...]:
+        return tuple(term for term in (self.bias_0, self.bias_1, self.bias_2, self.bias_3) if term is not None)
+
+
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias_0, Tensor? bias_1, Tensor? bias_2, Tensor? bias_3, "
+    "Tensor? key_padding_mask, Tensor? alibi_slopes, Tensor? dropout_words, Tensor? cu_seqlens, Tensor? starts, "
+    "Tensor? q_offset_tensor, str digest, int? layer, SymInt? q_offset, SymInt? max_seqlen, float scale, "
+    "float? softcap, float dropout_p, str backend"
+)
+TENSOR_COUNT = Arguments._fields.index("digest")
+
+
+def prepare(given: Arguments, bias_gradients: tuple[Tensor | None, ...] | None = None) -> tuple[Call | None, bool]:
+    """The call, which is None if there are no pairs, and whether to decode. The backward pass gives gradients."""
+    source = registry.lookup(given.digest)
+    assert isinstance(source, Pattern | Layout)
+    q, k, heads = given.q, given.k, given.q.shape[1]
+    if q.numel() == 0 or k.numel() == 0:
+        if isinstance(source, Layout):
+            exact_layout(q, k, given.digest, given.layer, _offset_on_host(given))
+        return None, False
+
+    sequences, decodes = _sequences(given, source), False
+    if sequences is None:
+        layout = exact_layout(q, k, given.digest, given.layer, _offset_on_host(given))
+    else:
+        assert isinstance(source, Pattern)
+        decodes = bias_gradients is None and sequences.cu_seqlens is None and q.shape[2] <= _MOST_DECODING_QUERIES
+        if decodes:
+            layout = compile(source, capacity_for(sequences.longest), heads, layer=given.layer)
+        else:
+            layout = natural_layout(source, sequences.longest, heads, given.layer)
+    scoring = _scoring(given, bias_gradients or ())
+    return Call(q, k, given.v, given.key_padding_mask, layout, given.scale, scoring, sequences), decodes
+
+
+def exact_layout(q: Tensor, k: Tensor, digest: str, layer: int | None, q_offset: int | None) -> Layout:
+    source = registry.lookup(digest)
+    _, heads, queries, _ = q.shape
+    keys = k.shape[2]
+    if isinstance(source, Pattern):
+        return compile(source, queries, heads, keys, q_offset, layer)
+    assert isinstance(source, Layout)
+    serves_any_heads = source.heads == 1 and source.contents.head_plans is None
+    for name, compiled_for, given in (
+        ("seq_len", source.seq_len, queries),
+        ("kv_len", source.kv_len, keys),
+        ("heads", source.heads, None if serves_any_heads else heads),
+        ("q_offset", source.q_offset, q_offset),
+        ("layer", source.layer, layer),
+    ):
+        if given is not None and given != compiled_for:
+            raise ValueError(
+                f"the layout was compiled for {name}={compiled_for}, but this call has {name}={given}. "
+                "Compile it again, or pass the pattern instead."
+            )
+    return source
+
+
+def _offset_on_host(given: Arguments) -> int | None:
+    return given.q_offset if given.q_offset_tensor is None else int(given.q_offset_tensor)
+
+
+def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
+    """None for a call that is best served, or can only be served, by a layout of its exact lengths."""
+    (batch, _, queries, _), keys = given.q.shape, given.k.shape[2]
+    required_by = "cu_seqlens" if given.cu_seqlens is not None else "starts" if given.starts is not None else None
+    offset: int | Tensor | None = given.q_offset_tensor
+    if not isinstance(offset, Tensor) or offset.is_cpu:
+        offset = _offset_on_host(given)
+        offset = max(keys - queries, 0) if offset is None else offset
+        is_decoding = queries <= _MOST_DECODING_QUERIES and 0 < offset <= keys - queries
+        if not (required_by or is_decoding):
+            return None
+        check_offset(offset, queries, keys)
+    elif queries > keys and not required_by:
+        return None
+
+    obstacle = _obstacle(source, given.layer)
+    if obstacle is not None:
+        if required_by:
+            raise ValueError(f"{required_by} gives sequences their own lengths, but {obstacle}")
+        return None
+    longest = keys
+    if given.cu_seqlens is not None:
+        longest = longest_document(given.cu_seqlens, keys) if given.max_seqlen is None else min(given.max_seqlen, keys)
+    limits.check_tokens(keys)
+    sequences = Sequences(given.cu_seqlens, given.starts, offset, longest)
+    if given.q.is_cpu:
+        read_bounds(sequences, batch, queries, keys)
+    return sequences
+
+
+def _obstacle(source: Pattern | Layout, layer: int | None) -> str | None:
+    if isinstance(source, Layout):
+        return "a Layout is compiled for one length. Pass its pattern instead."
+    node = _length_dependent_node(weakref.ref(source), layer)
+    return node and f"the pattern has {node}, which depends on the length"
+
+
+@functools.lru_cache(maxsize=1024)
+def _length_dependent_node(reference: weakref.ref[Pattern], layer: int | None) -> str | None:
+    pattern = reference()
+    assert pattern is not None
+    return length_dependent_node(pattern, layer)
+
+
+def _scoring(given: Arguments, bias_gradients: tuple[Tensor | None, ...]) -> Scoring | None:
+    bias, dropout = given.bias, None
+    if (words := given.dropout_words) is not None:
+        queries = given.q.shape[2]
+        dropout = Dropout(given.dropout_p, words[:, :, :queries, None], words[:, :, None, queries:])
+    if not bias and dropout is None and given.softcap is None and given.alibi_slopes is None:
+        return None
+    return Scoring(given.softcap, given.alibi_slopes, bias, dropout, bias_gradients)
