@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.gradients import finish_gradient, statistics_row
-from layoutc.kernels.records import Scoring, Strided, Tables
+from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import drop, kept_share, pairs_of, through_cap, undropped_gradient, weights_of
 from layoutc.kernels.tiles import (
     Head,
@@ -115,7 +115,7 @@ def attention_backward_kv(
     order_batch_stride: tl.tensor,
     score_scale: tl.tensor,
     scale: tl.tensor,
-    scoring: Scoring,
+    scoring: tl.tuple,
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from layoutc.compiler.table import TILE
 from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, absorb, begun, finished
-from layoutc.kernels.records import Bounds, Scoring, Strided, Tables
+from layoutc.kernels.records import Bounds, Strided, Tables
 from layoutc.kernels.scores import Pairs, Side, kept_share, scores_of, side_of
 from layoutc.kernels.sequence_work import start_and_offset
 from layoutc.kernels.tiles import Head, Source, Tokens, head_of, load_tile, pair_products, store_tile
@@ -80,7 +80,7 @@ def _attend(
     v: Head,
     reach: Reach,
     score_scale: tl.tensor,
-    scoring: Scoring,
+    scoring: tl.tuple,
     V: tl.constexpr,
     PARTIAL: tl.constexpr,
 ) -> Softmax:
@@ -121,7 +121,7 @@ def attention_decode(
     keys: tl.tensor,
     q_offset: tl.tensor,
     score_scale: tl.tensor,
-    scoring: Scoring,
+    scoring: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     """`backends.decoding` documents the tables."""

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.online_softmax import MINUS_INFINITY, Softmax, absorb, begun, finished, resumed
-from layoutc.kernels.records import Scoring, Strided, Tables
+from layoutc.kernels.records import KEEP_SCALE, Strided, Tables
 from layoutc.kernels.scores import kept_share, pairs_of, scores_of
 from layoutc.kernels.tiles import Head, Source, Tokens, head_of, load_tile, load_walked_tile, pair_products, store_tile
 from layoutc.kernels.work import (
@@ -24,13 +24,13 @@ from layoutc.kernels.work import (
 
 @triton.jit
 def _initial(
-    out: Head, earlier_lse: tl.tensor, item: Item, resumes: tl.tensor, scoring: Scoring, V: tl.constexpr
+    out: Head, earlier_lse: tl.tensor, item: Item, resumes: tl.tensor, scoring: tl.tuple, V: tl.constexpr
 ) -> Softmax:
     if V.continues:
         queries = Tokens(item.tokens.first_slot, item.tokens.index, item.tokens.is_real & resumes, item.tokens.position)
         lse = tl.load(earlier_lse + queries.index, queries.is_real, other=MINUS_INFINITY)
         earlier = load_tile(out, queries, item.first_dim, V).to(tl.float32)
-        state = resumed(earlier / scoring.keep_scale if V.has_dropout else earlier, lse)
+        state = resumed(earlier / scoring[KEEP_SCALE] if V.has_dropout else earlier, lse)
     else:
         state = begun(V)
     return state
@@ -38,7 +38,7 @@ def _initial(
 
 @triton.jit
 def _store(
-    out: Head, lse: tl.tensor, item: Item, out_tile: tl.tensor, lse_tile: tl.tensor, scoring: Scoring, V: tl.constexpr
+    out: Head, lse: tl.tensor, item: Item, out_tile: tl.tensor, lse_tile: tl.tensor, scoring: tl.tuple, V: tl.constexpr
 ) -> None:
     if V.continues:
         tl.debug_barrier()  # Every warp must have read the earlier result before any replaces it.
@@ -98,7 +98,7 @@ def attention_forward(
     q_offset: tl.tensor,
     order_batch_stride: tl.tensor,
     score_scale: tl.tensor,
-    scoring: Scoring,
+    scoring: tl.tuple,
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
@@ -138,7 +138,7 @@ def merge_forward_pieces(
     pieces: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
-    scoring: Scoring,
+    scoring: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     """Joins the pieces of each split row by their normalisers, always in the same order."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.kernels.records import Scoring
 from layoutc.kernels.scores import Pairs, drop
 from layoutc.kernels.tiles import Source, Tokens, load_walked_tile, matmul, narrow
 
@@ -42,7 +41,7 @@ def absorb(
     v: Source,
     keys: Tokens,
     first_dim: tl.tensor,
-    scoring: Scoring,
+    scoring: tl.tuple,
     pairs: Pairs,
     V: tl.constexpr,
     ALL_REAL: tl.constexpr,

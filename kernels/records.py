@@ -35,22 +35,13 @@ class Bounds(NamedTuple):
     q_offset: tl.tensor
 
 
-class Scoring(NamedTuple):
-    """`backends.call.Scoring`. In its Strided tensors, queries take the place of tokens and keys that of dims.
-
-    Whatever the call does not use is None.
-    """
-
-    # The scale over the cap. `score_scale` then holds the cap.
-    before_cap: tl.tensor
-    slopes: Strided
-    bias: tuple[Strided, ...]
-    bias_gradients: tuple[Strided, ...]
-    query_words: Strided
-    key_words: Strided
-    threshold: tl.tensor
-    keep_scale: tl.tensor
-
+# `backends.call.Scoring` comes as one flat tuple, since Triton 3.6 loses the constants of nested ones. It holds three
+# numbers, then the five fields of a Strided for each term, with queries in the place of tokens and keys in that of
+# dims. Whatever the call does not use is None.
+BEFORE_CAP, THRESHOLD, KEEP_SCALE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+SLOPES, QUERY_WORDS, KEY_WORDS = tl.constexpr(3), tl.constexpr(8), tl.constexpr(13)
+# Each term of the bias is followed by its gradient.
+BIAS, BIAS_GRADIENT, FIELDS_PER_BIAS = tl.constexpr(18), tl.constexpr(23), tl.constexpr(10)
 
 # The axes along which a term varies, as bits.
 QUERY_AXIS = tl.constexpr(1)

@@ -5,7 +5,22 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Scoring, Strided
+from layoutc.kernels.records import (
+    BEFORE_CAP,
+    BIAS,
+    BIAS_GRADIENT,
+    FIELDS_PER_BIAS,
+    KEEP_SCALE,
+    KEY_AXIS,
+    KEY_WORDS,
+    NO_GRADIENT,
+    ONE_TO_ONE,
+    QUERY_AXIS,
+    QUERY_WORDS,
+    SLOPES,
+    THRESHOLD,
+    Strided,
+)
 from layoutc.kernels.tiles import INTERPRETED, Tokens, narrow
 from layoutc.kernels.work import Row
 
@@ -49,8 +64,9 @@ def pairs_of(row: Row, walked: Tokens, V: tl.constexpr, ALL_REAL: tl.constexpr) 
 
 
 @triton.jit
-def _addresses(term: Strided, pairs: Pairs, AXES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _addresses(scoring: tl.tuple, AT: tl.constexpr, pairs: Pairs, AXES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """No larger than the term's own axes make them, with the mask of those that exist."""
+    term = Strided(scoring[AT], scoring[AT + 1], scoring[AT + 2], scoring[AT + 3], scoring[AT + 4])
     addresses = term.pointer + pairs.batch.to(tl.int64) * term.batch_stride + pairs.head.to(tl.int64) * term.head_stride
     exists = tl.full([1, 1], True, tl.int1)
     addresses += tl.zeros([1, 1], tl.int64)
@@ -64,8 +80,8 @@ def _addresses(term: Strided, pairs: Pairs, AXES: tl.constexpr) -> tuple[tl.tens
 
 
 @triton.jit
-def _read(term: Strided, pairs: Pairs, AXES: tl.constexpr) -> tl.tensor:
-    addresses, exists = _addresses(term, pairs, AXES)
+def _read(scoring: tl.tuple, AT: tl.constexpr, pairs: Pairs, AXES: tl.constexpr) -> tl.tensor:
+    addresses, exists = _addresses(scoring, AT, pairs, AXES)
     return tl.load(addresses, exists, other=0.0)
 
 
@@ -88,76 +104,82 @@ def _multiply_add(left: tl.tensor, right: tl.tensor, added: tl.tensor) -> tl.ten
 
 @triton.jit
 def scores_of(
-    products: tl.tensor, score_scale: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr
+    products: tl.tensor, score_scale: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr
 ) -> tl.tensor:
     """In base-2 units, once multiplied by `score_scale` if `V.scales_late`."""
-    scores = _tanh(products * scoring.before_cap, V) if V.has_softcap else products
+    scores = _tanh(products * scoring[BEFORE_CAP], V) if V.has_softcap else products
     if V.bias_terms > 0:
-        bias = _read(scoring.bias[0], pairs, V.bias_axes[0]).to(tl.float32)
+        bias = _read(scoring, BIAS, pairs, V.bias_axes[0]).to(tl.float32)
         for nth in tl.static_range(1, V.bias_terms):
-            bias = bias + _read(scoring.bias[nth], pairs, V.bias_axes[nth]).to(tl.float32)
+            bias = bias + _read(scoring, BIAS + FIELDS_PER_BIAS * nth, pairs, V.bias_axes[nth]).to(tl.float32)
         scores = _multiply_add(scores, tl.full([1, 1], score_scale, tl.float32), bias * LOG2_E)
     elif not V.scales_late:
         scores *= score_scale
     if V.has_alibi:
-        slopes = _read(scoring.slopes, pairs, 0).to(tl.float32) * -LOG2_E
+        slopes = _read(scoring, SLOPES, pairs, 0).to(tl.float32) * -LOG2_E
         scores = _multiply_add(tl.abs(pairs.queries.position - pairs.keys.position), slopes, scores)
     return scores
 
 
 @triton.jit
 def weights_of(
-    products: tl.tensor, score_scale: tl.tensor, lse: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr
+    products: tl.tensor, score_scale: tl.tensor, lse: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr
 ) -> tl.tensor:
     scores = scores_of(products, score_scale, scoring, pairs, V)
     return tl.exp2((scores * score_scale if V.scales_late else scores) - lse)
 
 
 @triton.jit
-def through_cap(d_scores: tl.tensor, products: tl.tensor, scoring: Scoring, V: tl.constexpr) -> tl.tensor:
+def through_cap(d_scores: tl.tensor, products: tl.tensor, scoring: tl.tuple, V: tl.constexpr) -> tl.tensor:
     """The gradient of the scaled products."""
     if V.has_softcap:
-        capped = _tanh(products * scoring.before_cap, V)
+        capped = _tanh(products * scoring[BEFORE_CAP], V)
         d_scores *= 1 - capped * capped
     return d_scores
 
 
 @triton.jit
-def drop(tile: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr) -> tl.tensor:
+def drop(tile: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr) -> tl.tensor:
     """Zeros the dropped pairs. `kept_share` makes up for them, best once the tile has been summed."""
     if V.has_dropout:
-        words = _read(scoring.query_words, pairs, QUERY_AXIS) * _read(scoring.key_words, pairs, KEY_AXIS)
-        tile = tl.where(words > scoring.threshold, tile, 0.0)
+        words = _read(scoring, QUERY_WORDS, pairs, QUERY_AXIS) * _read(scoring, KEY_WORDS, pairs, KEY_AXIS)
+        tile = tl.where(words > scoring[THRESHOLD], tile, 0.0)
     return tile
 
 
 @triton.jit
-def kept_share(tile: tl.tensor, scoring: Scoring, V: tl.constexpr) -> tl.tensor:
-    return tile * scoring.keep_scale if V.has_dropout else tile
+def kept_share(tile: tl.tensor, scoring: tl.tuple, V: tl.constexpr) -> tl.tensor:
+    return tile * scoring[KEEP_SCALE] if V.has_dropout else tile
 
 
 @triton.jit
-def undropped_gradient(d_weights: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr) -> tl.tensor:
+def undropped_gradient(d_weights: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr) -> tl.tensor:
     return kept_share(drop(d_weights, scoring, pairs, V), scoring, V)
 
 
 @triton.jit
-def add_bias_gradients(d_scores: tl.tensor, writes: tl.tensor, scoring: Scoring, pairs: Pairs, V: tl.constexpr) -> None:
+def add_bias_gradients(
+    d_scores: tl.tensor, writes: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr
+) -> None:
     """For a [queries, keys] tile."""
     for nth in tl.static_range(V.bias_terms):
         if V.bias_gradient_axes[nth] != NO_GRADIENT:
-            _add_gradient(scoring.bias_gradients[nth], d_scores, writes, pairs, V.bias_gradient_axes[nth])
+            _add_gradient(
+                scoring, BIAS_GRADIENT + FIELDS_PER_BIAS * nth, d_scores, writes, pairs, V.bias_gradient_axes[nth]
+            )
 
 
 @triton.jit
-def _add_gradient(gradient: Strided, d_scores: tl.tensor, writes: tl.tensor, pairs: Pairs, AXES: tl.constexpr) -> None:
-    addresses, exists = _addresses(gradient, pairs, AXES)
+def _add_gradient(
+    scoring: tl.tuple, AT: tl.constexpr, d_scores: tl.tensor, writes: tl.tensor, pairs: Pairs, AXES: tl.constexpr
+) -> None:
+    addresses, exists = _addresses(scoring, AT, pairs, AXES)
     if not QUERY_AXIS & AXES:
         d_scores = tl.sum(d_scores, 0, keep_dims=True)
     if not KEY_AXIS & AXES:
         d_scores = tl.sum(d_scores, 1, keep_dims=True)
     if AXES == ONE_TO_ONE:
         # A pair that this pass forbids may be another pass's, whose result a zero must not replace.
-        tl.store(addresses, narrow(d_scores, gradient.pointer.dtype.element_ty), exists & writes & (d_scores != 0))
+        tl.store(addresses, narrow(d_scores, scoring[AT].dtype.element_ty), exists & writes & (d_scores != 0))
     else:
         tl.atomic_add(addresses, d_scores, exists & writes, sem="relaxed")

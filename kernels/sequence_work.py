@@ -163,7 +163,7 @@ def _between(loop: Loop, begin: tl.tensor, end: tl.tensor) -> Loop:
 
 
 @triton.jit
-def _write(record: tl.tensor, fields: tuple[tl.tensor, ...], is_slot: tl.tensor) -> None:
+def _write(record: tl.tensor, fields: tl.tuple, is_slot: tl.tensor) -> None:
     for nth in tl.static_range(len(fields)):
         tl.store(record + nth, fields[nth], is_slot)
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from layoutc.backends import lookups, schedule
-from layoutc.kernels.records import Scoring, Tables
+from layoutc.kernels.records import Tables
 from layoutc.kernels.tiles import INTERPRETED, Span, Tokens, tokens_at
 
 HEADER_FIELDS = tl.constexpr(len(schedule.HEADER_FIELDS))
@@ -68,7 +68,7 @@ class Row(NamedTuple):
     item: Item
     walk: Walk
     q_offset: tl.tensor
-    scoring: Scoring
+    scoring: tl.tuple
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,13 +15,13 @@ from layoutc.backends.call import LOG2_E, Call, Scoring, Sequences
 from layoutc.backends.launching import is_exact_float32
 from layoutc.backends.settings import slice_dim_for
 from layoutc.backends.target import Target
-from layoutc.kernels import records
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided, Variant
 
 VECTOR_BYTES = 16
 _FLOAT64_TENSOR_CORES = (80, 90)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _PLAIN = Scoring()
+_UNUSED = (None,) * len(Strided._fields)
 
 
 def call_constants(call: Call, target: Target, tensors: Iterable[Strided]) -> dict[str, Any]:
@@ -59,27 +60,22 @@ def score_scale(call: Call) -> float:
     return ((call.scoring or _PLAIN).softcap or call.scale) * LOG2_E
 
 
-def scoring_record(call: Call) -> records.Scoring | None:
+def scoring_record(call: Call) -> tuple[Any, ...] | None:
     if (scoring := call.scoring) is None:
         return None
     dropout = scoring.dropout
-    fields: dict[str, Any] = {
-        "before_cap": scoring.softcap and call.scale / scoring.softcap,
-        "slopes": term_record(scoring.alibi_slopes),
-        "bias": tuple(map(term_record, scoring.bias)) or None,
-        "bias_gradients": tuple(map(term_record, scoring.bias_gradients)) or None,
-        "query_words": dropout and term_record(dropout.query_words),
-        "key_words": dropout and term_record(dropout.key_words),
-        "threshold": dropout and dropout.threshold,
-        "keep_scale": dropout and dropout.keep_scale,
-    }
-    return records.Scoring(**fields)
+    numbers = (
+        scoring.softcap and call.scale / scoring.softcap,
+        dropout and dropout.threshold,
+        dropout and dropout.keep_scale,
+    )
+    terms = [scoring.alibi_slopes, *((None, None) if dropout is None else (dropout.query_words, dropout.key_words))]
+    terms += itertools.chain.from_iterable(itertools.zip_longest(scoring.bias, scoring.bias_gradients))
+    return (*numbers, *(field for term in terms for field in (_UNUSED if term is None else term_record(term))))
 
 
-def term_record(term: Tensor | None) -> Any:
+def term_record(term: Tensor) -> Strided:
     """An axis of one broadcasts."""
-    if term is None:
-        return None
     return Strided(term, *(stride * (size > 1) for size, stride in zip(term.shape, term.stride(), strict=True)))
 
 
