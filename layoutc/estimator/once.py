@@ -1,10 +1,4 @@
-"""The warnings of the ops. Once it has the layout and the backend, the forward op calls
-
-    warn_once(layout, path, batch=q.shape[0], heads=q.shape[1], kv_heads=k.shape[1], head_dim=q.shape[3],
-              dtype=q.dtype, training=q.requires_grad or k.requires_grad or v.requires_grad, on_gpu=q.is_cuda)
-
-where `path` is "fused" for the fused kernels, "staged", or "torch" for the fused op in plain PyTorch.
-"""
+"""The warnings of the ops. A `path` is "fused" for the fused kernels, "staged", or "torch" for plain PyTorch."""
 
 from __future__ import annotations
 

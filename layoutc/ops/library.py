@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from layoutc import registry
+from layoutc.backends import gathered_sequences
 from layoutc.backends.call import accumulator_dtype, empty_lse
 from layoutc.backends.choice import choose_backend
-from layoutc.ops.request import SCHEMA, TENSOR_COUNT, Arguments, prepare
+from layoutc.ops.request import SCHEMA, TENSOR_COUNT, Arguments, prepare, warn_if_wasteful
 
 _library = torch.library.Library("layoutc", "DEF")
 _library.define(f"attention({SCHEMA}) -> (Tensor, Tensor)")
@@ -31,6 +32,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call, decodes = prepare(given)
     if call is None:
         return torch.zeros_like(given.q), empty_lse(given.q).fill_(-math.inf)
+    if call.sequences is None:
+        warn_if_wasteful(call.layout, "torch" if backend is gathered_sequences else "fused", *given[:3])
     return backend.decode(call) if decodes else backend.forward(call)
 
 

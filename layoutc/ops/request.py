@@ -11,6 +11,7 @@ from torch import Tensor
 from layoutc import limits, registry
 from layoutc.backends.bounds import check_offset, longest_document, read_bounds
 from layoutc.backends.call import Call, Dropout, Scoring, Sequences
+from layoutc.estimator.once import warn_once
 from layoutc.language.nodes import Pattern
 from layoutc.layout.build import compile
 from layoutc.layout.capacity import capacity_for, length_dependent_node, natural_layout
@@ -104,6 +105,13 @@ def exact_layout(q: Tensor, k: Tensor, digest: str, layer: int | None, q_offset:
                 "Compile it again, or pass the pattern instead."
             )
     return source
+
+
+def warn_if_wasteful(layout: Layout, path: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+    batch, heads, _, head_dim = q.shape
+    sizes = {"batch": batch, "heads": heads, "kv_heads": k.shape[1], "head_dim": head_dim}
+    training = q.requires_grad or k.requires_grad or v.requires_grad
+    warn_once(layout, path, **sizes, dtype=q.dtype, training=training, on_gpu=q.is_cuda)
 
 
 def _offset_on_host(given: Arguments) -> int | None:

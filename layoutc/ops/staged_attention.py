@@ -15,7 +15,7 @@ from layoutc.backends.staged_passes import StagedCall, empty_packed, ops_for
 from layoutc.language.nodes import Pattern
 from layoutc.layout.blocks import Blocks, attention_blocks
 from layoutc.layout.layout import Layout
-from layoutc.ops.request import exact_layout
+from layoutc.ops.request import exact_layout, warn_if_wasteful
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? key_padding_mask, Tensor[] bias, "
@@ -70,6 +70,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *inputs: Any) -> tuple[Tensor, Ten
     call = _prepare(q, k, *inputs)
     if call is None:
         return torch.zeros_like(q), empty_lse(q).fill_(-math.inf), q.new_empty(0)
+    warn_if_wasteful(exact_layout(q, k, *inputs[2:5]), "staged", q, k, v)
     weights, lse = call.weights()
     return call.sum_over_keys(weights, v), lse, weights
 
