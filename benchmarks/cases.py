@@ -47,6 +47,7 @@ class Case:
         return replace(self, tokens=tokens, baseline=baseline)
 
     def pattern(self) -> lc.Pattern:
+        """For `documents`, with the boundaries of `document_bounds` built in."""
         match self.name:
             case "documents":
                 return lc.load(SUITE_FOLDER / "documents.yaml") & _same_document(self.tokens)
@@ -126,7 +127,7 @@ SUITE = _by_name(
         tokens=32768,
         head_dim=128,
         causal=True,
-        note="planned ahead: the document boundaries are part of a static pattern",
+        note="our boundaries change with every call, and Flex's mask is built beforehand",
     ),
     Case("random128", batch=1, head_dim=128, distinct_heads=16),
     Case("phi3", batch=1, head_dim=128, causal=True, distinct_heads=8),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
 import sys
 import time
@@ -10,13 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
+from torch import Tensor
 
 import layoutc as lc
-from benchmarks.cases import Case
+from benchmarks.cases import SUITE_FOLDER, Case, document_bounds
 from benchmarks.masks import mask_mod
 from layoutc.bench import flex, masks
-from layoutc.bench.contender import Contender
+from layoutc.bench.contender import Attend, Contender
 from layoutc.bench.race import DENSE_BACKENDS, Entry, Race
 from layoutc.bench.reference import Inputs, Reference
 from layoutc.bench.results import OURS
@@ -24,6 +27,7 @@ from layoutc.bench.results import OURS
 BASELINE = "layoutc baseline"
 PEERS = ("all", "flex-default", "dense", "none")
 _SECONDS_PER_FLEX_SETTING = 20
+_DOCUMENT_ORDERS = 8
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,24 @@ def prepare(case: Case, options: Options, ready_by: float) -> Callable[[], Outco
     return lineup.measure
 
 
+def packed_attention(inputs: Inputs) -> Attend:
+    """Each call gets the same documents in another order. The next call gets that of `document_bounds`."""
+    pattern = lc.load(SUITE_FOLDER / "documents.yaml")
+    lengths = np.diff(document_bounds(inputs.q.shape[2]))
+    orders = [np.roll(lengths, shift) for shift in range(-1, min(len(lengths), _DOCUMENT_ORDERS) - 1)]
+    bounds = itertools.cycle(
+        [torch.tensor([0, *order.cumsum()], dtype=torch.int32, device=inputs.q.device) for order in orders]
+    )
+    longest = int(lengths.max())
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return lc.attention(q, k, v, pattern, cu_seqlens=next(bounds), max_seqlen=longest)
+
+    # The call that is checked comes second, so that it would show anything kept from other boundaries.
+    attend(*inputs[:3])
+    return attend
+
+
 class _Lineup:
     def __init__(self, case: Case, options: Options) -> None:
         self.case, self.options = case, options
@@ -103,8 +125,12 @@ class _Lineup:
         return allowed, inputs, Reference(inputs, allowed)
 
     def _enter_ours(self, name: str, case: Case, inputs: Inputs, reference: Reference) -> None:
-        pattern = case.pattern()
-        self.race.enter(name, lambda: Contender(lambda q, k, v: lc.attention(q, k, v, pattern), inputs), reference)
+        def build() -> Contender:
+            if case.name == "documents":
+                return Contender(packed_attention(inputs), inputs)
+            return Contender(partial(lc.attention, pattern=case.pattern()), inputs)
+
+        self.race.enter(name, build, reference)
 
     def judge(self) -> None:
         for name, absence in self.race.absences.items():

@@ -1,5 +1,6 @@
 """The benchmarks beside the suite run at toy sizes, and notice wrong results."""
 
+import itertools
 import json
 import warnings
 
@@ -9,9 +10,13 @@ import torch
 import layoutc as lc
 from benchmarks import __main__ as command
 from benchmarks import calibrate, findings, staged, training
+from benchmarks.cases import Case
 from benchmarks.compiler import against_flex
+from benchmarks.features import __main__ as features
+from benchmarks.features import options
 
 CPU = torch.device("cpu")
+TOY_WINDOW = Case("window", batch=1, heads=2, tokens=256, head_dim=32)
 SMALL_STAGED = ["--batch=2", "--tokens=256", "--rounds=1"]
 
 
@@ -72,7 +77,7 @@ def test_calibration_times_several_plans_and_fits_them(monkeypatch, tmp_path, ca
 
 def test_the_million_token_run_at_a_length_with_three_spans(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    monkeypatch.setitem(against_flex.SUITE, "window", against_flex.Case("window", heads=1, head_dim=8))
+    monkeypatch.setitem(against_flex.SUITE, "window", Case("window", heads=1, head_dim=8))
     assert against_flex.million(4352, CPU, 600) == []
     assert [row[0] for row in table_rows(capsys)] == ["1x1x4352x8", "window"]
 
@@ -87,3 +92,45 @@ def test_training_notices_lost_sinks(monkeypatch, capsys):
     monkeypatch.setattr(lc, "attention", lambda q, k, v, pattern: attention(q, k, v, lc.window(last=16)))
     assert training.main(["--toy", "--rounds=1"]) == 1
     assert "FAILED gradient against masked SDPA" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("part", "rows"), [("dropout", 3), ("options", 8), ("decoding", 2), ("host", 2)])
+def test_each_part_of_the_features_runs(part, rows, capsys):
+    assert features.main([part, "--toy", "--rounds=1"]) == 0
+    assert len(table_rows(capsys)) == rows
+
+
+@pytest.mark.parametrize("name", [name for name in options.FEATURES if name != options.DROPOUT])
+def test_an_ignored_option_is_noticed(name, monkeypatch):
+    attention = lc.attention
+    monkeypatch.setattr(lc, "attention", lambda q, k, v, pattern, **ignored: attention(q, k, v, pattern))
+    (failure, *_) = options.prepare(TOY_WINDOW, name, CPU, 1, 0)().failures
+    assert failure.startswith(f"window, {name}: out is off by")
+
+
+def test_dropout_at_another_rate_is_noticed(monkeypatch):
+    attention = lc.attention
+    monkeypatch.setattr(lc, "attention", lambda *inputs, dropout_p: attention(*inputs, dropout_p=2 * dropout_p))
+    with pytest.raises(AssertionError, match=r"dropped 0\.(19|20)"):
+        options.prepare(TOY_WINDOW, options.DROPOUT, CPU, 1, 0)
+
+
+def test_decoding_from_the_wrong_keys_is_noticed(monkeypatch, capsys):
+    attention = lc.attention
+    monkeypatch.setattr(lc, "attention", lambda q, k, v, pattern: attention(q, k, v, lc.window(last=64)))
+    assert features.main(["decoding", "--toy", "--rounds=1"]) == 1
+    assert "FAILED decoding, batch 2, layoutc at 1024: off by" in capsys.readouterr().out
+
+
+def test_the_documents_case_changes_its_boundaries_with_every_call(monkeypatch):
+    attention, calls = lc.attention, []
+
+    def spy(*inputs, cu_seqlens, max_seqlen):
+        calls.append(cu_seqlens.diff().tolist())
+        assert max_seqlen == max(calls[-1])
+        return attention(*inputs, cu_seqlens=cu_seqlens, max_seqlen=max_seqlen)
+
+    monkeypatch.setattr(lc, "attention", spy)
+    assert command.main(["documents", "--tokens=256", "--peers=none", "--rounds=1"]) == 0
+    assert len(calls) > 3
+    assert all(this != that and sorted(this) == sorted(that) for this, that in itertools.pairwise(calls))

@@ -1,0 +1,1 @@
+"""What the options of `lc.attention` cost, a decoding step, and the host's time for a call."""
