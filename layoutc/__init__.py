@@ -31,6 +31,7 @@ from layoutc.spec import dumps, load, loads, save, use
 if TYPE_CHECKING:
     from layoutc.ops.attention import attention
     from layoutc.ops.staged import MatMul, Softmax
+    from layoutc.ops.staged_weights import attention_weights
 
 __version__ = "0.1.0"
 
@@ -45,6 +46,7 @@ __all__ = [
     "all",
     "any",
     "attention",
+    "attention_weights",
     "block",
     "causal",
     "chunks",
@@ -77,6 +79,11 @@ def __getattr__(name: str) -> object:
 
         globals()[name] = attention
         return attention
+    if name == "attention_weights":
+        from layoutc.ops.staged_weights import attention_weights
+
+        globals()[name] = attention_weights
+        return attention_weights
     if name in ("MatMul", "Softmax"):
         from layoutc.ops import staged
 
