@@ -1,1 +1,1 @@
-"""Reads other projects' sparse attention configs as specs."""
+"""Turns the sparse attention settings of other libraries into patterns, for `layoutc import`. Nothing needs torch."""
