@@ -123,6 +123,7 @@ def test_several_strided_bias_terms_and_their_gradients(target, dtype):
 
 
 @only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA)
+@pytest.mark.filterwarnings("ignore::layoutc.SparseMemoryWarning", "ignore::layoutc.SparseSpeedWarning")
 def test_bias_is_never_spelt_out(target):
     """The first term would take 250 GB."""
     tokens = 250_001
