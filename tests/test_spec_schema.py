@@ -3,7 +3,6 @@
 import json
 from importlib import resources
 
-import jsonschema
 import pytest
 import yaml
 
@@ -12,6 +11,8 @@ from command_line import succeeds
 from layoutc.spec import grammar, scalars, to_plain
 from processes import ROOT
 from random_specs import random_case, to_pattern
+
+jsonschema = pytest.importorskip("jsonschema")
 
 SHIPPED = json.loads(resources.files("layoutc.spec").joinpath("schema.json").read_text())
 VALIDATOR = jsonschema.Draft7Validator(SHIPPED)
