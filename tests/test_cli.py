@@ -8,6 +8,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import typer
 
 import layoutc as lc
 from command_line import facts, fails, run, succeeds
@@ -22,6 +23,7 @@ WITHOUT_TENSORS = [
     *(["--help"], ["presets"], ["schema"], ["cache", "list"], ["cache", "size"]),
     *([name, "strided", "--seq-len", "64"] for name in ("compile", "show", "explain", "estimate")),
     ["show", "strided", "--seq-len", "64", "-o", "strided.png"],
+    ["import", "ds_config.json"],
 ]
 
 
@@ -42,6 +44,7 @@ def test_the_module_runs_as_a_program():
 
 
 def test_commands_without_tensors_import_neither_torch_nor_triton(tmp_path):
+    (tmp_path / "ds_config.json").write_text('{"sparse_attention": {"mode": "fixed"}}')
     script = f"""
         import json, os, sys
         from command_line import succeeds
@@ -54,9 +57,14 @@ def test_commands_without_tensors_import_neither_torch_nor_triton(tmp_path):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help(name):
+def test_every_command_has_help_and_its_flags_are_in_the_manual(name):
     assert name in succeeds("--help")
     assert f"Usage: layoutc {name}" in succeeds(name, "--help")
+    manual = (ROOT / "docs" / "cli.md").read_text()
+    assert f"`{name}" in manual
+    for parameter in typer.main.get_command(app).commands[name].params:
+        flags = [flag for flag in (*parameter.opts, *parameter.secondary_opts) if flag.startswith("-")]
+        assert not flags or any(re.search(rf"`{flag}[ `]", manual) for flag in flags), flags
 
 
 def test_lengths_take_units_lists_and_repeats():
