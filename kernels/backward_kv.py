@@ -17,6 +17,7 @@ from layoutc.kernels.tiles import (
     Source,
     Tokens,
     head_of,
+    load_across,
     load_tile,
     load_walked_tile,
     matmul,
@@ -49,7 +50,7 @@ class Walked(NamedTuple):
 def _statistic(walked: Walked, nth: tl.constexpr, queries: Tokens, V: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
     row = walked.statistics + (walked.lse_row + nth) * walked.statistics_stride
     slots = row + queries.first_slot + tl.arange(0, V.width)
-    return tl.load(slots, queries.is_real, other=0.0) if PARTIAL and V.has_sequences else tl.load(slots)
+    return load_across(slots[None, :], queries.is_real[None, :] if PARTIAL and V.has_sequences else True)
 
 
 @triton.jit
@@ -129,8 +130,8 @@ def attention_backward_kv(
     for nth in tl.range(walks):
         walk = find_walk(item, nth, 0, queries, V)
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes, V)
-        q_source = Source(head_of(q, item.batch, walk.head, V), q_descriptor)
-        d_out_source = Source(head_of(d_out, item.batch, walk.head, V), d_out_descriptor)
+        q_source = Source(head_of(q, item.batch, walk.head, V), q_descriptor, walk.span)
+        d_out_source = Source(head_of(d_out, item.batch, walk.head, V), d_out_descriptor, walk.span)
         walked = Walked(q_source, d_out_source, statistics, statistics_stride, lse_row)
         row = Row(tables, item, walk, q_offset, scoring)
         for partial in tl.static_range(0 if V.has_full else 1, 2):

@@ -27,7 +27,17 @@ from layoutc.kernels.tiles import (
     narrow,
     pair_products,
 )
-from layoutc.kernels.work import Item, Row, find_item, find_loop, find_walk, head_index, mask_tile, walked_tokens
+from layoutc.kernels.work import (
+    Item,
+    Row,
+    find_item,
+    find_loop,
+    find_walk,
+    head_index,
+    is_real_across,
+    mask_tile,
+    walked_tokens,
+)
 
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -79,7 +89,7 @@ def _accumulate(
         if PARTIAL:
             weights = mask_tile(weights, 0.0, row, step, keys, FORMULA, V)
         if V.has_padding:
-            weights = tl.where(keys.is_real[None, :], weights, 0.0)
+            weights = tl.where(is_real_across(row, keys, V), weights, 0.0)
         if V.measures:
             weight_sum += tl.sum(weights, 1)
             product_sum += tl.sum(weights * d_weights, 1)
@@ -150,8 +160,8 @@ def attention_backward_q(
     row = Row(tables, item, walk, q_offset, scoring)
     q_head = head_of(q, item.batch, item.head, V)
     d_out_head = head_of(d_out, item.batch, item.head, V)
-    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor)
-    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor)
+    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.span)
+    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.span)
     rows = head_index(item.batch, item.head, heads) * queries + item.tokens.index
     is_real = item.tokens.is_real
 

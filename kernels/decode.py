@@ -95,7 +95,9 @@ def _attend(
         k_tile = load_tile(k, keys, query.first_dim, V)
         products = pair_products(query.q_tile, query.q, query.heads, k_tile, k, keys, V)
         scores = tl.where(keys.is_real[None, :], scores_of(products, score_scale, scoring, pairs, V), MINUS_INFINITY)
-        state = absorb(state, scores, score_scale, Source(v, None), keys, query.first_dim, scoring, pairs, V, False)
+        state = absorb(
+            state, scores, score_scale, Source(v, None, None), keys, query.first_dim, scoring, pairs, V, False
+        )
     return state
 
 

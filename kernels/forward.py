@@ -15,6 +15,7 @@ from layoutc.kernels.work import (
     find_loop,
     find_walk,
     head_index,
+    is_real_across,
     mask_tile,
     scratch_rows,
     scratch_tile,
@@ -70,7 +71,7 @@ def _attend(
         if PARTIAL:
             scores = mask_tile(scores, MINUS_INFINITY, row, step, keys, FORMULA, V)
         if V.has_padding:
-            scores = tl.where(keys.is_real[None, :], scores, MINUS_INFINITY)
+            scores = tl.where(is_real_across(row, keys, V), scores, MINUS_INFINITY)
         state = absorb(state, scores, score_scale, v, keys, item.first_dim, row.scoring, pairs, V, all_real)
     return state
 
@@ -107,8 +108,8 @@ def attention_forward(
     row = Row(tables, item, walk, q_offset, scoring)
     q_head = head_of(q, item.batch, item.head, V)
     out_head = head_of(out, item.batch, item.head, V)
-    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor)
-    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor)
+    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.span)
+    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.span)
     first_query = head_index(item.batch, item.head, heads) * queries
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)

@@ -21,7 +21,7 @@ from layoutc.kernels.records import (
     THRESHOLD,
     Strided,
 )
-from layoutc.kernels.tiles import INTERPRETED, Tokens, narrow
+from layoutc.kernels.tiles import INTERPRETED, Tokens, load_across, narrow
 from layoutc.kernels.work import Row
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -82,7 +82,11 @@ def _addresses(scoring: tl.tuple, AT: tl.constexpr, pairs: Pairs, AXES: tl.const
 @triton.jit
 def _read(scoring: tl.tuple, AT: tl.constexpr, pairs: Pairs, AXES: tl.constexpr) -> tl.tensor:
     addresses, exists = _addresses(scoring, AT, pairs, AXES)
-    return tl.load(addresses, exists, other=0.0)
+    if addresses.shape[0] == 1 and addresses.shape[1] > 1:
+        values = load_across(addresses, exists)[None, :]
+    else:
+        values = tl.load(addresses, exists, other=0.0)
+    return values
 
 
 @triton.jit
@@ -143,7 +147,13 @@ def drop(tile: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr) -> t
     """Zeros the dropped pairs. `kept_share` makes up for them, best once the tile has been summed."""
     if V.has_dropout:
         words = _read(scoring, QUERY_WORDS, pairs, QUERY_AXIS) * _read(scoring, KEY_WORDS, pairs, KEY_AXIS)
-        tile = tl.where(words > scoring[THRESHOLD], tile, 0.0)
+        if INTERPRETED:
+            tile = tl.where(words > scoring[THRESHOLD], tile, 0.0)
+        else:
+            # Given `tl.where`, LLVM selects after narrowing, and spends more on unpacking than on the dropout.
+            select: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $1, $2; selp.f32 $0, $3, 0f00000000, p; }"
+            operands = [words, tl.full([1, 1], scoring[THRESHOLD], tl.int32), tile]
+            tile = tl.inline_asm_elementwise(select, "=f,r,r,f", operands, tl.float32, is_pure=True, pack=1)
     return tile
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import load_ragged
 
 from layoutc.compiler.table import HOLE
 from layoutc.kernels.records import Strided
@@ -45,6 +46,7 @@ class Source(NamedTuple):
 
     head: Head
     descriptor: tl.tensor_descriptor
+    span: Span
 
 
 @triton.jit
@@ -53,6 +55,21 @@ def head_of(tensor: Strided, batch: tl.tensor, head: tl.tensor, V: tl.constexpr)
     if V.alignment > 1:
         offset = tl.multiple_of(offset, V.alignment)
     return Head(tensor.pointer + offset, tensor.token_stride, tensor.dim_stride, batch, head)
+
+
+@triton.jit
+def load_across(addresses: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Loads [1, width] addresses as a vector that will lie across a tile of products.
+
+    Triton would have each thread gather all sixteen of its own columns. A load with an element for every thread is
+    instead shared out and staged in shared memory, so this one repeats itself, then drops the copies.
+    """
+    width: tl.constexpr = addresses.shape[1]
+    values = tl.load(addresses.broadcast_to(128 // width, width), exists, other=0.0).T
+    for _ in tl.static_range(3):
+        if values.shape[1] > 1:
+            values = tl.split(values.reshape(width, values.shape[1] // 2, 2))[0]
+    return values.reshape(width)
 
 
 @triton.jit
@@ -106,9 +123,13 @@ def load_tile(
 def load_walked_tile(
     source: Source, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr, ALL_REAL: tl.constexpr
 ) -> tl.tensor:
-    # The copy engine stops at the tensor's end, not at the sequence's.
-    if source.descriptor is None or (V.has_sequences and not ALL_REAL):
+    if source.descriptor is None:
         tile = load_tile(source.head, tokens, first_dim, V, ALL_REAL)
+    elif len(source.descriptor.block_shape) > 4:
+        # A ragged descriptor stops at the end of a packed document. What follows may be slack, and hold NaN.
+        corner = [source.head.head, tokens.first_slot, first_dim]
+        tile = load_ragged(source.descriptor, 0, source.span.shift + source.span.end, corner, 1)
+        tile = tile.reshape(V.width, V.slice_dim)
     else:
         corner = [source.head.batch, source.head.head, tokens.first_slot, first_dim]
         tile = source.descriptor.load(corner).reshape(V.width, V.slice_dim)

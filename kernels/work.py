@@ -7,7 +7,7 @@ import triton.language as tl
 
 from layoutc.backends import lookups, schedule
 from layoutc.kernels.records import Tables
-from layoutc.kernels.tiles import INTERPRETED, Span, Tokens, tokens_at
+from layoutc.kernels.tiles import INTERPRETED, Span, Tokens, load_across, tokens_at
 
 HEADER_FIELDS = tl.constexpr(len(schedule.HEADER_FIELDS))
 WALK_HEADER_FIELDS = tl.constexpr(len(schedule.WALK_HEADER_FIELDS))
@@ -163,7 +163,19 @@ def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIA
         column = tl.where(is_listed, column_at(row.tables, loop, step, is_listed, True), edge_column)
     else:
         column = column_at(row.tables, loop, step, None, PARTIAL)
-    return tokens_at(row.tables.walk_orders, row.walk.order_start, column * V.width, row.walk.span, V.width, V)
+    first_slot = column * V.width
+    tokens = tokens_at(row.tables.walk_orders, row.walk.order_start, first_slot, row.walk.span, V.width, V)
+    if row.tables.walk_orders is not None and not V.has_sequences:
+        slots = row.tables.walk_orders + row.walk.order_start + first_slot + tl.arange(0, V.width)
+        tokens = Tokens(first_slot, tokens.index, tokens.is_real, load_across(slots[None, :], True))
+    return tokens
+
+
+@triton.jit
+def is_real_across(row: Row, walked: Tokens, V: tl.constexpr) -> tl.tensor:
+    """`walked.is_real` as [1, width], from the positions, which already lie across the tile."""
+    is_real = walked.is_real if V.has_sequences else walked.position.to(tl.uint32) < row.walk.span.end.to(tl.uint32)
+    return is_real[None, :]
 
 
 @triton.jit
@@ -180,7 +192,7 @@ def mask_tile(
     if FORMULA is not None:
         down, across = row.item.tokens.position[:, None], walked.position[None, :]
         allowed = FORMULA(across + row.q_offset, down) if V.owns_keys else FORMULA(down + row.q_offset, across)
-        tile = tl.where(allowed & walked.is_real[None, :], tile, blocked_value)
+        tile = tl.where(allowed & is_real_across(row, walked, V), tile, blocked_value)
     else:
         if V.has_sequences:
             # Mask 0 is the full one.

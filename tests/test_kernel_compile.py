@@ -12,7 +12,7 @@ JOINS = {"merge_forward_pieces", "sum_gradient_pieces"}
 CARDS = pytest.mark.parametrize("capability", [80, 86, 90], ids="sm_{}".format)
 
 
-def compile_calls(capability, calls):
+def compile_calls(capability, calls, expected=LOOPS):
     """Reports for each call. A process that has run the interpreter cannot compile, so this takes a fresh one."""
     source = f"""
         import json
@@ -21,7 +21,7 @@ def compile_calls(capability, calls):
     """
     reports = run_python(source, TRITON_INTERPRET=None)
     for call, kernels in zip(calls, reports, strict=True):
-        assert {kernel["kernel"] for kernel in kernels} >= LOOPS
+        assert {kernel["kernel"] for kernel in kernels} >= expected
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_MEMORY[capability], (call, kernel)
     return reports
@@ -58,3 +58,26 @@ def test_each_class_of_head_size_fits(capability, dtype, head_dims):
 @CARDS
 def test_inputs_whose_head_size_is_strided_compile(capability):
     compile_calls(capability, [{"layout": "window", "dtype": "float16", "head_dim": 128, "transposed": True}])
+
+
+@pytest.mark.parametrize("capability", [86, 90], ids="sm_{}".format)
+def test_the_options_compile_and_fit(capability):
+    options = ["softcap", "alibi", "dropout", "key bias", "learned"]
+    calls = [
+        {"layout": "fixed", "head_dim": 64, "features": [*options, "matrix", "matrix", "full bias"], "padded": True},
+        {"layout": "window", "head_dim": 256, "features": [*options, "matrix", "starts"], "padded": True},
+        {"layout": "causal", "head_dim": 128, "features": ["packed"], "kv_heads": 2},
+    ]
+    for kernels in compile_calls(capability, [{"dtype": "bfloat16", **call} for call in calls])[1:]:
+        assert "list_sequence_work" in {kernel["kernel"] for kernel in kernels}
+
+
+@CARDS
+def test_decoding_compiles_and_fits(capability):
+    features = ["decoding", "starts", "softcap", "alibi", "dropout", "key bias"]
+    calls = [
+        {"layout": "causal", "dtype": "bfloat16", "head_dim": 128, "features": ["decoding"], "kv_heads": 1},
+        {"layout": "passes", "dtype": "float16", "head_dim": 256, "features": features, "padded": True},
+        {"layout": "causal", "dtype": "float32", "head_dim": 128, "features": ["decoding"]},
+    ]
+    compile_calls(capability, calls, expected={"attention_decode", "merge_decode_pieces"})

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layoutc.backends.call import Call, empty_lse
@@ -113,6 +114,7 @@ class _Launch:
         if call.sequences is not None:
             stage = fit_to_sequences(stage, kernel == "dkv", call, target)
         self.stage, self.target, self.device = stage, target, call.q.device
+        self.is_packed = call.sequences is not None and call.sequences.cu_seqlens is not None
         self.batch, heads, queries, _ = call.q.shape
         strided = {name: strided_of(tensor) for name, tensor in tensors.items()}
         constants = call_constants(call, target, strided.values())
@@ -175,6 +177,9 @@ class _Launch:
             or any(stride % vector or not stride for stride in strides)
         ):
             return None
+        if self.is_packed:
+            row = tensor.as_strided(tensor.shape[1:], [*strides[1:], 1])
+            return create_ragged_descriptor(row, [1, settings.width, self.slice_dim], ragged_dim=1)
         return TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], [1, 1, settings.width, self.slice_dim])
 
     def scratch(self, values_per_token: int) -> Tensor | None:

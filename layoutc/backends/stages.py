@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends import schedule
-from layoutc.backends.call import Call
+from layoutc.backends.call import Call, Scoring
 from layoutc.backends.schedule import Stint, Tiling
 from layoutc.backends.settings import Kernel, Settings, slice_dim_for
 from layoutc.backends.target import Target
@@ -97,11 +97,16 @@ def _choices(kernel: Kernel, call: Call, target: Target) -> tuple[Settings, ...]
     choices = target.settings(kernel, target.capability, slice_dim_for(call.q.shape[3], itemsize), itemsize)
     if call.scoring is None and call.sequences is None:
         return choices
-    # The later choices, and any cap on registers, are measured on the bare kernel and leave no room for more.
-    roomy = replace(choices[0], registers=None)
-    if matrices := count_matrices(call):
-        roomy = replace(roomy, width=min(roomy.width, 32), buffers=2 if matrices == 1 else 1)
-    return (roomy,)
+    # The later choices suit the bare kernel alone. A cap on registers has room for one light option.
+    settings, scoring, matrices = choices[0], call.scoring or Scoring(), count_matrices(call)
+    options = (scoring.softcap, scoring.alibi_slopes, scoring.dropout, call.key_padding_mask, call.sequences)
+    used = [option for option in (*options, *scoring.bias, *scoring.bias_gradients) if option is not None]
+    if len(used) > 1 or matrices:
+        settings = replace(settings, registers=None)
+    if matrices:
+        # Their tiles go through shared memory too.
+        settings = replace(settings, width=min(settings.width, 32), buffers=2 if matrices == 1 else 1)
+    return (settings,)
 
 
 def _build_stages(

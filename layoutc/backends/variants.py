@@ -70,8 +70,17 @@ def scoring_record(call: Call) -> tuple[Any, ...] | None:
         dropout and dropout.keep_scale,
     )
     terms = [scoring.alibi_slopes, *((None, None) if dropout is None else (dropout.query_words, dropout.key_words))]
-    terms += itertools.chain.from_iterable(itertools.zip_longest(scoring.bias, scoring.bias_gradients))
+    terms += itertools.chain.from_iterable(
+        itertools.zip_longest(map(_widened_if_vector, scoring.bias), scoring.bias_gradients)
+    )
     return (*numbers, *(field for term in terms for field in (_UNUSED if term is None else term_record(term))))
+
+
+def _widened_if_vector(term: Tensor) -> Tensor:
+    """An asynchronous copy moves four bytes at least, and a term that is no matrix is small enough to convert."""
+    if term.element_size() >= 4 or _axes(term) == QUERY_AXIS.value | KEY_AXIS.value:
+        return term
+    return term[tuple(slice(None if stride else 1) for stride in term.stride())].float()
 
 
 def term_record(term: Tensor) -> Strided:
