@@ -1,5 +1,6 @@
 """layoutc: a sparsity-pattern layout compiler and fused sparse attention for PyTorch."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from layoutc.errors import SparseMemoryWarning, SparseSpeedWarning, SpecError
@@ -29,6 +30,7 @@ from layoutc.layout.layout import Layout
 from layoutc.spec import dumps, load, loads, save, use
 
 if TYPE_CHECKING:
+    from layoutc import nn
     from layoutc.ops.attention import attention
     from layoutc.ops.staged import MatMul, Softmax
     from layoutc.ops.staged_weights import attention_weights
@@ -62,6 +64,7 @@ __all__ = [
     "loads",
     "matrix",
     "neighborhood",
+    "nn",
     "not_",
     "random",
     "rows",
@@ -89,6 +92,8 @@ def __getattr__(name: str) -> object:
 
         globals()[name] = getattr(staged, name)
         return globals()[name]
+    if name == "nn":
+        return import_module("layoutc.nn")
     raise AttributeError(f"module 'layoutc' has no attribute {name!r}")
 
 
