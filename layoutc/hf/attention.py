@@ -1,0 +1,215 @@
+"""The attention callback, which turns what a layer hands over into one call of `layoutc.attention`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from layoutc.hf.layers import Layer
+from layoutc.hf.masks import MaskOutline, Reach
+from layoutc.hf.rows import Pass, Rows, rows_of
+from layoutc.language.constructors import full
+from layoutc.ops.attention import attention
+
+PASS_KEYWORD = "layoutc_pass"
+# The attribute of an attention module that holds its Layer, or None for cross-attention.
+TAG = "_layoutc_layer"
+
+# Serves cross-attention, and modules that were given no pattern but share their config with some that were.
+_DENSE = Layer(full(), 0, "auto")
+
+_READ = {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "sliding_window"}
+# Models hand these down to every backend, and they have no bearing on the result.
+_IN_TRANSIT = {
+    "cache_position",
+    "deterministic",
+    "encoder_attention_mask",
+    "encoder_hidden_states",
+    "logits_to_keep",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_embeddings",
+    "return_dict",
+    "seq_idx",
+    "use_cache",
+}
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Takes [batch, heads, tokens, dim], and returns [batch, queries, heads, dim] and no weights."""
+    forward = options.pop(PASS_KEYWORD, None) or Pass(None, options.get("position_ids"), ())
+    _refuse_unknown(module, options, forward)
+    layer = getattr(module, TAG, _DENSE)
+    mask = _checked_mask(module, attention_mask, query, key, is_causal, options.get("sliding_window"))
+    reach = Reach(mask.reach.causal or bool(is_causal), mask.reach.window, mask.reach.chunk)
+    padding = None if mask.padding is None else mask.padding.to(key.device)
+    scoring: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
+
+    if layer is None or (layer is _DENSE and not reach.causal and query.shape[2] != key.shape[2]):
+        if options.get("cu_seq_lens_q") is not None:
+            raise NotImplementedError("layoutc cannot serve cu_seq_lens_q in cross-attention")
+        if reach.causal or reach.window is not None:
+            raise NotImplementedError("layoutc cannot serve cross-attention with a causal or sliding mask")
+        if softcap is None and s_aux is None:
+            allowed = None if padding is None else ~padding[:, None, None]
+            arguments = (module, query, key, value, allowed, dropout, scaling)
+            return sdpa_attention_forward(*arguments, is_causal=False, position_bias=position_bias)
+        scoring |= {"pattern": _DENSE.within(reach), "key_padding_mask": padding, "bias": position_bias}
+        return _weighted_values(query, key, value, s_aux, scoring), None
+
+    _check_lengths(module, mask, reach, layer, query.shape[2], key.shape[2])
+    rows = rows_of(forward, mask, query, options)
+    keys = _Keys(key, value, padding if rows.is_padded else None, position_bias)
+    if not isinstance(mask.q_offset, Tensor):
+        # A static cache is longer than what it holds.
+        keys.keep_first(mask.q_offset - mask.kv_offset + query.shape[2])
+    scoring |= {"pattern": layer.within(reach), "backend": layer.backend}
+    if rows.cu_seqlens is not None:
+        return _attend_in_documents(query, keys, s_aux, rows, layer, scoring), None
+    scoring |= _align(keys, mask, rows, layer, is_relative=layer.is_relative and reach.chunk is None)
+    scoring |= {"key_padding_mask": keys.padding, "bias": keys.bias}
+    return _weighted_values(query, keys.key, keys.value, s_aux, scoring), None
+
+
+class _Keys:
+    """Everything that has an axis of keys."""
+
+    def __init__(self, key: Tensor, value: Tensor, padding: Tensor | None, bias: Tensor | None) -> None:
+        self.key, self.value, self.padding, self.bias = key, value, padding, bias
+
+    def keep_first(self, count: int) -> None:
+        if count < self.key.shape[2]:
+            self.key, self.value = self.key[:, :, :count], self.value[:, :, :count]
+            self.padding = None if self.padding is None else self.padding[:, :count]
+            self.bias = None if self.bias is None else self.bias[..., :count]
+
+    def prepend_zeros(self, count: int) -> None:
+        self.key, self.value = pad(self.key, (0, 0, count, 0)), pad(self.value, (0, 0, count, 0))
+        self.padding = None if self.padding is None else pad(self.padding, (count, 0))
+        self.bias = None if self.bias is None else pad(self.bias, (count, 0))
+
+
+def _align(keys: _Keys, mask: MaskOutline, rows: Rows, layer: Layer, is_relative: bool) -> dict[str, Any]:
+    """The `q_offset` and `starts` that count each row's positions from its first real token."""
+    if is_relative:
+        return {"q_offset": mask.q_offset - mask.kv_offset if mask.kv_offset else mask.q_offset}
+    if mask.kv_offset:
+        # Zeros stand for the keys that a sliding cache has dropped. They lie outside the model's own window.
+        keys.prepend_zeros(mask.kv_offset)
+    if mask.starts is None or rows.is_shifted is False:
+        return {"q_offset": mask.q_offset}
+    if layer.length_dependent_node is None:
+        starts = mask.starts.to(keys.key.device).clamp(max=keys.key.shape[2])
+        return {"q_offset": mask.q_offset, "starts": starts}
+    if rows.is_shifted:
+        raise NotImplementedError(_needs_one_length(layer, "left padding"))
+    torch._assert_async(~mask.starts.any(), _needs_one_length(layer, "left padding"))
+    return {"q_offset": mask.q_offset}
+
+
+def _attend_in_documents(
+    query: Tensor, keys: _Keys, sinks: Tensor | None, rows: Rows, layer: Layer, scoring: dict[str, Any]
+) -> Tensor:
+    assert rows.cu_seqlens is not None
+    if layer.length_dependent_node is not None:
+        raise NotImplementedError(_needs_one_length(layer, "packed documents"))
+    if keys.bias is not None and rows.batch > 1:
+        raise NotImplementedError("layoutc can serve position_bias with packed documents only in a batch of 1")
+    q, k, v = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, keys.key, keys.value))
+    packing = {
+        "cu_seqlens": rows.cu_seqlens.to(q.device),
+        "max_seqlen": rows.max_seqlen,
+        "key_padding_mask": None if keys.padding is None else keys.padding.reshape(1, -1),
+        "bias": keys.bias,
+    }
+    return _weighted_values(q, k, v, sinks, scoring | packing)[0].unflatten(0, (rows.batch, rows.queries))
+
+
+def _weighted_values(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """As [batch, queries, heads, dim]. Latent attention has narrower values than keys."""
+    width = v.shape[3]
+    if width < k.shape[3]:
+        v = pad(v, (0, k.shape[3] - width))
+    elif width > k.shape[3]:
+        options = options | {"scale": 1 / math.sqrt(k.shape[3])} if options["scale"] is None else options
+        q, k = (pad(x, (0, width - x.shape[3])) for x in (q, k))
+    if sinks is None:
+        out = attention(q, k, v, **options)
+    else:
+        # A sink is a key with a learned logit and no value, so it only takes its share of the normaliser.
+        out, lse = attention(q, k, v, return_lse=True, **options)
+        out = (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(out.dtype)
+    return (out[..., :width] if width < out.shape[3] else out).transpose(1, 2).contiguous()
+
+
+def _refuse_unknown(module: nn.Module, options: dict[str, Any], forward: Pass) -> None:
+    """A keyword that the model itself adds is meant to change the result. A caller's own is only passing through."""
+    for name, value in options.items():
+        if value is None or value is False or name in _READ or name in _IN_TRANSIT:
+            continue
+        if name not in forward.keywords:
+            raise NotImplementedError(f"layoutc cannot serve `{name}`, which {type(module).__name__} passes")
+
+
+def _checked_mask(
+    module: nn.Module, mask: Any, query: Tensor, key: Tensor, is_causal: bool | None, window: int | None
+) -> MaskOutline:
+    (batch, _, queries, _), keys, name = query.shape, key.shape[2], type(module).__name__
+    if mask is None:
+        if window is not None:
+            raise NotImplementedError(f"layoutc cannot serve `sliding_window` without a mask, as {name} passes it")
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = bool(causal) and getattr(module, TAG, _DENSE) is not None
+        # Without a mask, nothing tells where the queries lie in a cache.
+        return MaskOutline((batch, 1, queries, queries), Reach(causal))
+    if not isinstance(mask, MaskOutline):
+        raise ValueError(
+            f"{name} got a ready-made attention mask {list(getattr(mask, 'shape', ()))}, which does not say where "
+            "sequences start. Pass a [batch, tokens] mask for padding, and put the rest in the pattern."
+        )
+    if mask.padding is not None and mask.padding.shape != (batch, keys):
+        raise ValueError(
+            f"attention_mask must be [batch, tokens] = {[batch, keys]} for {name}, got {list(mask.padding.shape)}"
+        )
+    return mask
+
+
+def _check_lengths(module: nn.Module, mask: MaskOutline, reach: Reach, layer: Layer, queries: int, keys: int) -> None:
+    is_static = isinstance(mask.q_offset, Tensor)
+    if mask.shape[2:] != (queries, keys) or not (reach.causal or is_static or _is_filled(mask)):
+        raise NotImplementedError(
+            f"layoutc cannot tell where the {queries} queries of {type(module).__name__} lie among its {keys} keys"
+        )
+    if is_static and not reach.causal:
+        raise NotImplementedError("layoutc cannot serve a static cache in attention that is not causal")
+    if layer.length_dependent_node is not None and (is_static or mask.q_offset > 0):
+        raise NotImplementedError(_needs_one_length(layer, "a cache that holds tokens"))
+
+
+def _is_filled(mask: MaskOutline) -> bool:
+    return bool(mask.q_offset + mask.shape[2] == mask.kv_offset + mask.shape[3])
+
+
+def _needs_one_length(layer: Layer, feature: str) -> str:
+    return (
+        f"layoutc cannot serve {feature} under a pattern with {layer.length_dependent_node}: it depends on the length"
+    )

@@ -1,0 +1,73 @@
+"""What an attention module computes: the user's pattern, within what the model itself allows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layoutc.hf.masks import Reach
+from layoutc.language import constructors, nodes
+from layoutc.language.nodes import Pattern
+from layoutc.layout.capacity import length_dependent_node
+
+
+class Layer:
+    """The tag on a self-attention module."""
+
+    def __init__(self, pattern: Pattern, index: int, backend: str, config: Any = None) -> None:
+        self.pattern = _in_layer(pattern, index)
+        self.backend = backend
+        self.length_dependent_node = length_dependent_node(self.pattern, None)
+        self.is_relative = _is_relative(self.pattern)
+        self._patterns: dict[tuple[Any, ...], Pattern] = {}
+        # torch.compile cannot trace the making of a pattern, so those that the model may ask for are made now.
+        for reach in _likely_reaches(config):
+            self.within(reach)
+
+    def within(self, reach: Reach) -> Pattern:
+        key = (reach.causal, reach.window, reach.chunk)
+        if key not in self._patterns:
+            limits = []
+            if reach.window is not None:
+                limits.append(constructors.window(before=reach.window, after=0 if reach.causal else reach.window))
+            elif reach.causal:
+                limits.append(constructors.causal())
+            if reach.chunk is not None:
+                limits.append(constructors.chunks(reach.chunk))
+            parts = self.pattern.parts if isinstance(self.pattern, nodes.AllOf) else (self.pattern,)
+            self._patterns[key] = constructors.all_(*dict.fromkeys((*parts, *limits)))
+        return self._patterns[key]
+
+
+def _likely_reaches(config: Any) -> list[Reach]:
+    reaches = [Reach(True), Reach(False)]
+    if isinstance(window := getattr(config, "sliding_window", None), int) and window > 0:
+        reaches += [Reach(True, window=window - 1), Reach(False, window=window)]
+    if isinstance(chunk := getattr(config, "attention_chunk_size", None), int) and chunk > 0:
+        reaches.append(Reach(True, chunk=chunk))
+    return reaches
+
+
+def _in_layer(node: Pattern, index: int) -> Pattern:
+    """Without `layers`, so that the layers with one pattern share one layout."""
+    if not node.has_layers:
+        return node
+    match node:
+        case nodes.Layers():
+            return _in_layer(node.parts[index % len(node.parts)], index)
+        case nodes.Not():
+            return nodes.Not(_in_layer(node.part, index))
+        case nodes.Block():
+            return nodes.Block(node.size, _in_layer(node.part, index))
+    assert isinstance(node, nodes.Group)
+    parts = tuple(_in_layer(part, index) for part in node.parts)
+    return node.join(parts) if isinstance(node, nodes.SetOperation) else type(node)(parts)
+
+
+def _is_relative(node: Pattern) -> bool:
+    """Whether only the distance from query to key matters, and not where the sequence starts."""
+    match node:
+        case nodes.Not():
+            return _is_relative(node.part)
+        case nodes.Group():
+            return all(map(_is_relative, node.parts))
+    return isinstance(node, nodes.Full | nodes.Causal | nodes.Window | nodes.Stride)

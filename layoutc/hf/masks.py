@@ -1,0 +1,125 @@
+"""The mask callback. It describes a model's mask by its structure, and builds nothing of size queries x keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+
+_OVERLAY = (
+    "layoutc cannot serve a mask with an overlay (or_mask_function, and_mask_function or block_sequence_ids), "
+    "such as one that lets image tokens see ahead"
+)
+
+
+class Reach(NamedTuple):
+    """What the model itself lets a query see. `window` counts the keys on a side of the query, without its own."""
+
+    causal: bool
+    window: int | None = None
+    chunk: int | None = None
+
+
+@dataclass(eq=False)
+class MaskOutline:
+    """Travels from the callback to the layers in place of a 4D mask.
+
+    It is no tensor, so it cannot be taken for a caller's mask, and a model that computes with it fails at once.
+    """
+
+    shape: tuple[int, int, int, int]
+    reach: Reach
+    q_offset: int | Tensor = 0
+    # The index of the first key that a sliding cache still holds.
+    kv_offset: int = 0
+    # With a padding mask: bool [batch, keys], each row's first real token, and its real tokens before the queries.
+    padding: Tensor | None = None
+    starts: Tensor | None = None
+    cached: Tensor | None = None
+
+    ndim = 4
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"layoutc cannot serve a model that computes with its attention mask (it reads .{name})")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise NotImplementedError("layoutc cannot serve a model that computes with its attention mask (it indexes it)")
+
+
+def outline_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor,
+    kv_offset: int,
+    mask_function: Callable[..., Tensor],
+    attention_mask: Tensor | MaskOutline | None,
+    device: torch.device,
+    **description: Any,
+) -> MaskOutline:
+    if isinstance(attention_mask, MaskOutline):
+        # For a static cache `generate` builds the mask, and the model then asks for it again.
+        return attention_mask
+    if isinstance(q_offset, Tensor):
+        # The cache advances this tensor in place before the first layer attends.
+        q_offset = q_offset.clone()
+    if mask_function is causal_mask_function or mask_function is bidirectional_mask_function:
+        reach = Reach(causal=mask_function is causal_mask_function)
+    else:
+        reach = _described_reach(description)
+        if q_length > 1:
+            _check_direction(mask_function, reach, batch_size, torch.arange(q_length, device=device) + q_offset)
+    shape = (batch_size, 1, q_length, kv_length)
+    if attention_mask is None:
+        return MaskOutline(shape, reach, q_offset, kv_offset)
+
+    tokens = kv_offset + kv_length
+    needed = 0 if isinstance(q_offset, Tensor) or not (reach.causal or q_offset) else q_offset + q_length
+    if attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size or attention_mask.shape[1] < needed:
+        raise ValueError(
+            f"attention_mask must be [batch, tokens] = {[batch_size, needed or tokens]}, cached tokens included, "
+            f"got {list(attention_mask.shape)}"
+        )
+    real = pad(attention_mask, (0, tokens - attention_mask.shape[1]))
+    starts = (real.cumsum(1) == 0).sum(1)
+    cached = (real & (torch.arange(tokens, device=device) < q_offset)).sum(1)
+    return MaskOutline(shape, reach, q_offset, kv_offset, ~real[:, kv_offset:], starts, cached)
+
+
+def _described_reach(description: dict[str, Any]) -> Reach:
+    """The mask function is an opaque closure, but the keywords beside it tell which of the builders made it."""
+    if description.get("use_vmap"):
+        raise NotImplementedError(_OVERLAY)
+    causal = "allow_is_bidirectional_skip" not in description
+    size, config = description.get("local_size"), description["config"]
+    if size is None:
+        return Reach(causal)
+    if causal and size == getattr(config, "attention_chunk_size", None):
+        if size == getattr(config, "sliding_window", None):
+            raise NotImplementedError("layoutc cannot tell a sliding_window from an attention_chunk_size of one size")
+        return Reach(causal, chunk=size)
+    return Reach(causal, window=size - 1 if causal else size)
+
+
+def _check_direction(mask_function: Callable[..., Tensor], reach: Reach, batch: int, queries: Tensor) -> None:
+    """Evaluates the mask beside its diagonal, where a block of tokens that see ahead must show."""
+    rows, head = torch.arange(batch, device=queries.device)[:, None], queries.new_zeros(())
+    earlier, later = queries[None, :-1], queries[None, 1:]
+    unexpected = mask_function(rows, head, earlier, later)
+    if not reach.causal:
+        unexpected = unexpected != mask_function(rows, head, later, earlier)
+    # Only a union is likely to see ahead, so no other mask is worth waiting for a GPU.
+    if not torch.compiler.is_compiling() and mask_function.__name__ == "or_mask":
+        if unexpected.any():
+            raise NotImplementedError(_OVERLAY)
+    else:
+        torch._assert_async(~unexpected.any(), _OVERLAY)

@@ -1,0 +1,132 @@
+"""Tiny random transformers models, and a reference that runs them on one plain sequence under the oracle's mask."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+import oracle
+from random_specs import to_pattern
+
+transformers = pytest.importorskip("transformers")
+
+from transformers.masking_utils import eager_mask  # noqa: E402
+
+from layoutc import hf  # noqa: E402
+
+# Sinks tell where a sequence starts. Neither spec says `causal`, and both reach ahead.
+SINKS = {"any": [{"window": {"before": 3, "after": 2}}, {"columns": {"first": 2}}]}
+RELATIVE = {"any": [{"window": {"before": 1, "after": 1}}, {"stride": {"every": 3}}]}
+PER_LAYER = {"layers": [SINKS, {"chunks": {"size": 5}}]}
+
+VOCABULARY = 50
+# Weights this large make attention sharp, so that a wrong key or a dropped soft cap shows in the output.
+_BASE = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.3}
+_STACK = _BASE | {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = _STACK | {"num_key_value_heads": 2, "head_dim": 8}
+_MIXED = _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_BART = {"layers": 2, "attention_heads": 4, "ffn_dim": 32}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_CHUNKED = {"attention_chunk_size": 6, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 32}
+
+_MODELS = {
+    "llama": ("LlamaForCausalLM", _GROUPED),
+    "gpt2": ("GPT2LMHeadModel", _BASE | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
+    "mistral": ("MistralForCausalLM", _GROUPED | {"sliding_window": 6}),
+    "gemma2": ("Gemma2ForCausalLM", _MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3}),
+    "gpt_oss": ("GptOssForCausalLM", _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2}),
+    "llama4": ("Llama4ForCausalLM", _GROUPED | _CHUNKED | {"attn_temperature_tuning": False}),
+    "deepseek": ("DeepseekV3ForCausalLM", _STACK | _LATENT | {"num_key_value_heads": 4}),
+    "bert": ("BertForMaskedLM", _STACK),
+    "modernbert": ("ModernBertForMaskedLM", _STACK | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
+    "albert": ("AlbertForMaskedLM", _STACK),
+    "longformer": ("LongformerModel", _STACK | {"attention_window": 4}),
+    "bigbird": ("BigBirdModel", _STACK | {"sep_token_id": 2}),
+    "bart": (
+        "BartForConditionalGeneration",
+        _BASE
+        | {"d_model": 32, "init_std": 0.3, "forced_eos_token_id": None}
+        | {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in _BART.items()},
+    ),
+    "t5": (
+        "T5ForConditionalGeneration",
+        _BASE | {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1},
+    ),
+}
+
+
+def build(name, **settings):
+    class_name, defaults = _MODELS[name]
+    kind = getattr(transformers, class_name)
+    torch.manual_seed(0)
+    return kind(kind.config_class(**defaults | settings, attn_implementation="eager")).eval()
+
+
+def _masked_eager(module, query, key, value, attention_mask, **options):
+    """The model's own eager attention, with the pairs outside `module.spec` taken out of its mask."""
+    if hasattr(module, "spec"):
+        heads, queries, keys = query.shape[1], query.shape[2], key.shape[2]
+        allowed = oracle.allowed(module.spec, queries, keys, heads=heads, layer=module.nth)
+        base = query.new_zeros(()) if attention_mask is None else attention_mask
+        attention_mask = torch.where(
+            torch.from_numpy(allowed).to(query.device)[None], base, torch.finfo(query.dtype).min
+        )
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    return eager(module, query, key, value, attention_mask, **options)
+
+
+transformers.AttentionInterface.register("masked_eager", _masked_eager)
+transformers.AttentionMaskInterface.register("masked_eager", eager_mask)
+
+_SELF_ATTENTION = (".self_attn", ".attn", ".attention.self", ".SelfAttention")
+
+
+def masked(model, spec, within=""):
+    """A copy for reference. It knows nothing of padding on the left, of packing or of caches."""
+    model, counts = copy.deepcopy(model), {}
+    for path, module in model.named_modules():
+        if hasattr(module, "config"):
+            module.config._attn_implementation = "masked_eager"
+        if path.endswith(_SELF_ATTENTION) and within in path:
+            module.spec, module.nth = spec, counts.get("decoder" in path, 0)
+            counts["decoder" in path] = module.nth + 1
+    assert counts
+    return model
+
+
+def pair(name, spec=SINKS, **settings):
+    """A model with the pattern applied, and its reference."""
+    model = build(name, **settings)
+    reference = masked(model, spec)
+    return hf.apply(model, to_pattern(spec)), reference
+
+
+def texts(*lengths):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randint(3, VOCABULARY, (length,), generator=generator) for length in lengths]
+
+
+def padded(rows, side):
+    """The arguments that `generate` would pass."""
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+    mask = (ids != 0).long()
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1) * mask}
+
+
+def packed(*rows):
+    """Each row is a list of documents."""
+    return {
+        "input_ids": torch.stack([torch.cat(row) for row in rows]),
+        "position_ids": torch.stack([torch.cat([torch.arange(len(text)) for text in row]) for row in rows]),
+    }
+
+
+def alone(model, rows):
+    """The logits of each text on its own, end to end."""
+    return torch.cat([model(text[None].to(model.device)).logits[0] for text in rows])
+
+
+def assert_same(actual, expected):
+    """Rounding in float32 stays below a tenth of this, and one wrong key costs over a hundred times as much."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
