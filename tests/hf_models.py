@@ -40,6 +40,7 @@ _MODELS = {
     "deepseek": ("DeepseekV3ForCausalLM", _STACK | _LATENT | {"num_key_value_heads": 4}),
     "bert": ("BertForMaskedLM", _STACK),
     "modernbert": ("ModernBertForMaskedLM", _STACK | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
+    "siglip": ("SiglipVisionModel", _STACK | {"image_size": 16, "patch_size": 4, "vision_use_head": False}),
     "albert": ("AlbertForMaskedLM", _STACK),
     "longformer": ("LongformerModel", _STACK | {"attention_window": 4}),
     "bigbird": ("BigBirdModel", _STACK | {"sep_token_id": 2}),

@@ -1,5 +1,7 @@
 """Models under a pattern give what each text gives alone under dense attention with the pattern's mask."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -146,6 +148,9 @@ def test_packing_is_found_when_forward_is_called_directly():
     [*((name, SINKS) for name in DECODERS), ("llama", PER_LAYER), ("mistral", PER_LAYER), ("gemma2", RELATIVE)],
 )
 def test_generate_with_left_padding(name, spec, cache):
+    chunked = inspect.signature(transformers.masking_utils.create_chunked_causal_mask)
+    if (name, cache) == ("llama4", "static") and "block_sequence_ids" not in chunked.parameters:
+        pytest.skip("this release of transformers cannot give chunked attention a static cache")
     (model, reference), rows = pair(name, spec), texts(11, 4, 1)
     tokens, logits = greedy(model, rows, cache_implementation=cache)
     assert_same(logits, uncached_logits(reference, rows, tokens))
@@ -157,6 +162,12 @@ def test_generate_with_left_padding(name, spec, cache):
 def test_chunked_prefill(name, chunk, cache):
     (model, reference), rows = pair(name), texts(25, 11)
     tokens, logits = greedy(model, rows, 3, cache_implementation=cache, prefill_chunk_size=chunk)
+    assert_same(logits, uncached_logits(reference, rows, tokens))
+
+
+def test_speculative_decoding_rolls_the_cache_back():
+    (model, reference), rows = pair("llama"), [texts(6)[0].repeat(3)]
+    tokens, logits = greedy(model, rows, assistant_model=build("llama"))
     assert_same(logits, uncached_logits(reference, rows, tokens))
 
 
@@ -185,6 +196,13 @@ def test_encoder_and_decoder_follow_the_pattern_and_cross_attention_is_dense(nam
 def test_an_encoder_decoder_generates(name, cache):
     (model, reference), rows = pair(name), texts(12, 12)
     assert_same(greedy(model, rows, cache_implementation=cache)[1], greedy(reference, rows, use_cache=False)[1])
+
+
+def test_a_vision_transformer_has_no_mask_at_all():
+    spec = {"neighborhood": {"grid": [4, 4], "size": [3, 3]}}
+    model, pixels = build("siglip"), torch.randn(2, 3, 16, 16)
+    expected = masked(model, spec)(pixels).last_hidden_state
+    assert_same(hf.apply(model, to_pattern(spec))(pixels).last_hidden_state, expected)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert"])

@@ -107,10 +107,10 @@ class Reads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-@pytest.mark.parametrize("how", ["plain", "left", "packed"])
+@pytest.mark.parametrize("how", ["plain", "left", "packed", "packed, without hooks"])
 def test_a_forward_pass_reads_the_device_at_most_once_and_builds_no_square(name, how, monkeypatch):
     model, rows, reads = pair(name)[0], texts(300, 200), Reads()
-    inputs = {"input_ids": rows[0][None]} if how == "plain" else packed(rows) if how == "packed" else padded(rows, how)
+    inputs = {"input_ids": rows[0][None]} if how == "plain" else padded(rows, how) if how == "left" else packed(rows)
     tolist = torch.Tensor.tolist
 
     def counted(tensor):
@@ -119,8 +119,9 @@ def test_a_forward_pass_reads_the_device_at_most_once_and_builds_no_square(name,
 
     monkeypatch.setattr(torch.Tensor, "tolist", counted)
     with reads:
-        model(**inputs)
-    assert reads.count == (how != "plain")
+        (model.model.forward if "hooks" in how else model)(**inputs)
+    masks = 2 if name == "gemma2" and "hooks" in how else 1
+    assert reads.count == (0 if how == "plain" else masks)
     assert reads.largest < 300 * 300
 
 

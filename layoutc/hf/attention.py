@@ -56,15 +56,17 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns [batch, queries, heads, dim] and no weights."""
-    forward = options.pop(PASS_KEYWORD, None) or Pass(None, options.get("position_ids"), ())
-    _refuse_unknown(module, options, forward)
     layer = getattr(module, TAG, _DENSE)
     mask = _checked_mask(module, attention_mask, query, key, is_causal, options.get("sliding_window"))
+    forward = options.pop(PASS_KEYWORD, None) or _unannounced_pass(mask, options)
+    _refuse_unknown(module, options, forward)
     reach = Reach(mask.reach.causal or bool(is_causal), mask.reach.window, mask.reach.chunk)
     padding = None if mask.padding is None else mask.padding.to(key.device)
     scoring: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
 
-    if layer is None or (layer is _DENSE and not reach.causal and query.shape[2] != key.shape[2]):
+    may_be_packed = forward.position_ids is not None or options.get("cu_seq_lens_q") is not None
+    is_plain = reach == Reach(causal=False) and not (may_be_packed and query.shape[2] == key.shape[2])
+    if layer is None or (layer is _DENSE and is_plain):
         if options.get("cu_seq_lens_q") is not None:
             raise NotImplementedError("layoutc cannot serve cu_seq_lens_q in cross-attention")
         if reach.causal or reach.window is not None:
@@ -88,6 +90,14 @@ def attend(
     scoring |= _align(keys, mask, rows, layer, is_relative=layer.is_relative and reach.chunk is None)
     scoring |= {"key_padding_mask": keys.padding, "bias": keys.bias}
     return _weighted_values(query, keys.key, keys.value, s_aux, scoring), None
+
+
+def _unannounced_pass(mask: MaskOutline, options: dict[str, Any]) -> Pass:
+    """The caller went round the hook, as `model.forward(...)` does, or the model drops keywords on their way."""
+    forward = mask.forward or Pass(None, options.get("position_ids"), ())
+    if not torch.compiler.is_compiling():
+        mask.forward = forward
+    return forward
 
 
 class _Keys:

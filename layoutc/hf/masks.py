@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+
+if TYPE_CHECKING:
+    from layoutc.hf.rows import Pass
 
 _OVERLAY = (
     "layoutc cannot serve a mask with an overlay (or_mask_function, and_mask_function or block_sequence_ids), "
@@ -41,6 +44,8 @@ class MaskOutline:
     padding: Tensor | None = None
     starts: Tensor | None = None
     cached: Tensor | None = None
+    # Holds what the first layer found, for a model that does not hand keywords down to its layers.
+    forward: Pass | None = None
 
     ndim = 4
 

@@ -22,7 +22,10 @@ _UNCLEAR_POSITIONS = (
     "position_ids must count up by one, or fall back to the row's lowest to begin a packed document. "
     "To give them another meaning, name the documents with cu_seq_lens_q"
 )
-_PACKED_CACHE = "layoutc cannot serve packed documents (position_ids that restart) with a cache that holds tokens"
+_PACKED_CACHE = (
+    "layoutc cannot serve packed documents (position_ids that restart) with a cache that holds tokens. "
+    "For `generate`, pad on the left"
+)
 _UNCLEAR_BOUNDARIES = (
     "cu_seq_lens_q must rise from 0 to batch * tokens, padding included, with a boundary at the end of each row. "
     "cu_seq_lens_k must equal it"
