@@ -26,6 +26,7 @@ _BASE = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_to
 _STACK = _BASE | {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _STACK | {"num_key_value_heads": 2, "head_dim": 8}
 _MIXED = _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_CAPPED = _MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3}
 _BART = {"layers": 2, "attention_heads": 4, "ffn_dim": 32}
 _LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
 _CHUNKED = {"attention_chunk_size": 6, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 32}
@@ -34,16 +35,17 @@ _MODELS = {
     "llama": ("LlamaForCausalLM", _GROUPED),
     "gpt2": ("GPT2LMHeadModel", _BASE | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}),
     "mistral": ("MistralForCausalLM", _GROUPED | {"sliding_window": 6}),
-    "gemma2": ("Gemma2ForCausalLM", _MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3}),
+    "gemma2": ("Gemma2ForCausalLM", _CAPPED),
     "gpt_oss": ("GptOssForCausalLM", _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "llama4": ("Llama4ForCausalLM", _GROUPED | _CHUNKED | {"attn_temperature_tuning": False}),
     "deepseek": ("DeepseekV3ForCausalLM", _STACK | _LATENT | {"num_key_value_heads": 4}),
     "bert": ("BertForMaskedLM", _STACK),
     "modernbert": ("ModernBertForMaskedLM", _STACK | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
-    "siglip": ("SiglipVisionModel", _STACK | {"image_size": 16, "patch_size": 4, "vision_use_head": False}),
+    "siglip": ("SiglipVisionModel", _STACK | {"image_size": 16, "patch_size": 4}),
     "albert": ("AlbertForMaskedLM", _STACK),
     "longformer": ("LongformerModel", _STACK | {"attention_window": 4}),
     "bigbird": ("BigBirdModel", _STACK | {"sep_token_id": 2}),
+    "t5gemma": ("T5GemmaForConditionalGeneration", {"vocab_size": VOCABULARY, "encoder": _CAPPED, "decoder": _CAPPED}),
     "bart": (
         "BartForConditionalGeneration",
         _BASE

@@ -198,6 +198,25 @@ def test_an_encoder_decoder_generates(name, cache):
     assert_same(greedy(model, rows, cache_implementation=cache)[1], greedy(reference, rows, use_cache=False)[1])
 
 
+def test_cross_attention_keeps_its_soft_cap():
+    inputs = padded(texts(12, 8), "right") | {"decoder_input_ids": torch.stack(texts(9, 9))}
+    model, reference = pair("t5gemma", initializer_range=0.3)
+    assert_same(model(**inputs).logits, reference(**inputs).logits)
+
+
+def test_position_bias_serves_a_packed_row():
+    (model, reference), documents = pair("t5"), texts(9, 7)
+    hidden = model.encoder(torch.cat(documents)[None], cu_seq_lens_q=torch.tensor([0, 9, 16]))[0]
+    assert_same(hidden, torch.cat([reference.encoder(text[None])[0] for text in documents], 1))
+    with pytest.raises(NotImplementedError, match="position_bias with packed documents only in a batch of 1"):
+        model.encoder(torch.stack(texts(4, 4)), cu_seq_lens_q=torch.tensor([0, 1, 4, 8]))
+
+
+def test_values_may_be_wider_than_keys():
+    (model, reference), rows = pair("deepseek", v_head_dim=16), texts(12)
+    assert_same(alone(model, rows), alone(reference, rows))
+
+
 def test_a_vision_transformer_has_no_mask_at_all():
     spec = {"neighborhood": {"grid": [4, 4], "size": [3, 3]}}
     model, pixels = build("siglip"), torch.randn(2, 3, 16, 16)

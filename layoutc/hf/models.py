@@ -26,6 +26,7 @@ _NAME = "layoutc"
 # The attribute of a stack that holds its _Routing. A stack is the innermost transformers model around some layers.
 _ROUTING = "_layoutc_routing"
 _CROSS = re.compile(r"cross_?att|encoder_attn|EncDecAttention", re.IGNORECASE)
+_POOLING = re.compile(r"head|pool")
 
 AttentionInterface.register(_NAME, attend)
 AttentionMaskInterface.register(_NAME, outline_mask)
@@ -149,7 +150,9 @@ def _find_stacks(modules: dict[str, nn.Module]) -> dict[str, list[str]]:
     routed = [path for path, module in modules.items() if _uses_interface(type(module))]
     around = {outer for path in routed for outer in _paths_around(path)}
     for path, module in modules.items():
-        is_attention = type(module).__name__.endswith("Attention")
+        # A pooling head uses torch's own layer, and is cross-attention from a learned query.
+        is_pooling = isinstance(module, nn.MultiheadAttention) and _POOLING.search(path)
+        is_attention = type(module).__name__.endswith("Attention") and not is_pooling
         if is_attention and path not in around and not set(routed).intersection(_paths_around(path)):
             raise NotImplementedError(
                 f"layoutc cannot serve {name}: its {type(module).__name__} does not use transformers' "
