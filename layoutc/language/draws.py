@@ -9,6 +9,9 @@ import numpy as np
 from scipy import sparse
 
 _DRAWS_PER_BATCH = 1 << 20
+_INCREMENT = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_LAST_SHIFT = 31
 
 
 def draw_keys(seed: int, head: int, rows: np.ndarray, candidates: np.ndarray, per_row: int) -> sparse.csr_array:
@@ -23,6 +26,11 @@ def draw_keys(seed: int, head: int, rows: np.ndarray, candidates: np.ndarray, pe
     ]
     row_starts = np.concatenate([[0], np.minimum(candidates, per_row).cumsum()])
     return sparse.csr_array((np.ones(row_starts[-1], bool), np.concatenate(keys), row_starts), (len(rows), width))
+
+
+def seed_of_head(seed: int, head: int) -> int:
+    """The seed under which head 0 draws what `head` draws under `seed`. There is one, since `mix` is a bijection."""
+    return _unmix(int(_mix(np.array([seed], np.uint64))[0]) ^ head)
 
 
 def _draw_batch(streams: np.ndarray, candidates: np.ndarray, per_row: int, width: int) -> np.ndarray:
@@ -58,7 +66,17 @@ def _count_up(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _mix(state: np.ndarray) -> np.ndarray:
-    state = state + np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    state = state + np.uint64(_INCREMENT)
+    for shift, multiplier in _ROUNDS:
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
+    return state ^ (state >> np.uint64(_LAST_SHIFT))
+
+
+def _unmix(state: int) -> int:
+    def unshift(bits: int, shift: int) -> int:
+        return bits ^ (bits >> shift) ^ (bits >> 2 * shift)
+
+    state = unshift(state, _LAST_SHIFT)
+    for shift, multiplier in reversed(_ROUNDS):
+        state = unshift(state * pow(multiplier, -1, 1 << 64) % (1 << 64), shift)
+    return (state - _INCREMENT) % (1 << 64)

@@ -1,0 +1,39 @@
+"""Narrows a pattern to a slice of its heads. The result is made of ordinary nodes, so it is stored like any other."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from layoutc import limits
+from layoutc.errors import SpecError
+from layoutc.language import fields, nodes
+from layoutc.language.draws import seed_of_head
+from layoutc.language.matrices import MatrixData
+from layoutc.language.nodes import Pattern
+
+
+def narrow_heads(pattern: Pattern, start: int, stop: int) -> Pattern:
+    """A pattern for `stop - start` heads, whose head h is head `start + h` of `pattern`."""
+    start = fields.integer(start, "start", 0)
+    stop = fields.integer(stop, "stop", start + 1, start + limits.MAX_PATTERN_NODES)
+    return _narrow(fields.pattern(pattern, "narrow_heads"), range(start, stop))
+
+
+def _narrow(node: Pattern, heads: range) -> Pattern:
+    match node:
+        case nodes.Selected(positions=nodes.Every() as every) if every.shift_per_head and heads.start:
+            offset = (every.offset + every.shift_per_head * heads.start) % every.every
+            return replace(node, positions=replace(every, offset=offset))
+        case nodes.Random(per_head=True) if heads.start:
+            return nodes.Heads(tuple(replace(node, seed=seed_of_head(node.seed, h), per_head=False) for h in heads))
+        case nodes.Matrix(data) if len(data.heads) > 1 and heads != range(len(data.heads)):
+            if heads.stop > len(data.heads):
+                raise SpecError(f"it has {len(data.heads)} heads, but stop is {heads.stop}", field="matrix")
+            return nodes.Matrix(MatrixData.from_heads(data.heads[heads.start : heads.stop]))
+        case nodes.Heads(parts):
+            return nodes.Heads(tuple(_narrow(parts[head % len(parts)], heads) for head in heads[: len(parts)]))
+        case nodes.Group(parts):
+            return replace(node, parts=tuple(_narrow(part, heads) for part in parts))
+        case nodes.Not() | nodes.Block():
+            return replace(node, part=_narrow(node.part, heads))
+    return node
