@@ -24,13 +24,14 @@ from layoutc.language.constructors import (
     stride,
     window,
 )
+from layoutc.language.narrowing import narrow_heads
 from layoutc.language.nodes import Pattern
 from layoutc.layout.build import compile
 from layoutc.layout.layout import Layout
 from layoutc.spec import dumps, load, loads, save, use
 
 if TYPE_CHECKING:
-    from layoutc import nn
+    from layoutc import distributed, nn
     from layoutc.ops.attention import attention
     from layoutc.ops.staged import MatMul, Softmax
     from layoutc.ops.staged_weights import attention_weights
@@ -54,6 +55,7 @@ __all__ = [
     "chunks",
     "columns",
     "compile",
+    "distributed",
     "dumps",
     "estimate",
     "full",
@@ -63,6 +65,7 @@ __all__ = [
     "load",
     "loads",
     "matrix",
+    "narrow_heads",
     "neighborhood",
     "nn",
     "not_",
@@ -92,8 +95,8 @@ def __getattr__(name: str) -> object:
 
         globals()[name] = getattr(staged, name)
         return globals()[name]
-    if name == "nn":
-        return import_module("layoutc.nn")
+    if name in ("distributed", "nn"):
+        return import_module(f"layoutc.{name}")
     raise AttributeError(f"module 'layoutc' has no attribute {name!r}")
 
 

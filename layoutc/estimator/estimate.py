@@ -8,6 +8,7 @@ from typing import Any
 
 from layoutc.estimator import advice, memory, speed
 from layoutc.estimator.census import Census
+from layoutc.estimator.ranks import Ranks, Split
 from layoutc.estimator.report import Report
 from layoutc.estimator.workload import Workload
 from layoutc.language.nodes import Pattern
@@ -28,6 +29,8 @@ def estimate(
     kv_heads: int | None = None,
     kv_len: int | None = None,
     layer: int | None = None,
+    *,
+    ranks: int | None = None,
 ) -> Report:
     """Predicts the density, peak memory and time of one attention call, and compares them with dense attention's.
 
@@ -38,6 +41,7 @@ def estimate(
         dtype: "float16", "bfloat16" or "float32", or torch's dtype of that name.
         training: whether `peak_bytes`, the times and the warnings include the backward pass.
         layer: which layer this is, for a pattern that has `layers`.
+        ranks: also counts what `layoutc.distributed.attention` exchanges and computes on each of so many ranks.
     """
     if isinstance(pattern, Layout):
         census = _census_of_layout(pattern, seq_len, heads, kv_len, layer)
@@ -48,7 +52,12 @@ def estimate(
     else:
         request = Request.checked(pattern, seq_len, 1 if heads is None else heads, kv_len, None, layer)
         census = Census(request, request.heads)
-    return _report(Workload.checked(census.request, batch, census.heads, kv_heads, head_dim, dtype, training), census)
+    workload = Workload.checked(census.request, batch, census.heads, kv_heads, head_dim, dtype, training)
+    if ranks is None:
+        return _report(workload, census, None)
+    # A run knows only the pattern, and the two must count alike.
+    whole = Census(replace(census.request, heads=census.heads), census.heads) if isinstance(pattern, Layout) else census
+    return _report(workload, census, Split(workload, whole, whole_number(ranks, "ranks", 1)).count_all())
 
 
 def _census_of_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, layer: Any) -> Census:
@@ -69,7 +78,7 @@ def _census_of_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, lay
     return Census(layout.contents.request, heads, layout)
 
 
-def _report(workload: Workload, census: Census) -> Report:
+def _report(workload: Workload, census: Census, ranks: Ranks | None) -> Report:
     def peaks(training: bool) -> dict[str, memory.Items]:
         call = replace(workload, training=training)
         return {
@@ -103,6 +112,7 @@ def _report(workload: Workload, census: Census) -> Report:
                 lambda share: sum(memory.staged(workload, census, share).values()), dense_bytes
             ),
         },
+        ranks=ranks,
         _workload=workload,
         _warnings={path: warnings(path) for path in speed.SPARSE},
         # Last, since the census counts on demand.

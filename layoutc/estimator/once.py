@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from layoutc.compiler.table import TILE
 from layoutc.estimator import advice, speed
 from layoutc.estimator.census import Census
+from layoutc.estimator.shards import ShardRequest
 from layoutc.estimator.workload import Workload, dtype_name
 from layoutc.layout.layout import Layout
 
@@ -45,6 +46,9 @@ def warn_once(
     if len(_judged) >= _MOST_REMEMBERED_CALLS:
         _judged.clear()
     _judged.add(call)
+    if isinstance(layout.contents.request, ShardRequest):
+        # Its keys were picked because it needs them, so dense attention on those alone is no alternative.
+        return
     if batch * heads * max(layout.seq_len, TILE) * max(layout.kv_len, TILE) <= _TRIVIAL_PAIRS:
         return
     workload = Workload(batch, heads, kv_heads, layout.seq_len, layout.kv_len, head_dim, dtype_name(dtype), training)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from layoutc.compiler.table import TILE
 from layoutc.estimator.advice import MARGIN, TRIVIAL_SECONDS, dense_name, readable_seconds
+from layoutc.estimator.ranks import EXCHANGES, Ranks
 from layoutc.estimator.workload import PATHS, Workload
-from layoutc.text import percent, readable_bytes
+from layoutc.text import counted, percent, readable_bytes
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -26,6 +28,7 @@ class Report:
     memory: dict[str, dict[str, dict[str, int]]]
     seconds: dict[str, float]
     break_even: dict[str, float]
+    ranks: Ranks | None
     _workload: Workload
     _warnings: dict[str, list[Warning]] = field(compare=False)
 
@@ -74,6 +77,7 @@ class Report:
             "seconds": dict(self.seconds),
             "speedup": self.speedup,
             "break_even": dict(self.break_even),
+            "ranks": None if self.ranks is None else self.ranks.to_dict(),
             "verdict": self.verdict,
             "warnings": {
                 path: [{"category": type(warning).__name__, "message": str(warning)} for warning in found]
@@ -89,11 +93,9 @@ class Report:
 
     def __str__(self) -> str:
         facts = [f"{label:<15}{value}" for label, value in facts_of(self)]
-        rows = table_of(self)
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        table = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        ranks = [] if self.ranks is None else ["", *_aligned(table_of_ranks(self.ranks)), "", summary_of(self.ranks)]
         warnings = [f"{type(warning).__name__}: {warning}" for warning in self.warnings]
-        return "\n".join([*facts, "", *table, "", self.verdict, *warnings])
+        return "\n".join([*facts, "", *_aligned(table_of(self)), "", self.verdict, *ranks, *warnings])
 
     def _peaks(self, mode: str) -> dict[str, int]:
         return {path: sum(items.values()) for path, items in self.memory[mode].items()}
@@ -139,6 +141,36 @@ def table_of(report: Report) -> list[list[str]]:
         sizes(f"peak, {other}", report._peaks(other)),
         ["time on an H100", *(readable_seconds(report.seconds[path]) for path in PATHS[:3]), "-"],
     ]
+
+
+def table_of_ranks(ranks: Ranks) -> list[list[str]]:
+    """The headings, then a row for each stretch of ranks with equal figures, under the exchange that is chosen."""
+    figures = (column[ranks.exchange] for column in (ranks.sent_bytes, ranks.received_bytes, ranks.tiles))
+    rows, first = [["rank", "sends", "receives", "tiles"]], 0
+    for (sent, received, tiles), alike in itertools.groupby(zip(*figures, strict=True)):
+        last = first + len(list(alike)) - 1
+        label = f"{first}-{last}" if last > first else str(first)
+        rows.append([label, readable_bytes(sent), readable_bytes(received), f"{tiles:,}"])
+        first = last + 1
+    return rows
+
+
+def summary_of(ranks: Ranks) -> str:
+    def figures(exchange: str) -> str:
+        most = max(ranks.received_bytes[exchange])
+        share = f" ({percent(most / ranks.all_gather_bytes)} of an all-gather)" if ranks.all_gather_bytes else ""
+        return f"at most {readable_bytes(most)} received{share}, load balance {percent(ranks.balance[exchange])}"
+
+    (other,) = set(EXCHANGES) - {ranks.exchange}
+    return (
+        f"On {counted(ranks.count, 'rank')}, {ranks.exchange} are exchanged: {figures(ranks.exchange)}. "
+        f"With {other} instead: {figures(other)}."
+    )
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
 
 
 def _pace(speedup: float) -> str:
