@@ -35,7 +35,7 @@ from layoutc.layout.request import Request
 BATCH, HEADS, TOKENS, HEAD_DIM = 2, 16, 16384, 64
 _PLANS_PER_PATTERN = 4
 _ROUNDS = 5
-_FITTED = ("row", "partial_tile", "half_tile", "gather")
+_FITTED = ("row", "partial_tile", "half_tile", "gather", "wide_row")
 PATTERNS = {
     "short window": lc.window(last=64),
     "long window": lc.window(last=2048),
@@ -94,7 +94,7 @@ def prepare(tasks: Sequence[Task], device: torch.device, ready_by: float) -> Cal
 def log_errors(model: CostModel, samples: list[Sample]) -> np.ndarray:
     """Costs have no unit, so their common factor is taken out. More heads share a launch here than `model` expects."""
     shared = replace(model, launch=model.launch * 16 / (BATCH * HEADS))
-    errors = np.log([sum(map(shared, sample.work)) / sample.milliseconds for sample in samples])
+    errors = np.log([shared.of_plan(sample.work) / sample.milliseconds for sample in samples])
     return errors - errors.mean()
 
 

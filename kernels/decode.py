@@ -14,7 +14,7 @@ from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, abs
 from layoutc.kernels.records import Bounds, Strided, Tables
 from layoutc.kernels.scores import Pairs, Side, kept_share, scores_of, side_of
 from layoutc.kernels.sequence_work import start_and_offset
-from layoutc.kernels.tiles import Head, Source, Tokens, head_of, load_tile, pair_products, store_tile
+from layoutc.kernels.tiles import Head, Source, Span, Tokens, head_of, load_tile, pair_products, store_tile
 from layoutc.kernels.work import LOOP_FIELDS, column_at, find_loop, head_index, scratch_tile
 
 MOST_PIECES = tl.constexpr(64)
@@ -96,7 +96,7 @@ def _attend(
         products = pair_products(query.q_tile, query.q, query.heads, k_tile, k, keys, V)
         scores = tl.where(keys.is_real[None, :], scores_of(products, score_scale, scoring, pairs, V), MINUS_INFINITY)
         state = absorb(
-            state, scores, score_scale, Source(v, None, None), keys, query.first_dim, scoring, pairs, V, False
+            state, scores, score_scale, Source(v, None, Span(0, 0, 0)), keys, query.first_dim, scoring, pairs, V, False
         )
     return state
 

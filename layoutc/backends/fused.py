@@ -17,6 +17,7 @@ from layoutc.backends.settings import TALLEST_TILE, Kernel
 from layoutc.backends.stages import Stage, stages_for
 from layoutc.backends.target import Target, target_of
 from layoutc.backends.variants import VECTOR_BYTES, call_constants, count_matrices, score_scale, scoring_record, variant
+from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import HOLE, TILE
 from layoutc.kernels.backward_kv import attention_backward_kv
 from layoutc.kernels.backward_q import attention_backward_q
@@ -24,9 +25,6 @@ from layoutc.kernels.forward import attention_forward, merge_forward_pieces
 from layoutc.kernels.gradients import sum_gradient_pieces
 
 __all__ = ["backward", "decode", "forward"]
-
-# Each launch rounds what it adds to. Past this many, the running result is kept in float32.
-_MOST_ROUNDINGS = 2
 
 
 def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
@@ -204,7 +202,7 @@ class _Launch:
 
 
 def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:
-    return torch.empty_like(like, dtype=torch.float32 if len(stages) > _MOST_ROUNDINGS else like.dtype)
+    return torch.empty_like(like, dtype=torch.float32 if len(stages) > MOST_ROUNDINGS else like.dtype)
 
 
 def _empty_statistics(call: Call) -> Tensor:

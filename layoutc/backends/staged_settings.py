@@ -15,7 +15,7 @@ class ProductSettings:
     slice_dim: int = 64
     warps: int = 4
     # For tiles that are 16 tokens high.
-    thin_warps: int = 2
+    thin_warps: int = 1
     # In `sparse_product`, two of the stages go to looking the tiles up.
     stages: int = 3
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,9 @@ from layoutc.compiler.axis import Axis
 from layoutc.compiler.predicate import Chosen, Entries, Predicate, atoms
 from layoutc.compiler.table import TILE, full_word
 from layoutc.compiler.tiling import Tiler
+
+# Each launch rounds what it adds to. Past this many, the running result is kept in float32.
+MOST_ROUNDINGS = 2
 
 
 @dataclass(frozen=True)
@@ -37,15 +41,21 @@ class CostModel:
     """Forward + backward time, in units of one full tile. `python -m benchmarks.calibrate` fits these to a GPU."""
 
     row: float = 3.5
-    partial_tile: float = 1.15
-    half_tile: float = 0.62
-    gather: float = 1.05
+    partial_tile: float = 1.14
+    half_tile: float = 0.55
+    gather: float = 1.23
+    # What a row costs besides, in a plan with so many passes that its running results are kept in float32.
+    wide_row: float = 4.3
     # The launches of one more pass, shared among the 16 or so heads and batch rows of a small call.
     launch: float = 100.0
 
     def tile_steps(self, full: float, partial: float, halves: float) -> tuple[float, float]:
         """The cost of walking these tiles whole, and in halves of which the empty ones are skipped."""
         return full + partial * self.partial_tile, (2 * full + halves * self.partial_tile) * self.half_tile
+
+    def of_plan(self, passes: Sequence[Work]) -> float:
+        wide_rows = sum(work.rows for work in passes) if len(passes) > MOST_ROUNDINGS else 0
+        return sum(map(self, passes)) + wide_rows * self.wide_row
 
     def __call__(self, work: Work) -> float:
         # Forward and dQ walk along keys, and together take about as long as dK/dV, which walks along queries.

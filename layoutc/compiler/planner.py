@@ -73,7 +73,7 @@ class Planner:
         return (self._pass(predicate, self.natural),)
 
     def cost(self, plan: Plan) -> float:
-        return sum(self._model(planned.work) for planned in plan)
+        return self._model.of_plan([planned.work for planned in plan])
 
     def candidates(self, predicate: Predicate) -> list[Plan]:
         """The natural order first, then the likeliest plans of each number of passes."""

@@ -14,6 +14,7 @@ import numpy as np
 from layoutc.backends.lookups import INLINE_RUNS
 from layoutc.backends.schedule import HEADER_FIELDS, WALK_FIELDS
 from layoutc.backends.settings import TALLEST_TILE, slice_dim_for
+from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census, CountedPass
 from layoutc.estimator.workload import Workload
@@ -23,9 +24,8 @@ Items = dict[str, int]
 Launch = Counter[tuple[CountedPass, ...]]
 
 _FLOAT32 = _INDEX = 4
-# As `backends` has them: past two launches results are kept in float32, and a row is cut into pieces if it is four
-# times the mean, longer than 16 tiles, and longer than an even share among 4 programs on each of an H100's 132 SMs.
-_MOST_ROUNDINGS = 2
+# As `backends` has them: a row is cut into pieces if it is four times the mean, longer than 16 tiles, and longer
+# than an even share among 4 programs on each of an H100's 132 SMs.
 _HEAVY, _SHORTEST_PIECE, _PROGRAMS = 4, 16, 4 * 132
 
 
@@ -38,7 +38,7 @@ def fused(workload: Workload, census: Census) -> Items:
     query_pieces = _piece_bytes(by_query, workload, owns_keys=False)
 
     def running_sum(launches: list[Launch], size: int) -> int:
-        return 2 * size if workload.itemsize < _FLOAT32 and len(launches) > _MOST_ROUNDINGS else 0
+        return 2 * size if workload.itemsize < _FLOAT32 and len(launches) > MOST_ROUNDINGS else 0
 
     if not workload.training:
         return _peak(held | {"scratch": query_pieces + running_sum(by_query, q_bytes)})

@@ -32,12 +32,11 @@ class _Rate:
         return (self.softmax + self.dimension * head_dim * (_FLOAT32_SLOWDOWN if itemsize > 2 else 1)) * _PICOSECOND
 
 
-# Forward, then forward and backward together. Fitted to the times of `python -m benchmarks`.
-_FUSED = _Rate(0.22, 0.0069), _Rate(0.79, 0.0245)
+# Forward, then forward and backward together. Fitted to the times of `python -m benchmarks.estimator`.
+_FUSED = _Rate(0.12, 0.0070), _Rate(0.40, 0.0260)
 _DENSE = _Rate(0.26, 0.0039), _Rate(0.75, 0.0168)
 # The staged products read their dense operands from the L2 cache for each tile, and the packed ones from memory.
-_STAGED_PRODUCT = _Rate(0, 0.008)
-_STAGED_SHARE_OF_BANDWIDTH = 0.8
+_STAGED_PRODUCT = _Rate(0, 0.0038)
 
 
 def fused(workload: Workload, census: Census, tile_density: float | None = None) -> float:
@@ -65,7 +64,7 @@ def staged(workload: Workload, census: Census, block_density: float | None = Non
         traffic, products = traffic + 2 * 4 + 5 * workload.itemsize, 6
     # Smaller blocks share fewer operands, unless they lie side by side.
     operands = _STAGED_PRODUCT.seconds_per_pair(workload.head_dim, workload.itemsize) * (TILE / census.block) ** 0.5
-    per_pair = traffic / (_BYTES_PER_SECOND * _STAGED_SHARE_OF_BANDWIDTH) + products * operands
+    per_pair = traffic / _BYTES_PER_SECOND + products * operands
     return workload.batch * blocks * census.block**2 * per_pair + _one_pass_over_tensors(workload)
 
 
