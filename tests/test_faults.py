@@ -102,7 +102,6 @@ def test_causality_padding_and_documents_each_act_whatever_the_others_do(target,
         target.check(q, k, v, spec, key_padding_mask=padding)
 
 
-@pytest.mark.xfail(strict=True, reason="a 0/1 mask in 'add' mode is added without a word")
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("op", ["Softmax", "the drop-in for DeepSpeed"])
 def test_a_mask_of_zeros_and_ones_is_not_silently_added(op):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layoutc.backends import uploads
 from layoutc.backends.bundles import MOST_HEADS_PER_BUNDLE, bundle_size, slots_of_tokens
 from layoutc.backends.call import Call, empty_lse
 from layoutc.backends.launching import check_programs, on_device, strided_of
@@ -129,7 +130,7 @@ def _build_rows(contents: Contents, heads: int, group: int, width: int, device: 
     arrays = (items, lookups.full.columns, lookups.partial.columns, lookups.mask_ids, lookups.masks, slots, key_orders)
     uploaded = Tables(*(upload(array, device) for array in arrays))
     records = np.r_[np.zeros((1, 2 * LOOP_FIELDS), np.int32), np.c_[lookups.full.records, lookups.partial.records]]
-    loops = torch.tensor(records, device=device)
+    loops = uploads.upload(records, device)
     most_steps = max(int((table.full_per_row() + table.partial_per_row()).max()) for table in tables)
     bundle = bundle_size(contents, heads, group)
     return _Rows(uploaded, loops, bundle, items.shape[1], most_steps, total_bytes([*uploaded, loops]))

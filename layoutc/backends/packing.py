@@ -10,13 +10,8 @@ from torch import Tensor
 
 from layoutc.backends.call import accumulator_dtype
 from layoutc.backends.slabs import scatter_add
+from layoutc.backends.uploads import upload
 from layoutc.layout.blocks import Blocks
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Fit for caching, even if the first call is made in inference mode."""
-    with torch.inference_mode(False):
-        return torch.tensor(array, device=device)
 
 
 def places_on(blocks: Blocks, device: torch.device) -> Tensor:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import accumulator_dtype, without_autocast
-from layoutc.backends.packing import cut_into_blocks, pack, places_on, upload
+from layoutc.backends.packing import cut_into_blocks, pack, places_on
 from layoutc.backends.slabs import scatter_add
+from layoutc.backends.uploads import upload
 from layoutc.layout.blocks import Blocks
 
 _GATHERED_VALUES = 1 << 22

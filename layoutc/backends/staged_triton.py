@@ -14,9 +14,9 @@ from torch import Tensor
 
 from layoutc.backends.block_tiles import product_tiles, softmax_rows
 from layoutc.backends.launching import check_programs, is_exact_float32, on_device, strided_of
-from layoutc.backends.packing import upload
 from layoutc.backends.staged_settings import FLOAT32_PRODUCT, SAMPLED, SOFTMAX, SPARSE, ProductSettings, SoftmaxSettings
 from layoutc.backends.target import target_of
+from layoutc.backends.uploads import upload
 from layoutc.kernels import block_products, block_softmax
 from layoutc.kernels.block_products import ProductVariant, TileTables
 from layoutc.kernels.block_softmax import RowTables, SoftmaxVariant

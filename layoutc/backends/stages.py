@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layoutc.backends import schedule
+from layoutc.backends import schedule, uploads
 from layoutc.backends.call import Call, Scoring
 from layoutc.backends.schedule import Stint, Tiling
 from layoutc.backends.settings import Kernel, Settings, slice_dim_for
@@ -178,7 +178,7 @@ def _upload_work(layout: Layout, stints: list[Stint], tiling: Tiling, continues:
 
 
 def upload(table: np.ndarray | None, device: torch.device) -> Tensor | None:
-    return None if table is None else torch.tensor(table, device=device)
+    return None if table is None else uploads.upload(table, device)
 
 
 def total_bytes(tensors: Iterable[Tensor | None]) -> int:

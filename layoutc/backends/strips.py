@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layoutc import limits
+from layoutc.backends import uploads
 from layoutc.compiler.arrays import expand_ranges, unpack_words
 from layoutc.compiler.table import HOLE, TILE
 from layoutc.layout.passes import Pass, slots
@@ -99,7 +100,7 @@ def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: to
     def upload(array: np.ndarray) -> Tensor:
         nonlocal size
         size += array.nbytes
-        return torch.tensor(array, device=device)
+        return uploads.upload(array, device)
 
     def token_order(order: np.ndarray | None, length: int) -> TokenOrder:
         if order is None:
@@ -141,9 +142,7 @@ def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: to
             upload(np.where(unpack_words(np.arange(256), 8), np.inf, -np.inf).astype(np.float32)),
         )
 
-    # Cached tensors made under inference mode could not be used by a later call that trains.
-    with torch.inference_mode(False):
-        passes = [build_pass(part) for part in plan]
+    passes = [build_pass(part) for part in plan]
     return StripPlan(passes, size)
 
 

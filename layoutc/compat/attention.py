@@ -14,6 +14,7 @@ from layoutc.compat.layouts import BlockLayout, Ops
 from layoutc.language.nodes import Pattern
 from layoutc.ops import inputs
 from layoutc.ops.attention import attention
+from layoutc.ops.torch_masks import warn_of_zeros_and_ones
 
 
 class FusedAttention(nn.Module):
@@ -29,6 +30,7 @@ class FusedAttention(nn.Module):
         self.attn_mask_mode = attn_mask_mode
         self.causal = causal
         self._has_warned_of_future = False
+        self._masks_looked_at: set[str] = set()
 
     def _block_layout(self, heads: int, length: int) -> BlockLayout:
         raise NotImplementedError
@@ -72,11 +74,14 @@ class FusedAttention(nn.Module):
             if terms.known_mode("key_padding_mask_mode", self.key_padding_mask_mode) == "mul":
                 padding = (key_padding_mask == 0).expand(batch, length)
             else:
+                warn_of_zeros_and_ones("key_padding_mask", key_padding_mask, self._masks_looked_at)
                 bias.append(key_padding_mask[:, None, None])
         if attn_mask is not None:
             _check_shape("attn_mask", attn_mask, queries=length, keys=length)
             if terms.known_mode("attn_mask_mode", self.attn_mask_mode) == "mul":
                 attn_mask = attn_mask.new_zeros(attn_mask.shape).masked_fill_(attn_mask == 0, -math.inf)
+            else:
+                warn_of_zeros_and_ones("attn_mask", attn_mask, self._masks_looked_at)
             bias.append(attn_mask)
         return attention(q, k, v, pattern, key_padding_mask=padding, bias=bias or None)
 

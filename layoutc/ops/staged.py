@@ -11,6 +11,7 @@ from torch import Tensor
 from layoutc.layout.blocks import blocks_of
 from layoutc.layout.layout import Layout
 from layoutc.ops import inputs, staged_library
+from layoutc.ops.torch_masks import warn_of_zeros_and_ones
 
 _MATRIX_AXES = ("batch", "heads", "queries", "keys")
 
@@ -128,6 +129,7 @@ class Softmax(_PackedOp):
 
     def __init__(self, layout: Layout | Tensor | ArrayLike, block: int, *, backend: str = "auto") -> None:
         super().__init__(layout, block, backend, token_exact=True)
+        self._masks_looked_at: set[str] = set()
 
     def __call__(
         self,
@@ -175,6 +177,8 @@ class Softmax(_PackedOp):
             raise ValueError(f"{name} must be on {x.device}, as x is, got {term.device}")
         sizes = (x.shape[0], *self._blocks.shape)
         _check_shape(name, term, [_MATRIX_AXES[n] for n in axes], [sizes[n] for n in axes], broadcasts=True)
+        if not forbids and name != "rpe":
+            warn_of_zeros_and_ones(name, term, self._masks_looked_at)
         term = term[tuple(slice(None) if axis in axes else None for axis in range(4))]
         return term.detach() if forbids else term
 

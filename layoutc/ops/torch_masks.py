@@ -1,8 +1,9 @@
-"""The masks of `torch.nn.MultiheadAttention`, as arguments of `attention`."""
+"""The masks of `torch.nn.MultiheadAttention` as arguments of `attention`, and checks on masks that are added."""
 
 from __future__ import annotations
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
@@ -56,3 +57,19 @@ def _unless_zeros_and_ones(name: str, mask: Tensor) -> Tensor:
             "Pass a bool mask in which True forbids: `mask == 0` if 1 marks what is allowed."
         )
     return mask
+
+
+def warn_of_zeros_and_ones(name: str, mask: Tensor, looked_at: set[str]) -> None:
+    """For a mask in "add" mode. Looking waits for its device, so an op looks only at the first of each name."""
+    if torch.compiler.is_compiling() or name in looked_at or mask.requires_grad or mask.is_meta:
+        return
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+    looked_at.add(name)
+    is_one = mask == 1
+    if is_one.any() & (is_one | (mask == 0)).all():
+        warnings.warn(
+            f"{name} holds only 0 and 1, but {name}_mode is 'add', so it hides nothing. If 0 marks what to leave out, "
+            "use the mode 'mul'.",
+            stacklevel=4,
+        )
