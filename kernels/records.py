@@ -88,3 +88,7 @@ class Variant(NamedTuple):
     # The backward pass takes delta and a correction of the weights from a measuring sweep, and whether this is it.
     renormalises: tl.constexpr
     measures: tl.constexpr
+
+    def __hash__(self) -> int:
+        """Triton hashes this at every launch, and `backends.variants` makes only one of each."""
+        return id(self)

@@ -23,6 +23,7 @@ def register(digest: str, value: object) -> Entry:
 def lookup(digest: str) -> object:
     with _lock:
         entry = _entries.get(digest)
-        for value in () if entry is None else entry.values():
-            return value
+        for reference in () if entry is None else entry.valuerefs():
+            if (value := reference()) is not None:
+                return value
     raise LookupError(f"no pattern or layout with digest {digest} is alive in this process")

@@ -16,7 +16,7 @@ from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import inputs
-from layoutc.ops.library import attention_op
+from layoutc.ops.library import attend
 from layoutc.ops.staged_attention import staged_attention
 
 
@@ -134,7 +134,7 @@ def attention(
     else:
         cu_seqlens, max_seqlen = _checked_packing(cu_seqlens, max_seqlen, starts, q_offset, queries, keys)
         offset_tensor, offset = _checked_offset(q_offset, queries)
-        out, lse = attention_op(
+        out, lse = attend(
             queries,
             keys,
             values,

@@ -1,12 +1,17 @@
-"""The custom ops behind `attention`. They look the pattern up by its digest, so tracers never see the planner."""
+"""The custom ops behind `attention`. They look the pattern up by its digest, so tracers never see the planner.
+
+Where nothing traces, the same functions run under a plain autograd function, at half the host time.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from layoutc import registry
 from layoutc.backends import gathered_sequences
@@ -24,6 +29,29 @@ attention_op = torch.ops.layoutc.attention.default
 _backward_op = torch.ops.layoutc.attention_backward.default
 
 _Gradients = tuple[Tensor, Tensor, Tensor, list[Tensor]]
+_BIAS = slice(Arguments._fields.index("bias_0"), Arguments._fields.index("key_padding_mask"))
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
+
+
+def attend(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """The output and the base-2 log-normaliser, for the fields of `Arguments`."""
+    if _is_observed(arguments[:TENSOR_COUNT]):
+        return attention_op(*arguments)
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arguments[: _BIAS.stop]):
+        return _EagerAttention.apply(*arguments)
+    return _forward(*arguments)
+
+
+def _is_observed(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a tracer, a transform or a tensor subclass needs to see the op. The first tensor is not None."""
+    return (
+        torch.compiler.is_compiling()
+        or not _PLAIN_TYPES.issuperset(map(type, tensors))
+        or cast(Tensor, tensors[0]).is_meta
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    )
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -83,11 +111,31 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     out, lse, *tensors = ctx.saved_tensors
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
-    wanted_bias = list(ctx.needs_input_grad[3 : Arguments._fields.index("key_padding_mask")])
-    *gradients, d_bias = _backward_op(grad_out, grad_lse, out, lse, wanted_bias, *tensors, *ctx.options)
+    wanted_bias = list(ctx.needs_input_grad[_BIAS])
+    # With gradients enabled, the op is there to refuse a second derivative.
+    needs_op = (
+        torch.is_grad_enabled()
+        or _is_observed((grad_out, grad_lse, out))
+        or torch._C._functorch.is_legacy_batchedtensor(grad_out)
+    )
+    *gradients, d_bias = (_backward_op if needs_op else _backward)(
+        grad_out, grad_lse, out, lse, wanted_bias, *tensors, *ctx.options
+    )
     in_turn = iter(d_bias)
     gradients += [next(in_turn) if wanted else None for wanted in wanted_bias]
     return *gradients, *[None] * (len(Arguments._fields) - len(gradients))
+
+
+class _EagerAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*arguments)
+        _save_for_backward(ctx, arguments, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, *gradients)
 
 
 def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
