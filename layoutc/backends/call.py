@@ -13,6 +13,8 @@ from torch import Tensor
 from layoutc.layout.layout import Layout
 
 LOG2_E = math.log2(math.e)
+# These cards multiply float64 as quickly as float32, so exact float32 products are taken in it and rounded once.
+FLOAT64_TENSOR_CORES = (80, 90)
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,24 @@ class Backend(Protocol):
 
 def accumulator_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def is_exact_float32(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """What plain PyTorch ops compute in."""
+    return (
+        torch.float64 if is_exact_float32(tensor) and _has_quick_float64(tensor.device) else accumulator_dtype(tensor)
+    )
+
+
+def _has_quick_float64(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return major * 10 + minor in FLOAT64_TENSOR_CORES
 
 
 def empty_lse(q: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from layoutc.backends.call import Call, empty_lse
+from layoutc.backends.call import Call, empty_lse, is_exact_float32
 from layoutc.backends.decoding import decode
-from layoutc.backends.launching import check_programs, is_exact_float32, on_device, strided_of
+from layoutc.backends.launching import check_programs, on_device, strided_of
 from layoutc.backends.sequence_stages import fit_to_sequences
 from layoutc.backends.settings import TALLEST_TILE, Kernel
 from layoutc.backends.stages import Stage, stages_for

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import LOG2_E, Call, accumulator_dtype, empty_lse, without_autocast
+from layoutc.backends.call import LOG2_E, Call, empty_lse, without_autocast, working_dtype
 from layoutc.backends.gathered_scoring import Pairs
 from layoutc.backends.slabs import Origin, Slab, assign, scatter_add, select, slabs
 from layoutc.backends.strips import StripPass, Strips
@@ -34,7 +34,7 @@ def forward(call: Call, origin: Origin | None = None) -> tuple[Tensor, Tensor]:
 def backward(
     call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, origin: Origin | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dtype = accumulator_dtype(call.q)
+    dtype = working_dtype(call.q)
     is_grouped = call.q.shape[1] != call.k.shape[1]
     dq = torch.empty_like(call.q)
     dk, dv = (torch.zeros_like(x, dtype=dtype) if is_grouped else torch.empty_like(x) for x in (call.k, call.v))

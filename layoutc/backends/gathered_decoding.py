@@ -14,7 +14,7 @@ from torch import Tensor
 
 from layoutc.backends.bounds import read_bounds
 from layoutc.backends.bundles import bundle_size, slots_of_tokens
-from layoutc.backends.call import LOG2_E, Call, accumulator_dtype, empty_lse, without_autocast
+from layoutc.backends.call import LOG2_E, Call, empty_lse, without_autocast, working_dtype
 from layoutc.backends.gathered import merge, weigh
 from layoutc.backends.gathered_scoring import Pairs
 from layoutc.compiler.arrays import expand_ranges, unpack_words
@@ -50,7 +50,7 @@ def decode(call: Call) -> tuple[Tensor, Tensor]:
                 results = (_attend(call, rows, own_heads, query, chunk, q_offset) for chunk in chunks)
                 result, result_lse = functools.reduce(lambda old, new: merge(*old, *new), results)
                 out[rows[:, None, None], own_heads, query] = result.to(out.dtype)
-                lse[rows[:, None, None], own_heads, query] = result_lse
+                lse[rows[:, None, None], own_heads, query] = result_lse.to(lse.dtype)
     return out, lse
 
 
@@ -71,7 +71,7 @@ def _keys_of(layout: Layout, part: Pass, position: int) -> np.ndarray:
 
 def _attend(call: Call, rows: Tensor, heads: Tensor, query: int, keys: Tensor, q_offset: int) -> tuple[Tensor, Tensor]:
     """[rows, bundles, heads of a bundle, ...], for `heads` [bundles, heads of a bundle]."""
-    dtype, rows = accumulator_dtype(call.q), rows[:, None, None]
+    dtype, rows = working_dtype(call.q), rows[:, None, None]
     kv_heads = heads[:, :1] // (call.q.shape[1] // call.k.shape[1])
     k, v = (tensor[rows, kv_heads, keys].to(dtype) for tensor in (call.k, call.v))
     scores = (call.q[rows, heads, query].to(dtype) @ k.mT).mul_(call.scale)

@@ -18,10 +18,6 @@ def check_programs(programs: int) -> None:
         raise ValueError(f"the call needs {programs:,} programs, over CUDA's limit of {_MOST_PROGRAMS:,}")
 
 
-def is_exact_float32(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-
-
 def strided_of(tensor: Tensor) -> Strided:
     """An axis of one has an arbitrary stride, which must not make Triton compile another kernel."""
     (batch, heads, tokens, dim), strides = tensor.shape, tensor.stride()

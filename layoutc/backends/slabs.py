@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import Call, Scoring, accumulator_dtype
+from layoutc.backends.call import Call, Scoring, working_dtype
 from layoutc.backends.strips import StripPass, build_strip_plan
 from layoutc.compiler.table import TILE
 
@@ -116,7 +116,7 @@ def slabs(call: Call, origin: Origin | None) -> Iterator[Slab]:
     origin = None if call.scoring is None else origin or Origin.of(call)
     layout, device = call.layout, call.q.device
     batch, heads, queries, dim = call.q.shape
-    workspace = Workspace(device, accumulator_dtype(call.q))
+    workspace = Workspace(device, working_dtype(call.q))
     pairs_per_slab = max(workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
     plan_of_head = torch.tensor(layout.contents.head_plans or [0], device="cpu").expand(heads)
     for index, plan in enumerate(layout.contents.plans):

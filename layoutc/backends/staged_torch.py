@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import accumulator_dtype, without_autocast
+from layoutc.backends.call import without_autocast, working_dtype
 from layoutc.backends.packing import cut_into_blocks, pack, places_on
 from layoutc.backends.slabs import scatter_add
 from layoutc.backends.uploads import upload
@@ -58,7 +58,7 @@ def softmax(
 
     `lse` [batch, heads, queries] comes filled with -inf, and gets the natural log of each line's normaliser.
     """
-    scores = x.to(accumulator_dtype(x)) * scale
+    scores = x.to(working_dtype(x)) * scale
     for term, forbids in sorted(terms, key=lambda term: term[1]):
         if forbids:
             scores.masked_fill_(pack(blocks, term) == 0, -math.inf)
@@ -81,7 +81,7 @@ def softmax_backward(
     blocks: Blocks, y: Tensor, d_y: Tensor, scale: float, out: Tensor, d_lse: Tensor | None = None
 ) -> None:
     """The gradient of x, from the result y of `softmax`."""
-    weights = y.to(accumulator_dtype(y))
+    weights = y.to(working_dtype(y))
     d_weights = d_y.to(weights.dtype).masked_fill(weights == 0, 0)
     row, per_row = _rows(blocks, weights)
     deltas = _line_sums(weights * d_weights, row, per_row)
@@ -110,7 +110,7 @@ def _widest_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def _by_block(blocks: Blocks, dense: Tensor) -> Tensor:
-    return cut_into_blocks(dense.to(accumulator_dtype(dense)), 2, blocks.size)
+    return cut_into_blocks(dense.to(working_dtype(dense)), 2, blocks.size)
 
 
 def _batches_of_slots(blocks: Blocks, dense: Tensor) -> Iterator[slice]:

@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from layoutc.backends.block_tiles import product_tiles, softmax_rows
-from layoutc.backends.launching import check_programs, is_exact_float32, on_device, strided_of
+from layoutc.backends.call import is_exact_float32
+from layoutc.backends.launching import check_programs, on_device, strided_of
 from layoutc.backends.staged_settings import FLOAT32_PRODUCT, SAMPLED, SOFTMAX, SPARSE, ProductSettings, SoftmaxSettings
 from layoutc.backends.target import target_of
 from layoutc.backends.uploads import upload

@@ -11,14 +11,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from layoutc.backends.call import LOG2_E, Call, Scoring, Sequences
-from layoutc.backends.launching import is_exact_float32
+from layoutc.backends.call import FLOAT64_TENSOR_CORES, LOG2_E, Call, Scoring, Sequences, is_exact_float32
 from layoutc.backends.settings import slice_dim_for
 from layoutc.backends.target import Target
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided, Variant
 
 VECTOR_BYTES = 16
-_FLOAT64_TENSOR_CORES = (80, 90)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _PLAIN = Scoring()
 _UNUSED = (None,) * len(Strided._fields)
@@ -29,8 +27,7 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided]) -> di
     head_dim, itemsize, scoring = call.q.shape[3], call.q.element_size(), call.scoring or _PLAIN
     slice_dim, vector = slice_dim_for(head_dim, itemsize), VECTOR_BYTES // itemsize
     is_exact = is_exact_float32(call.q)
-    # Where float64 has tensor cores, they take exact products, which then carry a single rounding.
-    exact_precision = "float64" if target.capability in _FLOAT64_TENSOR_CORES else "ieee"
+    exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES else "ieee"
     return {
         "head_dim": head_dim,
         "slice_dim": slice_dim,
