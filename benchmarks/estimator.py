@@ -175,6 +175,8 @@ class Trial:
 def prepare(case: Case, device: torch.device, ready_by: float) -> Callable[[], Figures]:
     for category in (lc.SparseMemoryWarning, lc.SparseSpeedWarning):
         warnings.simplefilter("ignore", category)
+    # PyTorch's own note, the first time that autograd's thread calls cuBLAS.
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
     # Each measurement collects garbage first, which is slow while the imports' objects count.
     gc.freeze()
     trial = Trial(case, device)

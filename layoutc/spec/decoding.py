@@ -14,7 +14,7 @@ _JSON_STRING = re.compile(r'("(?:[^"\\]|\\.)*")(?:(\s*):)?')
 
 def clean_text(saved: str | bytes, file: str) -> str:
     check_size(saved, file)
-    text = saved if isinstance(saved, str) else _decode(saved, file)
+    text = saved if isinstance(saved, str) else decode(saved, file)
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return _json_as_yaml(text) if _is_json(text) else text
 
@@ -29,7 +29,7 @@ def check_size(saved: str | bytes, file: str | None) -> None:
         )
 
 
-def _decode(saved: bytes, file: str) -> str:
+def decode(saved: bytes, file: str) -> str:
     # YAML tells its encodings apart just as JSON does: by the byte-order mark, else by the zero bytes.
     encoding = json.detect_encoding(saved)
     try:

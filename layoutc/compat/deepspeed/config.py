@@ -13,7 +13,7 @@ from typing import Any
 
 from layoutc.compat.deepspeed import sparsity_config as classes
 from layoutc.compat.parts import BIDIRECTIONAL
-from layoutc.spec.decoding import _decode
+from layoutc.spec.decoding import decode
 
 __all__ = ["DeepSpeedConfig"]
 
@@ -70,7 +70,7 @@ def _with_defaults(section: Any) -> dict[str, Any]:
 
 
 def _read(path: Path) -> Mapping[str, Any]:
-    text = _decode(path.read_bytes(), str(path))
+    text = decode(path.read_bytes(), str(path))
     try:
         try:
             settings = json.loads(text, object_pairs_hook=_without_duplicates)
