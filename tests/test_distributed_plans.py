@@ -8,6 +8,7 @@ import pytest
 import layoutc as lc
 import oracle
 import reference
+from command_line import facts, fails, succeeds
 from layoutc.distributed.compaction import compact
 from layoutc.estimator.census import Census
 from layoutc.estimator.ranks import Split
@@ -163,6 +164,14 @@ def test_the_rest_of_the_report_stays_and_a_layout_counts_as_its_pattern():
 def test_wrong_ranks_are_refused(ranks, words):
     with pytest.raises((TypeError, ValueError), match=words):
         lc.estimate(lc.causal(), 256, ranks=ranks)
+
+
+def test_the_command():
+    command = "estimate", "streaming", "--seq-len", "8k", "--heads", 2, "--ranks"
+    ranks = lc.estimate(lc.load("streaming"), 8192, heads=2, ranks=8).ranks
+    assert facts(*command, 8)["ranks"] == ranks.to_dict()
+    assert f"1-6 288 KiB 288 KiB {ranks.tiles['keys'][2]}" in " ".join(succeeds(*command, 8).split())
+    assert "multiple of ranks" in fails(*command, 3)
 
 
 def test_counting_needs_no_torch():

@@ -11,7 +11,7 @@ from layoutc import limits
 from layoutc.cli import output
 from layoutc.cli.options import Heads, Json, KvLen, Layer, SeqLen, Settings, Spec, load_pattern, require_layer
 from layoutc.estimator.estimate import estimate as estimate_pattern
-from layoutc.estimator.report import facts_of, table_of
+from layoutc.estimator.report import facts_of, summary_of, table_of, table_of_ranks
 from layoutc.text import percent
 
 # 1 and 2 are taken by errors, and a script must be able to tell a warning from those.
@@ -43,6 +43,9 @@ def estimate(
     dtype: Annotated[Dtype, typer.Option("--dtype", case_sensitive=False, help="Of q, k and v.")] = Dtype.bfloat16,
     kv_len: KvLen = None,
     layer: Layer = None,
+    ranks: Annotated[
+        int | None, typer.Option("--ranks", min=1, metavar="N", help="Also count the sequence split over N ranks.")
+    ] = None,
     settings: Settings = None,
     inference: Annotated[bool, typer.Option("--inference", help="Leave out the backward pass.")] = False,
     per_head: Annotated[bool, typer.Option("--per-head", help="List each head's densities.")] = False,
@@ -60,7 +63,7 @@ def estimate(
     require_layer(pattern, layer)
     with output.working("Counting tiles"):
         report = estimate_pattern(
-            pattern, seq_len, batch, heads, head_dim, dtype.value, not inference, kv_heads, kv_len, layer
+            pattern, seq_len, batch, heads, head_dim, dtype.value, not inference, kv_heads, kv_len, layer, ranks=ranks
         )
     if as_json:
         output.print_json(report.to_dict())
@@ -76,6 +79,12 @@ def estimate(
         output.print_table(headers, figures)
         output.say()
         output.say(report.verdict, "bold")
+        if report.ranks is not None:
+            headers, *figures = table_of_ranks(report.ranks)
+            output.say()
+            output.print_table(headers, figures)
+            output.say()
+            output.say(summary_of(report.ranks), "bold")
     warnings = report.warnings_for(path.value)
     for warning in warnings:
         output.warn(warning)
