@@ -98,7 +98,7 @@ def _scoring(q, k, features):
         "matrix": (1, 1, queries, keys),
         "full bias": (batch, heads, queries, keys),
     }
-    bias = [torch.empty(shapes[name], dtype=q.dtype) for name in features if name in shapes]
+    bias = [torch.empty(shapes[name], dtype=torch.float16) for name in features if name in shapes]
     learns = "learned" in features
     words = torch.empty(batch, heads, queries + keys, dtype=torch.int32)
     scoring = Scoring(

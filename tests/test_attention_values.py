@@ -143,6 +143,8 @@ def test_query_offsets(target, q_offset):
     q, k, v = target.inputs(1, 1, 40, 64, keys=100)
     results = target.check(q, k, v, USUAL, q_offset=q_offset)
     pattern, tensor = to_pattern(USUAL), torch.tensor([q_offset], dtype=torch.int32, device=target.device)
+    # A tensor on a GPU is never read, so the keys must bound it. The tests of sequences cover one that they do not.
+    tensor = tensor if q_offset + 40 <= 100 else tensor.cpu()
     assert torch.equal(target.attention(q, k, v, pattern, q_offset=tensor), results["out"])
     assert torch.equal(
         target.attention(q, k, v, lc.compile(pattern, 40, kv_len=100, q_offset=q_offset)), results["out"]

@@ -81,3 +81,10 @@ def test_decoding_compiles_and_fits(capability):
         {"layout": "causal", "dtype": "float32", "head_dim": 128, "features": ["decoding"]},
     ]
     compile_calls(capability, calls, expected={"attention_decode", "merge_decode_pieces"})
+
+
+@pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
+def test_float32_compiles_beside_narrower_masks_and_terms(capability):
+    call = {"layout": "window", "dtype": "float32", "head_dim": 32, "padded": True}
+    features = [["matrix"], ["key bias", "dropout"], ["decoding"]]
+    compile_calls(capability, [call | {"features": each} for each in features], expected=set())

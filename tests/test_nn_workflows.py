@@ -206,7 +206,9 @@ def test_autocast_computes_as_the_model_would_in_that_dtype_and_keeps_float32_gr
 
 @only_on(TORCH_CPU, TRITON_CUDA)
 @pytest.mark.parametrize("way", ["plain", "reentrant", "compiled"])
-def test_checkpointing_with_dropout_and_documents_changes_nothing(target, way):
+def test_checkpointing_with_dropout_and_documents_changes_nothing(target, way, monkeypatch):
+    # On a GPU, a compiled checkpoint would otherwise draw from a generator of its own.
+    monkeypatch.setattr("torch._functorch.config.graphsafe_rng_functionalization", False)
     model, x = model_and_input(target, batch=1, dropout=0.3)
     cu_seqlens = torch.tensor([0, 9, TOKENS], device=x.device)
 

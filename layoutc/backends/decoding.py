@@ -62,7 +62,7 @@ def decode(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
 
     out, lse = torch.empty_like(call.q), empty_lse(call.q)
     tensors = {name: strided_of(x) for name, x in (("q", call.q), ("k", call.k), ("v", call.v), ("out", out))}
-    constants = call_constants(call, target, tensors.values())
+    constants = call_constants(call, target, tensors.values(), reads_bytes=padding is not None)
     whole_rows = batch * queries * heads // rows.bundle * rows.passes * constants["slices"]
     splits_that_fill = -(-target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // whole_rows)
     most_splits = min(rows.most_steps * width // _FEWEST_KEYS_PER_PIECE, MOST_PIECES.value // rows.passes)

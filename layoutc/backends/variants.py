@@ -22,12 +22,14 @@ _PLAIN = Scoring()
 _UNUSED = (None,) * len(Strided._fields)
 
 
-def call_constants(call: Call, target: Target, tensors: Iterable[Strided]) -> dict[str, Any]:
+def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads_bytes: bool = False) -> dict[str, Any]:
     """The fields of `Variant` that no choice of tiles changes. `tensors` are those that hold token vectors."""
     head_dim, itemsize, scoring = call.q.shape[3], call.q.element_size(), call.scoring or _PLAIN
     slice_dim, vector = slice_dim_for(head_dim, itemsize), VECTOR_BYTES // itemsize
     is_exact = is_exact_float32(call.q)
-    exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES else "ieee"
+    # Triton cannot compile a float64 product that depends on a load of fewer than 32 bits.
+    reads_narrow = reads_bytes or any(term.element_size() < 4 and _is_matrix(term) for term in scoring.bias)
+    exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES and not reads_narrow else "ieee"
     return {
         "head_dim": head_dim,
         "slice_dim": slice_dim,
@@ -75,7 +77,7 @@ def scoring_record(call: Call) -> tuple[Any, ...] | None:
 
 def _widened_if_vector(term: Tensor) -> Tensor:
     """An asynchronous copy moves four bytes at least, and a term that is no matrix is small enough to convert."""
-    if term.element_size() >= 4 or _axes(term) == QUERY_AXIS.value | KEY_AXIS.value:
+    if term.element_size() >= 4 or _is_matrix(term):
         return term
     return term[tuple(slice(None if stride else 1) for stride in term.stride())].float()
 
@@ -93,7 +95,11 @@ def bounds_arguments(sequences: Sequences) -> dict[str, Any]:
 
 def count_matrices(call: Call) -> int:
     """The bias terms that have a value for each pair of a tile."""
-    return sum(_axes(term) == QUERY_AXIS.value | KEY_AXIS.value for term in (call.scoring or _PLAIN).bias)
+    return sum(_is_matrix(term) for term in (call.scoring or _PLAIN).bias)
+
+
+def _is_matrix(term: Tensor) -> bool:
+    return _axes(term) == QUERY_AXIS.value | KEY_AXIS.value
 
 
 def _axes(term: Tensor) -> int:
