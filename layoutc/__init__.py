@@ -95,7 +95,7 @@ def __getattr__(name: str) -> object:
 
         globals()[name] = getattr(staged, name)
         return globals()[name]
-    if name in ("distributed", "nn"):
+    if name in ("distributed", "hf", "nn"):
         return import_module(f"layoutc.{name}")
     raise AttributeError(f"module 'layoutc' has no attribute {name!r}")
 

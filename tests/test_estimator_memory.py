@@ -24,7 +24,7 @@ def without_launches(monkeypatch, cache_folder):
     from layoutc.backends.target import Target
 
     h100 = Target(90, 132, launch=lambda *_: None)
-    for module in ("fused", "staged_triton"):
+    for module in ("replay", "staged_triton"):
         monkeypatch.setattr(importlib.import_module(f"layoutc.backends.{module}"), "target_of", lambda device: h100)
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layoutc.backends import uploads
+from layoutc.backends import replay, uploads
 from layoutc.backends.bundles import MOST_HEADS_PER_BUNDLE, bundle_size, slots_of_tokens
 from layoutc.backends.call import Call, empty_lse
-from layoutc.backends.launching import check_programs, on_device, strided_of
+from layoutc.backends.launching import check_programs, strided_of
 from layoutc.backends.lookups import LOOP_FIELDS, join_orders, join_tables
 from layoutc.backends.settings import decoding_width
-from layoutc.backends.stages import keep_if_captured, total_bytes, upload
-from layoutc.backends.target import Target, target_of
+from layoutc.backends.stages import total_bytes, upload
+from layoutc.backends.target import Target
 from layoutc.backends.variants import (
     bounds_arguments,
     call_constants,
@@ -52,15 +52,18 @@ class _Rows:
 
 
 def decode(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
+    return replay.run(_decode, call, target=target)
+
+
+def _decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     assert call.sequences is not None
-    target = target or target_of(call.q.device)
     (batch, heads, queries, head_dim), device, padding = call.q.shape, call.q.device, call.key_padding_mask
     shape = (heads, heads // call.k.shape[1], decoding_width(head_dim, call.q.element_size()), device)
     rows = call.layout.derived(("decoding", *shape), lambda: _build_rows(call.layout.contents, *shape))
-    keep_if_captured(rows, device)
+    uploads.keep_if_captured(rows, device)
     _, group, width, _ = shape
 
-    out, lse = torch.empty_like(call.q), empty_lse(call.q)
+    out, lse = target.make(torch.empty_like, call.q), target.make(empty_lse, call.q)
     tensors = {name: strided_of(x) for name, x in (("q", call.q), ("k", call.k), ("v", call.v), ("out", out))}
     constants = call_constants(call, target, tensors.values(), reads_bytes=padding is not None)
     whole_rows = batch * queries * heads // rows.bundle * rows.passes * constants["slices"]
@@ -73,9 +76,9 @@ def decode(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
         **tensors,
         **bounds_arguments(call.sequences),
         "lse": lse,
-        "piece_out": lse.new_empty((lse.numel(), pieces, dims)) if pieces > 1 else None,
-        "piece_lse": lse.new_empty((lse.numel(), pieces)) if pieces > 1 else None,
-        "padding": None if padding is None else term_record(padding.view(torch.uint8)[:, None, None]),
+        "piece_out": target.make(Tensor.new_empty, lse, (lse.numel(), pieces, dims)) if pieces > 1 else None,
+        "piece_lse": target.make(Tensor.new_empty, lse, (lse.numel(), pieces)) if pieces > 1 else None,
+        "padding": None if padding is None else term_record(target.make(_as_bytes_by_key, padding)),
         "tables": rows.tables,
         "loops": rows.loops,
         "heads": heads,
@@ -87,7 +90,7 @@ def decode(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
         "queries": queries,
         "keys": call.k.shape[2],
         "score_scale": score_scale(call),
-        "scoring": scoring_record(call),
+        "scoring": scoring_record(call, target),
         "V": variant(
             **constants,
             owns_keys=False,
@@ -103,11 +106,14 @@ def decode(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
         ),
     }
     launches = [(attention_decode, whole_rows * splits), (merge_decode_pieces, lse.numel() * constants["slices"])]
-    with on_device(device):
-        for kernel, programs in launches[: 1 + (pieces > 1)]:
-            check_programs(programs)
-            target.launch(kernel, programs, {name: arguments[name] for name in kernel.arg_names})
+    for kernel, programs in launches[: 1 + (pieces > 1)]:
+        check_programs(programs)
+        target.launch(kernel, programs, {name: arguments[name] for name in kernel.arg_names})
     return out, lse
+
+
+def _as_bytes_by_key(padding: Tensor) -> Tensor:
+    return padding.view(torch.uint8)[:, None, None]
 
 
 def _build_rows(contents: Contents, heads: int, group: int, width: int, device: torch.device) -> _Rows:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from layoutc.backends import replay
 from layoutc.backends.call import Call, empty_lse, is_exact_float32
 from layoutc.backends.decoding import decode
-from layoutc.backends.launching import check_programs, on_device, strided_of
+from layoutc.backends.launching import check_programs, strided_of
 from layoutc.backends.sequence_stages import fit_to_sequences
 from layoutc.backends.settings import TALLEST_TILE, Kernel
 from layoutc.backends.stages import Stage, stages_for
-from layoutc.backends.target import Target, target_of
+from layoutc.backends.target import Target
 from layoutc.backends.variants import VECTOR_BYTES, call_constants, count_matrices, score_scale, scoring_record, variant
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import HOLE, TILE
@@ -28,72 +30,79 @@ __all__ = ["backward", "decode", "forward"]
 
 
 def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
-    target = target or target_of(call.q.device)
-    stages = stages_for("forward", call, target)
-    out, lse = _accumulator(call.q, stages), empty_lse(call.q)
-    with on_device(call.q.device):
-        for stage in stages:
-            launch = _Launch("forward", call, stage, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
-            launch.arguments.update(
-                k_descriptor=launch.descriptor(call.k),
-                v_descriptor=launch.descriptor(call.v),
-                # The slices of one tile all read the earlier normaliser, and any of them may be first to replace it.
-                earlier_lse=lse.clone() if stage.continues and launch.slices > 1 else lse,
-                piece_out=launch.scratch(launch.slices * launch.slice_dim),
-                piece_lse=launch.scratch(1),
-            )
-            launch.run(attention_forward)
-            launch.join_pieces(merge_forward_pieces)
-    return out.to(call.q.dtype), lse
+    return replay.run(_forward, call, target=target)
 
 
 def backward(
     call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, target: Target | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    target = target or target_of(call.q.device)
-    q_stages, kv_stages = stages_for("dq", call, target), stages_for("dkv", call, target)
-    dq, dk, dv = _accumulator(call.q, q_stages), _accumulator(call.k, kv_stages), _accumulator(call.v, kv_stages)
-    lse, d_out, statistics = lse.contiguous(), _with_vectors_in_memory(grad_out), _empty_statistics(call)
+    return replay.run(_backward, call, out, lse, grad_out, grad_lse, target=target)
+
+
+def _forward(call: Call, target: Target) -> tuple[Tensor, Tensor]:
+    stages, make = stages_for("forward", call, target), target.make
+    out, lse = make(_accumulator, call.q, len(stages)), make(empty_lse, call.q)
+    for stage in stages:
+        launch = _Launch("forward", call, stage, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
+        launch.arguments.update(
+            k_descriptor=launch.descriptor(call.k),
+            v_descriptor=launch.descriptor(call.v),
+            # The slices of one tile all read the earlier normaliser, and any of them may be first to replace it.
+            earlier_lse=make(Tensor.clone, lse) if stage.continues and launch.slices > 1 else lse,
+            piece_out=launch.scratch(launch.slices * launch.slice_dim),
+            piece_lse=launch.scratch(1),
+        )
+        launch.run(attention_forward)
+        launch.join_pieces(merge_forward_pieces)
+    return make(Tensor.to, out, call.q.dtype), lse
+
+
+def _backward(
+    call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, target: Target
+) -> tuple[Tensor, Tensor, Tensor]:
+    q_stages, kv_stages, make = stages_for("dq", call, target), stages_for("dkv", call, target), target.make
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
     assert min(stage.settings.height for stage in q_stages) >= max(stage.settings.width for stage in kv_stages)
-    row_sums = lse.new_zeros((*lse.shape, 2)) if is_exact_float32(call.q) else None
+    dq = make(_accumulator, call.q, len(q_stages))
+    dk, dv = (make(_accumulator, tensor, len(kv_stages)) for tensor in (call.k, call.v))
+    lse, d_out = make(Tensor.contiguous, lse), make(_with_vectors_in_memory, grad_out)
+    statistics = make(Tensor.new_empty, lse, _statistics_shape(call))
+    row_sums = make(Tensor.new_zeros, lse, (*lse.shape, 2)) if is_exact_float32(call.q) else None
     sweeps = [(stage, False) for stage in q_stages]
     if row_sums is not None:
         sweeps = [(stage, True) for stage in stages_for("dq", call, target, may_cut=False)] + sweeps
-    delta = torch.empty_like(lse) if len(q_stages) > 1 and row_sums is None else None
+    delta = make(torch.empty_like, lse) if len(q_stages) > 1 and row_sums is None else None
+    d_lse = None if grad_lse is None else make(Tensor.contiguous, grad_lse)
     shared = {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
     inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
-    with on_device(call.q.device):
-        for stage, measures in sweeps:
-            launch = _Launch("dq", call, stage, target, lse, inputs | {"out": out, "dq": dq}, measures)
-            scratch = launch.scratch(launch.slices * launch.slice_dim)
-            launch.arguments.update(
-                shared,
-                k_descriptor=launch.descriptor(call.k),
-                v_descriptor=launch.descriptor(call.v),
-                d_lse=None if grad_lse is None else grad_lse.contiguous(),
-                delta=delta,
-                row_sums=row_sums,
-                piece_dq=scratch,
-            )
-            launch.run(attention_backward_q)
-            launch.join_pieces(sum_gradient_pieces, gradient=strided_of(dq), scratch=scratch, length=dq.shape[2])
-        for stage in kv_stages:
-            launch = _Launch("dkv", call, stage, target, lse, inputs | {"dk": dk, "dv": dv})
-            piece_dk, piece_dv = (launch.scratch(launch.slices * launch.slice_dim) for _ in range(2))
-            launch.arguments.update(
-                shared,
-                q_descriptor=launch.descriptor(call.q),
-                d_out_descriptor=launch.descriptor(d_out),
-                piece_dk=piece_dk,
-                piece_dv=piece_dv,
-            )
-            launch.run(attention_backward_kv)
-            for gradient, scratch in ((dk, piece_dk), (dv, piece_dv)):
-                launch.join_pieces(
-                    sum_gradient_pieces, gradient=strided_of(gradient), scratch=scratch, length=dk.shape[2]
-                )
-    return dq.to(call.q.dtype), dk.to(call.k.dtype), dv.to(call.v.dtype)
+    for stage, measures in sweeps:
+        launch = _Launch("dq", call, stage, target, lse, inputs | {"out": out, "dq": dq}, measures)
+        scratch = launch.scratch(launch.slices * launch.slice_dim)
+        launch.arguments.update(
+            shared,
+            k_descriptor=launch.descriptor(call.k),
+            v_descriptor=launch.descriptor(call.v),
+            d_lse=d_lse,
+            delta=delta,
+            row_sums=row_sums,
+            piece_dq=scratch,
+        )
+        launch.run(attention_backward_q)
+        launch.join_pieces(sum_gradient_pieces, gradient=strided_of(dq), scratch=scratch, length=dq.shape[2])
+    for stage in kv_stages:
+        launch = _Launch("dkv", call, stage, target, lse, inputs | {"dk": dk, "dv": dv})
+        piece_dk, piece_dv = (launch.scratch(launch.slices * launch.slice_dim) for _ in range(2))
+        launch.arguments.update(
+            shared,
+            q_descriptor=launch.descriptor(call.q),
+            d_out_descriptor=launch.descriptor(d_out),
+            piece_dk=piece_dk,
+            piece_dv=piece_dv,
+        )
+        launch.run(attention_backward_kv)
+        for gradient, scratch in ((dk, piece_dk), (dv, piece_dv)):
+            launch.join_pieces(sum_gradient_pieces, gradient=strided_of(gradient), scratch=scratch, length=dk.shape[2])
+    return make(Tensor.to, dq, call.q.dtype), make(Tensor.to, dk, call.k.dtype), make(Tensor.to, dv, call.v.dtype)
 
 
 class _Launch:
@@ -111,7 +120,7 @@ class _Launch:
     ) -> None:
         if call.sequences is not None:
             stage = fit_to_sequences(stage, kernel == "dkv", call, target)
-        self.stage, self.target, self.device = stage, target, call.q.device
+        self.stage, self.target, self.lse = stage, target, lse
         self.is_packed = call.sequences is not None and call.sequences.cu_seqlens is not None
         self.batch, heads, queries, _ = call.q.shape
         strided = {name: strided_of(tensor) for name, tensor in tensors.items()}
@@ -121,7 +130,7 @@ class _Launch:
         self.tables, order_batch_stride = stage.tables, 0
         if call.key_padding_mask is not None:
             side = "own_orders" if kernel == "dkv" else "walk_orders"
-            orders = _mark_padding(getattr(stage.tables, side), call.key_padding_mask)
+            orders = target.make(_mark_padding, getattr(stage.tables, side), call.key_padding_mask)
             self.tables, order_batch_stride = stage.tables._replace(**{side: orders}), orders.stride(0)
 
         constants.update(
@@ -150,7 +159,7 @@ class _Launch:
             "q_offset": call.layout.q_offset,
             "order_batch_stride": order_batch_stride,
             "score_scale": score_scale(call),
-            "scoring": scoring_record(call),
+            "scoring": scoring_record(call, target),
             "scale": call.scale,
             "FORMULA": stage.formula,
             "V": variant(**constants),
@@ -177,14 +186,14 @@ class _Launch:
             return None
         if self.is_packed:
             row = tensor.as_strided(tensor.shape[1:], [*strides[1:], 1])
-            return create_ragged_descriptor(row, [1, settings.width, self.slice_dim], ragged_dim=1)
+            return replace(create_ragged_descriptor(row, [1, settings.width, self.slice_dim], 1), base=tensor)
         return TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], [1, 1, settings.width, self.slice_dim])
 
     def scratch(self, values_per_token: int) -> Tensor | None:
         if not self.stage.pieces:
             return None
         shape = (self.batch, self.stage.pieces, self.stage.settings.height, values_per_token)
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
+        return self.target.make(Tensor.new_empty, self.lse, shape)
 
     def run(self, kernel: Any) -> None:
         settings = self.stage.settings
@@ -201,21 +210,20 @@ class _Launch:
         self.target.launch(kernel, programs, {name: arguments[name] for name in kernel.arg_names} | options)
 
 
-def _accumulator(like: Tensor, stages: list[Stage]) -> Tensor:
-    return torch.empty_like(like, dtype=torch.float32 if len(stages) > MOST_ROUNDINGS else like.dtype)
+def _accumulator(like: Tensor, launches: int) -> Tensor:
+    return torch.empty_like(like, dtype=torch.float32 if launches > MOST_ROUNDINGS else like.dtype)
 
 
-def _empty_statistics(call: Call) -> Tensor:
+def _statistics_shape(call: Call) -> tuple[int, ...]:
     """[batch, heads, passes, statistic, slots]: what dK/dV needs of each query, in each pass's order of them."""
     plans = call.layout.contents.plans
     slots = call.q.shape[2] if call.sequences else max(part.table.rows for plan in plans for part in plan) * TILE
-    shape = (
+    return (
         *call.q.shape[:2],
         max(map(len, plans)),
         3 if is_exact_float32(call.q) else 2,
         -(-slots // TALLEST_TILE) * TALLEST_TILE,
     )
-    return call.q.new_empty(shape, dtype=torch.float32)
 
 
 def _with_vectors_in_memory(gradient: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from layoutc.backends import schedule
 from layoutc.backends.call import Call
@@ -26,7 +27,7 @@ def fit_to_sequences(stage: Stage, owns_keys: bool, call: Call, target: Target) 
     spare_slots = 1 if owns_keys or sequences.cu_seqlens is not None else 2
     slots = own_tokens // settings.height + spare_slots * (cut_count + 1)
     fields = stage.tables.items.shape[1] + len(schedule.SPAN_FIELDS) + stage.walks * len(schedule.EDGE_FIELDS)
-    items = torch.empty((batch, heads, slots, fields), dtype=torch.int32, device=call.q.device)
+    items = target.make(Tensor.new_empty, stage.tables.items, (batch, heads, slots, fields))
     check_programs(batch * heads * slots)
     arguments = {
         "items": items,
@@ -47,7 +48,7 @@ def fit_to_sequences(stage: Stage, owns_keys: bool, call: Call, target: Target) 
 
     tables = stage.tables._replace(items=items)
     if call.key_padding_mask is not None:
-        keys = torch.arange(call.k.shape[2], dtype=torch.int32, device=call.q.device)
+        keys = target.make(functools.partial(torch.arange, call.k.shape[2], dtype=torch.int32, device=call.q.device))
         tables = tables._replace(**{"own_orders" if owns_keys else "walk_orders": keys})
     return replace(stage, tables=tables, items=heads * slots)
 

@@ -29,9 +29,6 @@ _FEWEST_KEYS_PER_PIECE = 16 * TILE
 # Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
 _LONGEST_UNSPECIALISED = 1024
 
-# A CUDA graph reads the tables that it was captured with for as long as it is replayed.
-_captured: dict[int, object] = {}
-
 
 @dataclass(frozen=True)
 class Stage:
@@ -83,13 +80,8 @@ def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True)
     cutting = rows_per_program if may_cut and not for_sequences else None
     request = (kernel == "dkv", _choices(kernel, call, target), cutting, *shape)
     built = call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request))
-    keep_if_captured(built, call.q.device)
+    uploads.keep_if_captured(built, call.q.device)
     return built.stages
-
-
-def keep_if_captured(tables: object, device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        _captured[id(tables)] = tables
 
 
 def _choices(kernel: Kernel, call: Call, target: Target) -> tuple[Settings, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,9 @@ import triton
 from layoutc.backends.settings import Kernel, Settings, recorded_settings
 
 
-def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
-    kernel[(programs,)](**arguments)
+def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
+    """Returns the compiled kernel."""
+    return kernel[(programs,)](**arguments)
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,9 @@ class Target:
     capability: int
     multiprocessors: int
     settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = recorded_settings
-    launch: Callable[[Any, int, dict[str, Any]], None] = _launch
+    launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
+    # `make(function, *arguments)` returns `function(*arguments)`, a tensor. `replay` says why launchers go through it.
+    make: Callable[..., Any] = operator.call
 
 
 @functools.cache

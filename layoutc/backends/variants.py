@@ -59,19 +59,17 @@ def score_scale(call: Call) -> float:
     return ((call.scoring or _PLAIN).softcap or call.scale) * LOG2_E
 
 
-def scoring_record(call: Call) -> tuple[Any, ...] | None:
+def scoring_record(call: Call, target: Target) -> tuple[Any, ...] | None:
     if (scoring := call.scoring) is None:
         return None
-    dropout = scoring.dropout
+    dropout, bias = scoring.dropout, [target.make(_widened_if_vector, term) for term in scoring.bias]
     numbers = (
         scoring.softcap and call.scale / scoring.softcap,
         dropout and dropout.threshold,
         dropout and dropout.keep_scale,
     )
     terms = [scoring.alibi_slopes, *((None, None) if dropout is None else (dropout.query_words, dropout.key_words))]
-    terms += itertools.chain.from_iterable(
-        itertools.zip_longest(map(_widened_if_vector, scoring.bias), scoring.bias_gradients)
-    )
+    terms += itertools.chain.from_iterable(itertools.zip_longest(bias, scoring.bias_gradients))
     return (*numbers, *(field for term in terms for field in (_UNUSED if term is None else term_record(term))))
 
 
