@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -12,6 +13,8 @@ HAS_GPU = torch.cuda.is_available()
 # Triton reads this once, when it is first imported, and a process cannot switch afterwards.
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("quick_interpreter").install()
 
 pytest.register_assert_rewrite("reference", "staged_reference", "targets", "plans", "processes")
 

@@ -98,12 +98,12 @@ def test_a_random_tenth_of_the_pairs_fills_every_tile_and_saves_nothing():
 # SDPA's cuDNN backend on an H100 with torch 2.11: peak bytes in training, and forward + backward milliseconds.
 # Last, how many times faster layoutc was in the same run.
 MEASURED = {
-    "causal": (674_235_392, 6.53, 0.77),
-    "window": (1_346_373_120, 12.87, 5.08),
-    "phi3": (674_235_392, 6.53, 2.77),
-    "longformer": (1_350_567_424, 31.35, 14.99),
-    "ds_fixed": (675_284_480, 4.17, 2.35),
-    "strided": (1_350_567_424, 16.51, 7.83),
+    "causal": (674_235_392, 6.49, 0.85),
+    "window": (1_346_373_120, 12.82, 5.22),
+    "phi3": (674_235_392, 6.47, 2.83),
+    "longformer": (1_350_567_424, 31.46, 15.30),
+    "ds_fixed": (675_284_480, 4.16, 2.59),
+    "strided": (1_350_567_424, 16.45, 8.52),
     "video": (1_428_620_800, 34.49, 8.76),
 }
 

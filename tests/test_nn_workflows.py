@@ -206,9 +206,7 @@ def test_autocast_computes_as_the_model_would_in_that_dtype_and_keeps_float32_gr
 
 @only_on(TORCH_CPU, TRITON_CUDA)
 @pytest.mark.parametrize("way", ["plain", "reentrant", "compiled"])
-def test_checkpointing_with_dropout_and_documents_changes_nothing(target, way, monkeypatch):
-    # On a GPU, a compiled checkpoint would otherwise draw from a generator of its own.
-    monkeypatch.setattr("torch._functorch.config.graphsafe_rng_functionalization", False)
+def test_checkpointing_with_dropout_and_documents_changes_nothing(target, way):
     model, x = model_and_input(target, batch=1, dropout=0.3)
     cu_seqlens = torch.tensor([0, 9, TOKENS], device=x.device)
 
@@ -218,8 +216,9 @@ def test_checkpointing_with_dropout_and_documents_changes_nothing(target, way, m
     def run(x):
         return checkpoint(attend, x, use_reentrant=way == "reentrant")
 
-    # Inductor draws other random numbers than eager mode does, so it cannot be compared.
-    got = step(model, x, torch.compile(run, fullgraph=True, backend="aot_eager") if way == "compiled" else run)
+    # Inductor draws other random numbers than eager mode does, and so on a GPU does a graph-safe checkpoint.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        got = step(model, x, torch.compile(run, fullgraph=True, backend="aot_eager") if way == "compiled" else run)
     assert_close(got, step(model, x, attend))
 
 

@@ -56,7 +56,7 @@ UNLIKE = {
     "four parts": (
         lc.any(*(lc.window(last=256, dilation=step) for step in (1, 5, 23)), lc.columns(every=50)),
         16_001,
-        1.6,
+        1.65,  # A third pass would pack to 1.35, but costs more than that saves.
         17,
     ),
     "unions within intersections": (

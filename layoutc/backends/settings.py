@@ -31,7 +31,7 @@ class Settings:
     # A cap that fits one more program on a multiprocessor.
     registers: int | None = None
     # With at least this share of partial tiles, masking every tile beats running a second loop for the full ones.
-    one_loop_from: float = 0.5
+    one_loop_from: float = 0.6
     # A formula with more comparisons than this costs more than fetching and testing a bitmask.
     formula_comparisons: int = 1
     # Keep a row's few runs of tiles in its work item, rather than in a list that each step reads.
@@ -55,10 +55,11 @@ def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
     return table[max(slice_dim, 64)][kernel]
 
 
+# Half tiles cost 1.05 to 1.1. The margin keeps near ties from building a second kernel as the length changes.
 _HOPPER: dict[int, dict[Kernel, tuple[Settings, ...]]] = {
     64: {
-        "forward": (Settings(64, 64, 4, 2, 1.0, True, registers=128), Settings(64, 32, 4, 3, 1.1, True)),
-        "dq": (Settings(64, 64, 4, 2, 1.0, True, registers=128), Settings(64, 32, 4, 3, 1.05, True)),
+        "forward": (Settings(64, 64, 4, 2, 1.0, True, registers=128), Settings(64, 32, 4, 3, 1.2, True)),
+        "dq": (Settings(64, 64, 4, 2, 1.0, True, registers=128), Settings(64, 32, 4, 3, 1.2, True)),
         "dkv": (Settings(64, 32, 4, 3, 1.0, True),),
     },
     128: {
