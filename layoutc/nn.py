@@ -49,9 +49,7 @@ class _Attention(nn.Module):
         super().__init__()
         if backend not in BACKEND_NAMES:
             raise ValueError(f"backend must be one of {', '.join(map(repr, BACKEND_NAMES))}, got {backend!r}")
-        checked_layer(_checked_pattern(pattern), layer)
-        self.pattern = pattern
-        self.layer = layer
+        self._choose(pattern, layer)
         self.scale = None if scale is None else inputs.checked_scale(scale, head_dim=1)
         self.dropout = inputs.checked_dropout(dropout)
         self.softcap = inputs.checked_softcap(softcap)
@@ -63,8 +61,22 @@ class _Attention(nn.Module):
 
     @pattern.setter
     def pattern(self, pattern: Pattern) -> None:
+        self._choose(pattern, self._layer)
+
+    @property
+    def layer(self) -> int | None:
+        return self._layer
+
+    @layer.setter
+    def layer(self, layer: int | None) -> None:
+        self._choose(self._pattern, layer)
+
+    def _choose(self, pattern: Pattern, layer: int | None) -> None:
+        # Layers that attend alike then share their layouts, and their graph if they are compiled one by one.
+        needed = checked_layer(_checked_pattern(pattern), layer)
+        self._layer, self._layer_in_cycle = layer, None if needed is None else needed % pattern.layer_cycle
         # torch.compile cannot trace the making of a pattern, so the one for `is_causal` is made ahead.
-        self._pattern, self._causal_pattern = _checked_pattern(pattern), pattern & causal()
+        self._pattern, self._causal_pattern = pattern, pattern & causal()
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, **options: Any) -> Tensor:
         return attention(
@@ -72,7 +84,7 @@ class _Attention(nn.Module):
             k,
             v,
             self._causal_pattern if is_causal else self._pattern,
-            layer=self.layer,
+            layer=self._layer_in_cycle,
             scale=self.scale,
             dropout_p=self.dropout if self.training else 0.0,
             softcap=self.softcap,
@@ -257,7 +269,7 @@ class MultiheadAttention(_Attention):
         """In inference, TransformerEncoder turns a padded batch into a nested tensor. Its rows are packed here."""
         if x.layout != torch.strided:
             raise TypeError("a jagged tensor is not taken: pass its values(), and its offsets() as cu_seqlens")
-        if node := length_dependent_node(self.pattern, checked_layer(self.pattern, self.layer)):
+        if node := length_dependent_node(self.pattern, self._layer_in_cycle):
             raise ValueError(
                 f"the pattern has {node}, which depends on the padded length that a nested tensor has lost. "
                 "If a TransformerEncoder made that tensor, set its use_nested_tensor to False."

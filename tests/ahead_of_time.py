@@ -87,6 +87,7 @@ def _layout(name):
         "blocks": lambda: lc.compile(lc.block(128, lc.random(9, per_head=True) | lc.window(last=1)), 4096, heads=4),
         "causal": lambda: lc.compile(lc.causal(), 4096, heads=4),
         "fixed": lambda: lc.compile(lc.block(16, lc.chunks(4) | lc.columns(every=4)), 4096, heads=4),
+        "strided": lambda: lc.compile(lc.load("strided"), 16384, heads=4),
         "passes": lambda: lc.compile(everything, 16000, heads=4),
     }[name]()
 
@@ -103,7 +104,7 @@ def _scoring(q, k, features):
     words = torch.empty(batch, heads, queries + keys, dtype=torch.int32)
     scoring = Scoring(
         30.0 if "softcap" in features else None,
-        torch.empty(1, heads, 1, 1) if "alibi" in features else None,
+        torch.empty(1, heads, 1, 1, dtype=torch.float16) if "alibi" in features else None,
         tuple(bias),
         Dropout(0.1, words[:, :, :queries, None], words[:, :, None, queries:]) if "dropout" in features else None,
         tuple(torch.empty(term.shape) if learns else None for term in bias),

@@ -198,3 +198,9 @@ def test_heads_draw_different_masks_at_lengths_whose_square_passes_32_bits(targe
 def test_bad_options_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         lc.attention(*reference.random_inputs(1, 2, 8, 4), lc.causal(), **options)
+
+
+def test_a_bias_may_hold_nan_at_forbidden_pairs(target):
+    q, k, v = target.inputs(1, 1, target.tokens, 16)
+    positions = torch.arange(target.tokens, device=q.device)
+    target.check(q, k, v, "causal", bias=[-(positions[:, None] - positions).sqrt().requires_grad_()])

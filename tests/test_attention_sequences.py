@@ -288,3 +288,16 @@ def test_float32_on_a_card_with_quick_float64_is_rounded_once(queries, monkeypat
     q, k, v = (x.nan_to_num() for x in (q, k, v))
     exact = lc.attention(q.double(), k.double(), v.double(), lc.causal())
     assert torch.equal(lc.attention(q, k, v, lc.causal()), exact.float())
+
+
+def test_the_first_step_reads_nothing_else_of_an_unwritten_cache(target):
+    q, k, v = target.inputs(1, 2, 1, 32, keys=100, kv_heads=1, dtype=torch.float16)
+    k[:, :, 1:], v[:, :, 1:] = math.nan, math.nan
+    assert torch.equal(target.attention(q, k, v, lc.causal(), q_offset=0), v[:, :, :1].expand_as(q))
+
+
+def test_more_queries_than_keys_are_refused_without_reading_the_offset(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    q, k, v = reference.random_inputs(1, 1, 100, 8, keys=40)
+    with pytest.raises(ValueError, match="got 100 queries and 40 keys"):
+        lc.attention(q, k, v, lc.causal(), starts=indices([0], q), q_offset=indices(0, q))

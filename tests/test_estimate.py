@@ -173,3 +173,9 @@ def test_layers_and_torch_dtypes():
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         lc.estimate(**{"pattern": lc.causal(), "seq_len": 64} | arguments)
+
+
+def test_a_decoding_step_is_not_charged_for_the_keys_that_it_skips():
+    sizes = {"batch": 16, "heads": 32, "kv_heads": 8, "head_dim": 128, "kv_len": 131072, "training": False}
+    report = lc.estimate(lc.load("streaming", keys=1020), 1, **sizes)
+    assert report.seconds["fused"] == pytest.approx(47e-6, rel=0.25)  # As measured on an H100.

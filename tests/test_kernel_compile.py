@@ -79,6 +79,8 @@ def test_decoding_compiles_and_fits(capability):
         {"layout": "causal", "dtype": "bfloat16", "head_dim": 128, "features": ["decoding"], "kv_heads": 1},
         {"layout": "passes", "dtype": "float16", "head_dim": 256, "features": features, "padded": True},
         {"layout": "causal", "dtype": "float32", "head_dim": 128, "features": ["decoding"]},
+        {"layout": "blocks", "dtype": "bfloat16", "head_dim": 256, "features": ["decoding"], "padded": True},
+        {"layout": "strided", "dtype": "bfloat16", "head_dim": 128, "features": ["decoding"], "padded": True},
     ]
     compile_calls(capability, calls, expected={"attention_decode", "merge_decode_pieces"})
 
@@ -86,5 +88,5 @@ def test_decoding_compiles_and_fits(capability):
 @pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
 def test_float32_compiles_beside_narrower_masks_and_terms(capability):
     call = {"layout": "window", "dtype": "float32", "head_dim": 32, "padded": True}
-    features = [["matrix"], ["key bias", "dropout"], ["decoding"]]
+    features = [["matrix"], ["key bias", "dropout", "alibi"], ["decoding"]]
     compile_calls(capability, [call | {"features": each} for each in features], expected=set())

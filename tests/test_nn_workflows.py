@@ -275,3 +275,15 @@ def test_reduce_overhead_from_a_cold_start(target, is_packed):
         cases.append((x, options, step(model, x, run, **options)))
     for x, options, got in cases:
         assert_close(got, step(model, x, **options))
+
+
+@pytest.mark.parametrize("pattern", [lc.causal(), lc.layers(lc.causal(), lc.window(last=3))], ids=["one", "two"])
+def test_many_layers_compile_one_by_one(pattern):
+    torch.compiler.reset()
+    q = torch.randn(1, 1, 10, 8)
+    traced = torch.compile(lambda layer: lc.attention(q, q, q, pattern, layer=layer), fullgraph=True, backend="eager")
+    for layer in range(12):
+        module = lc.nn.SparseSelfAttention(pattern, layer=layer)
+        module.compile(fullgraph=True, backend="eager")
+        expected = lc.attention(q, q, q, pattern, layer=layer)
+        assert module.layer == layer and torch.equal(module(q, q, q), expected) and torch.equal(traced(layer), expected)

@@ -71,7 +71,7 @@ def _decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     most_splits = min(rows.most_steps * width // _FEWEST_KEYS_PER_PIECE, MOST_PIECES.value // rows.passes)
     splits = max(min(splits_that_fill, most_splits), 1)
     pieces, dims = rows.passes * splits, constants["slices"] * constants["slice_dim"]
-    lookups = (rows.tables.full_columns is not None) + (rows.tables.walk_orders is not None) + (padding is not None)
+    lookups = (rows.tables.full_columns is not None) + (rows.tables.walk_orders is not None)
     arguments: dict[str, Any] = {
         **tensors,
         **bounds_arguments(call.sequences),

@@ -125,7 +125,13 @@ class _Tiles:
         if strips.masked:
             ceilings = self.part.ceilings(strips.mask_ids).split([len(run) * TILE for run in strips.masked], dim=-1)
             for run, ceiling in zip(strips.masked, ceilings, strict=True):
-                scores[..., run.start * TILE : run.stop * TILE].clamp_(max=ceiling)
+                masked = scores[..., run.start * TILE : run.stop * TILE]
+                if pairs is None:
+                    masked.clamp_(max=ceiling)
+                else:
+                    masked.masked_fill_(
+                        ceiling < 0, -math.inf
+                    )  # Slower, but a bias may be NaN where it does not count.
         if self._padding is not None:
             padding = self._padding.index_select(1, strips.columns.flatten())
             scores.masked_fill_(padding.reshape(*scores.shape[:2], 1, -1), -math.inf)

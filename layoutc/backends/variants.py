@@ -68,13 +68,14 @@ def scoring_record(call: Call, target: Target) -> tuple[Any, ...] | None:
         dropout and dropout.threshold,
         dropout and dropout.keep_scale,
     )
-    terms = [scoring.alibi_slopes, *((None, None) if dropout is None else (dropout.query_words, dropout.key_words))]
+    slopes = None if scoring.alibi_slopes is None else target.make(_widened_if_vector, scoring.alibi_slopes)
+    terms = [slopes, *((None, None) if dropout is None else (dropout.query_words, dropout.key_words))]
     terms += itertools.chain.from_iterable(itertools.zip_longest(bias, scoring.bias_gradients))
     return (*numbers, *(field for term in terms for field in (_UNUSED if term is None else term_record(term))))
 
 
 def _widened_if_vector(term: Tensor) -> Tensor:
-    """An asynchronous copy moves four bytes at least, and a term that is no matrix is small enough to convert."""
+    """Neither asynchronous copies nor float64 products take narrower values. A vector is small enough to convert."""
     if term.element_size() >= 4 or _is_matrix(term):
         return term
     return term[tuple(slice(None if stride else 1) for stride in term.stride())].float()

@@ -52,7 +52,10 @@ def fused(workload: Workload, census: Census, tile_density: float | None = None)
     # Each slice of a wide head repeats the score products, which are half of the work.
     dimensions = slices * slice_dim * (slices + 1) // 2
     per_pair = _FUSED[workload.training].seconds_per_pair(dimensions, workload.itemsize)
-    return max(workload.batch * (rows + steps) * TILE * TILE * per_pair, _one_pass_over_tensors(workload))
+    return max(
+        workload.batch * (rows + steps) * TILE * TILE * per_pair,
+        _one_pass_over_tensors(workload, _share_of_keys(workload, census)),
+    )
 
 
 def staged(workload: Workload, census: Census, block_density: float | None = None) -> float:
@@ -65,7 +68,9 @@ def staged(workload: Workload, census: Census, block_density: float | None = Non
     # Smaller blocks share fewer operands, unless they lie side by side.
     operands = _STAGED_PRODUCT.seconds_per_pair(workload.head_dim, workload.itemsize) * (TILE / census.block) ** 0.5
     per_pair = traffic / _BYTES_PER_SECOND + products * operands
-    return workload.batch * blocks * census.block**2 * per_pair + _one_pass_over_tensors(workload)
+    return workload.batch * blocks * census.block**2 * per_pair + _one_pass_over_tensors(
+        workload, _share_of_keys(workload, census)
+    )
 
 
 def dense_fused(workload: Workload, share_of_tiles: float) -> float:
@@ -84,8 +89,15 @@ def launch_seconds(path: str, workload: Workload, census: Census) -> float:
     return _LAUNCH_SECONDS * passes * (3 if workload.training else 1)
 
 
-def _one_pass_over_tensors(workload: Workload) -> float:
-    return 2 * (workload.q_bytes + workload.k_bytes) * (3 if workload.training else 1) / _BYTES_PER_SECOND
+def _share_of_keys(workload: Workload, census: Census) -> float:
+    """At most this share of the keys is read. It is small where a few queries meet a long cache."""
+    return min(census.tile_density * -(-workload.seq_len // TILE), 1)
+
+
+def _one_pass_over_tensors(workload: Workload, share_of_keys: float = 1) -> float:
+    forward = 2 * (workload.q_bytes + workload.k_bytes * share_of_keys)
+    backward = forward + 2 * (workload.q_bytes + workload.k_bytes)
+    return (forward + backward * workload.training) / _BYTES_PER_SECOND
 
 
 SPARSE = {"fused": fused, "staged": staged}

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from layoutc.compiler import planner
@@ -124,15 +123,7 @@ def of_heads(variants: list[Variant], heads: Collection[int] | None) -> list[Var
 
 
 def _period(pattern: nodes.Pattern) -> int:
-    return min(math.lcm(*set(_cycle_lengths(pattern))), _LONGEST_PERIOD + 1)
-
-
-def _cycle_lengths(pattern: nodes.Pattern) -> Iterator[int]:
-    if isinstance(pattern, nodes.Layers):
-        yield len(pattern.parts)
-    if pattern.has_layers:
-        for child in pattern._children():
-            yield from _cycle_lengths(child)
+    return min(pattern.layer_cycle, _LONGEST_PERIOD + 1)
 
 
 def _listed(noun: str, numbers: Sequence[int | None]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -19,6 +20,8 @@ class Pattern:
 
     digest: str = dataclasses.field(init=False, repr=False)
     has_layers: bool = dataclasses.field(init=False, repr=False)
+    # Layers that are this far apart have the same pattern.
+    layer_cycle: int = dataclasses.field(init=False, repr=False)
     data_bytes: int = dataclasses.field(init=False, repr=False)
     _digest_in_block: str = dataclasses.field(init=False, repr=False)
     _depth: int = dataclasses.field(init=False, repr=False)
@@ -36,6 +39,7 @@ class Pattern:
         vars(self).update(
             digest=digest,
             has_layers=isinstance(self, Layers) or any(child.has_layers for child in children),
+            layer_cycle=math.lcm(len(children) if isinstance(self, Layers) else 1, *(c.layer_cycle for c in children)),
             data_bytes=self.data.nbytes if isinstance(self, Matrix) else sum(child.data_bytes for child in children),
             _digest_in_block=self._hash(in_block=True),
             _depth=depth,

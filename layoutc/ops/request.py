@@ -54,7 +54,7 @@ class Arguments(NamedTuple):
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias_0, Tensor? bias_1, Tensor? bias_2, Tensor? bias_3, "
     "Tensor? key_padding_mask, Tensor? alibi_slopes, Tensor? dropout_words, Tensor? cu_seqlens, Tensor? starts, "
-    "Tensor? q_offset_tensor, str digest, int? layer, SymInt? q_offset, SymInt? max_seqlen, float scale, "
+    "Tensor? q_offset_tensor, str digest, SymInt? layer, SymInt? q_offset, SymInt? max_seqlen, float scale, "
     "float? softcap, float dropout_p, str backend"
 )
 TENSOR_COUNT = Arguments._fields.index("digest")
@@ -126,11 +126,13 @@ def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
     if not isinstance(offset, Tensor) or offset.is_cpu:
         offset = _offset_on_host(given)
         offset = max(keys - queries, 0) if offset is None else offset
-        is_decoding = queries <= _MOST_DECODING_QUERIES and 0 < offset <= keys - queries
+        is_decoding = queries <= _MOST_DECODING_QUERIES and queries < keys and 0 <= offset <= keys - queries
         if not (required_by or is_decoding):
             return None
         check_offset(offset, queries, keys)
-    elif queries > keys and not required_by:
+    elif queries > keys:
+        if required_by:
+            raise ValueError(f"with `starts`, every query must have its own key: got {queries} queries and {keys} keys")
         return None
 
     obstacle = _obstacle(source, given.layer)
