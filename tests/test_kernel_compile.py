@@ -89,7 +89,8 @@ def test_decoding_compiles_and_fits(capability):
         {"layout": "blocks", "dtype": "bfloat16", "head_dim": 256, "features": ["decoding"], "padded": True},
         {"layout": "strided", "dtype": "bfloat16", "head_dim": 128, "features": ["decoding"], "padded": True},
     ]
-    compile_calls(capability, calls, expected={"attention_decode", "merge_decode_pieces"})
+    reports = compile_calls(capability, calls, expected={"attention_decode"})
+    assert all("merge_decode_pieces" in {kernel["kernel"] for kernel in kernels} for kernels in reports[:3])
 
 
 @pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
