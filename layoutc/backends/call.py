@@ -82,6 +82,8 @@ class Call:
     scale: float
     scoring: Scoring | None = None
     sequences: Sequences | None = None
+    # The name that the user gave. The fused launcher serves "auto", "hopper" and "triton".
+    backend: str = "triton"
 
 
 class Backend(Protocol):

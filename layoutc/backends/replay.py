@@ -60,7 +60,7 @@ def run(launcher: Callable[..., Results], call: Call, *tensors: Tensor | None, t
 def _parts(call: Call) -> tuple[list[Tensor | None], list[Hashable]]:
     """Every tensor of a call, and all else that tells it from another on the same layout."""
     tensors = [call.q, call.k, call.v, call.key_padding_mask]
-    numbers: list[Hashable] = [call.scale, is_exact_float32(call.q)]
+    numbers: list[Hashable] = [call.backend, call.scale, is_exact_float32(call.q)]
     if (scoring := call.scoring) is not None:
         dropout = scoring.dropout
         tensors += (scoring.alibi_slopes, *scoring.bias, *scoring.bias_gradients)

@@ -81,7 +81,7 @@ def prepare(given: Arguments, bias_gradients: tuple[Tensor | None, ...] | None =
         else:
             layout = natural_layout(source, sequences.longest, heads, given.layer)
     scoring = _scoring(given, bias_gradients or ())
-    return Call(q, k, given.v, given.key_padding_mask, layout, given.scale, scoring, sequences), decodes
+    return Call(q, k, given.v, given.key_padding_mask, layout, given.scale, scoring, sequences, given.backend), decodes
 
 
 def exact_layout(q: Tensor, k: Tensor, digest: str, layer: int | None, q_offset: int | None) -> Layout:
