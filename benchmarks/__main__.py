@@ -1,6 +1,8 @@
 """Races layoutc against FlexAttention and dense SDPA, and checks every result. Exits with 1 if any case fails.
 
-The case `staged` races sdd, softmax and dsd against torch.sparse.
+A group stands for its cases: `suite` is the twelve of the headline, `extra` four further patterns, `baselined` those
+that race another run of our own, and `variants` patterns of the suite in float16, with grouped KV heads, on views and
+at other lengths. The case `staged` races sdd, softmax and dsd against torch.sparse.
 """
 
 from __future__ import annotations
@@ -23,25 +25,28 @@ import torch
 import layoutc as lc
 from benchmarks import lineup, staged
 from benchmarks.arguments import add_deadline, add_rounds, at_least, one_of
-from benchmarks.cases import CASES, MIN_TOKENS
+from benchmarks.cases import CASES, GROUPS, MIN_TOKENS
 from benchmarks.findings import Findings, share_cores
 from benchmarks.lineup import Outcome
 from benchmarks.report import Report
 from layoutc.atomic import write_atomically
+from layoutc.backends.choice import BACKEND_NAMES
 from layoutc.bench.processes import Failure, Job, run_jobs
 from layoutc.bench.timing import device_name, measure_ceilings
 
 STAGED = "staged"
 NAMES = [*CASES, STAGED]
+DTYPE_HELP = "of the cases that name none (default: bfloat16, and float32 on the CPU)"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", type=one_of(NAMES), help=f"default: all of {', '.join(NAMES)}")
+    add("cases", nargs="*", metavar="CASE", type=one_of([*GROUPS, *NAMES]), help=f"default: {', '.join(NAMES)}")
+    add("--also", action="append", default=[], choices=BACKEND_NAMES, help="race this backend beside the default")
     add("--peers", choices=lineup.PEERS, default="all", help="each choice drops the slowest peers of the one before it")
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, and float32 on the CPU")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help=DTYPE_HELP)
     add("--tokens", type=at_least(MIN_TOKENS), help="run every case at about this length, say 512 on a CPU")
     add_rounds(parser, 15)
     add("--jobs", type=at_least(1), help="cases that compile at once (default: what cores and GPU memory allow)")
@@ -60,18 +65,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     device = torch.device(arguments.device)
     dtype = getattr(torch, arguments.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
-    options = lineup.Options(device, dtype, arguments.peers, arguments.rounds)
-    names = arguments.cases or NAMES
+    options = lineup.Options(device, dtype, arguments.peers, arguments.rounds, tuple(dict.fromkeys(arguments.also)))
+    names = [name for asked in arguments.cases or NAMES for name in GROUPS.get(asked, [asked])]
     cases = {name: CASES[name] for name in names if name != STAGED}
     if arguments.tokens:
         cases = {name: case.resized(arguments.tokens) for name, case in cases.items()}
 
     setup = describe(options)
     report = Report(options, measure_ceilings(dtype, device))
-    heading = ", ".join(f"{key} {value}" for key, value in setup.items()) + (
-        f"\nCeilings: {report.ceilings.flops_per_second / 1e12:.3g} TFLOP/s, "
-        f"{report.ceilings.bytes_per_second / 1e12:.3g} TB/s"
-    )
+    heading = ", ".join(f"{key} {value}" for key, value in setup.items())
     if device.type == "cpu":
         heading += "\nFlex has no backward on the CPU, and no 64-token settings."
     else:
@@ -98,7 +100,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             stages.take(name, answer)
         if arguments.json:
             write_json(arguments.json, setup | report.as_json(outcomes) | {STAGED: asdict(stages)})
-    print(f"\n{heading}\n{report.tables(outcomes) if outcomes else ''}", flush=True)
+    flops, traffic = report.ceilings.flops_per_second / 1e12, report.ceilings.bytes_per_second / 1e12
+    print(f"\n{heading}\nCeilings: {flops:.3g} TFLOP/s, {traffic:.3g} TB/s")
+    print(report.tables(outcomes) if outcomes else "", flush=True)
     stages_failed = stages.report()
     print(f"Finished in {time.time() - started:.0f} s", flush=True)
     return int(stages_failed or any(outcome.problems for outcome in outcomes))

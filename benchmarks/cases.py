@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,23 @@ class Case:
     baseline: Case | None = None
     """Another of our own runs to compare with, in place of FlexAttention and SDPA."""
     note: str = ""
+    origin: str = ""
+    """The case whose pattern this one takes, if it has none of its own."""
+    dtype: str | None = None
+    """In place of the run's."""
+    kv_heads: int | None = None
+    tokens_first: bool = False
+    """The tensors are views of [batch, tokens, heads, dim]."""
+
+    @property
+    def pattern_name(self) -> str:
+        return self.origin or self.name
+
+    @property
+    def condition(self) -> str:
+        """What sets it apart from the usual case, besides its shape."""
+        grouped = self.kv_heads and f"{self.kv_heads} KV heads"
+        return ", ".join(filter(None, (self.dtype, grouped, self.tokens_first and "[batch, tokens, heads, dim] views")))
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -40,15 +58,15 @@ class Case:
         if tokens < MIN_TOKENS:
             raise ValueError(f"the cases need at least {MIN_TOKENS} tokens, got {tokens}")
         baseline = self.baseline and self.baseline.resized(tokens)
-        if self.name == "natten":
+        if self.pattern_name == "natten":
             tokens = math.prod(image_grid(tokens))
-        elif self.name == "video":
+        elif self.pattern_name == "video":
             tokens = math.prod(video_grid(tokens))
         return replace(self, tokens=tokens, baseline=baseline)
 
     def pattern(self) -> lc.Pattern:
         """For `documents`, with the boundaries of `document_bounds` built in."""
-        match self.name:
+        match self.pattern_name:
             case "documents":
                 return lc.load(SUITE_FOLDER / "documents.yaml") & _same_document(self.tokens)
             case "natten":
@@ -67,7 +85,7 @@ class Case:
             case "ds_fixed_array":
                 return lc.block(16, lc.matrix(_ds_fixed_blocks(self.heads, math.ceil(self.tokens / 16))))
             case _:
-                return lc.load(SUITE_FOLDER / f"{self.name.removesuffix('_batch1')}.yaml")
+                return lc.load(SUITE_FOLDER / f"{self.pattern_name}.yaml")
 
 
 def image_grid(tokens: int) -> tuple[int, int]:
@@ -115,7 +133,14 @@ def _by_name(*cases: Case) -> dict[str, Case]:
 def _at_batch_one(name: str) -> Case:
     # With few heads there is little other work to hide a global row behind.
     few_heads = replace(SUITE[name], heads=4, distinct_heads=min(SUITE[name].distinct_heads, 4))
-    return replace(few_heads, name=f"{name}_batch1", batch=1, baseline=few_heads)
+    return replace(few_heads, name=f"{name}_batch1", origin=name, batch=1, baseline=few_heads)
+
+
+def _variant(name: str, suffix: str, **changes: Any) -> Case:
+    """A case of the suite with `changes`, and the batch that keeps a call nearest to its size."""
+    usual = SUITE[name]
+    case = replace(usual, name=f"{name}_{suffix}", origin=name, **changes)
+    return replace(case, batch=max(case.batch * math.prod(usual.shape) // math.prod(case.shape), 1))
 
 
 SUITE = _by_name(
@@ -145,9 +170,17 @@ EXTRA = _by_name(
     Case("ragged_stride", tokens=15000),
     Case("shuffled_clusters", batch=8, tokens=8192),
 )
-VARIANTS = _by_name(
+BASELINED = _by_name(
     replace(SUITE["ds_fixed"], name="ds_fixed_array", baseline=SUITE["ds_fixed"]),
     _at_batch_one("longformer"),
     _at_batch_one("bigbird"),
 )
-CASES = SUITE | EXTRA | VARIANTS
+VARIANTS = _by_name(
+    *(_variant(name, "fp16", dtype="float16") for name in ("causal", "random128", "bigbird")),
+    *(_variant(name, "gqa", heads=32, kv_heads=8) for name in ("causal", "phi3", "longformer")),
+    *(_variant(name, "views", tokens_first=True) for name in ("window", "documents", "strided")),
+    _variant("causal", "2k", tokens=2048),
+    *(_variant(name, f"{n}k", tokens=n * 1024) for name in ("window", "bigbird") for n in (2, 8, 64)),
+)
+CASES = SUITE | EXTRA | BASELINED | VARIANTS
+GROUPS = {"suite": SUITE, "extra": EXTRA, "baselined": BASELINED, "variants": VARIANTS}

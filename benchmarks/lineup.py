@@ -28,6 +28,7 @@ BASELINE = "layoutc baseline"
 PEERS = ("all", "flex-default", "dense", "none")
 _SECONDS_PER_FLEX_SETTING = 20
 _DOCUMENT_ORDERS = 8
+_MOST_DENSE_TOKENS = 32768
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class Options:
     dtype: torch.dtype
     peers: str
     rounds: int
+    backends: tuple[str, ...] = ()
+    """Our backends that race beside the default."""
+
+    def dtype_of(self, case: Case) -> torch.dtype:
+        return getattr(torch, case.dtype) if case.dtype else self.dtype
 
     @property
     def flex_settings(self) -> list[str]:
@@ -45,7 +51,7 @@ class Options:
 
     def memory_allowance(self, case: Case) -> int:
         """The GPU memory that the case's process is expected to need, its CUDA context included."""
-        return (2 << 30) + 14 * math.prod(case.shape) * self.dtype.itemsize
+        return (2 << 30) + 14 * math.prod(case.shape) * self.dtype_of(case).itemsize
 
 
 @dataclass
@@ -71,7 +77,12 @@ def prepare(case: Case, options: Options, ready_by: float) -> Callable[[], Outco
     return lineup.measure
 
 
-def packed_attention(inputs: Inputs) -> Attend:
+def on_backend(backend: str) -> str:
+    """The name under which one of `Options.backends` races."""
+    return f"{OURS} {backend}"
+
+
+def packed_attention(inputs: Inputs, attention: Callable[..., Tensor]) -> Attend:
     """Each call gets the same documents in another order. The next call gets that of `document_bounds`."""
     pattern = lc.load(SUITE_FOLDER / "documents.yaml")
     lengths = np.diff(document_bounds(inputs.q.shape[2]))
@@ -82,7 +93,7 @@ def packed_attention(inputs: Inputs) -> Attend:
     longest = int(lengths.max())
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return lc.attention(q, k, v, pattern, cu_seqlens=next(bounds), max_seqlen=longest)
+        return attention(q, k, v, pattern, cu_seqlens=next(bounds), max_seqlen=longest)
 
     # The call that is checked comes second, so that it would show anything kept from other boundaries.
     attend(*inputs[:3])
@@ -100,11 +111,15 @@ class _Lineup:
         allowed, inputs, reference = self._workload(case)
         pairs_per_block = masks.pairs_per_block(allowed, case.tokens, device, case.heads, case.distinct_heads)
         self.outcome.pairs = int(pairs_per_block.sum()) * case.batch * case.heads // len(pairs_per_block)
-        self._enter_ours(OURS, case, inputs, reference)
+        self._enter_ours(OURS, lc.attention, case, inputs, reference)
+        for backend in self.options.backends:
+            self._enter_ours(on_backend(backend), partial(lc.attention, backend=backend), case, inputs, reference)
         if case.baseline:
-            self._enter_ours(BASELINE, case.baseline, *self._workload(case.baseline)[1:])
+            self._enter_ours(BASELINE, lc.attention, case.baseline, *self._workload(case.baseline)[1:])
             return
-        if self.options.peers != "none":
+        if self.options.peers != "none" and case.tokens > _MOST_DENSE_TOKENS:
+            self.outcome.notes.append(f"dense SDPA is left out above {_MOST_DENSE_TOKENS:,} tokens")
+        elif self.options.peers != "none":
             self.race.enter_dense(inputs, case.causal)
             if not self.race.entries.keys() & DENSE_BACKENDS.keys():
                 self.outcome.problems.append("no fused SDPA backend ran")
@@ -121,14 +136,17 @@ class _Lineup:
 
     def _workload(self, case: Case) -> tuple[masks.MaskMod, Inputs, Reference]:
         allowed = mask_mod(case, self.options.device)
-        inputs = Inputs.random(case.shape, self.options.dtype, self.options.device)
+        dtype = self.options.dtype_of(case)
+        inputs = Inputs.random(case.shape, dtype, self.options.device, case.kv_heads, case.tokens_first)
         return allowed, inputs, Reference(inputs, allowed)
 
-    def _enter_ours(self, name: str, case: Case, inputs: Inputs, reference: Reference) -> None:
+    def _enter_ours(
+        self, name: str, attention: Callable[..., Tensor], case: Case, inputs: Inputs, reference: Reference
+    ) -> None:
         def build() -> Contender:
-            if case.name == "documents":
-                return Contender(packed_attention(inputs), inputs)
-            return Contender(partial(lc.attention, pattern=case.pattern()), inputs)
+            if case.pattern_name == "documents":
+                return Contender(packed_attention(inputs, attention), inputs)
+            return Contender(partial(attention, pattern=case.pattern()), inputs)
 
         self.race.enter(name, build, reference)
 

@@ -13,7 +13,7 @@ from layoutc.bench.masks import Index, MaskMod
 
 def mask_mod(case: Case, device: torch.device) -> MaskMod:
     # Flex passes i as a column and j as a row, so dividing each alone is much cheaper than dividing i - j.
-    match case.name.removesuffix("_batch1").removesuffix("_array"):
+    match case.pattern_name.removesuffix("_array"):
         case "causal":
             return lambda b, h, i, j: j <= i
         case "window":

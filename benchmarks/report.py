@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from benchmarks import cases
-from benchmarks.lineup import BASELINE, Options, Outcome
-from benchmarks.table import table
+from benchmarks.lineup import BASELINE, Options, Outcome, on_backend
+from benchmarks.table import markdown, table
 from layoutc.bench import flex
 from layoutc.bench.race import DENSE_BACKENDS
 from layoutc.bench.results import OURS
@@ -21,6 +21,8 @@ DENSE = "dense"
 # Forward, then backward: operations per allowed pair and head dimension, and tensors read or written once.
 _OPERATIONS = (4, 10)
 _TENSORS = (4, 8)
+_RACED = {"The suite": cases.SUITE, "Further patterns": cases.EXTRA, "Other dtypes, heads and shapes": cases.VARIANTS}
+_TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,14 @@ class Report:
     options: Options
     ceilings: Ceilings
 
+    @property
+    def backends(self) -> list[str]:
+        return [on_backend(backend) for backend in self.options.backends]
+
     def times(self, outcome: Outcome) -> dict[str, list[float]]:
         """Milliseconds by column: forward, then backward where there is one."""
         timed = {name: entry.timing.milliseconds for name, entry in outcome.entries.items() if entry.timing}
-        columns = {name: timed[name] for name in (OURS, BASELINE, flex.DEFAULT) if name in timed}
+        columns = {name: timed[name] for name in (OURS, *self.backends, BASELINE, flex.DEFAULT) if name in timed}
         if flex.SETTINGS.keys() <= timed.keys():
             columns[FLEX_BEST] = [min(phase) for phase in zip(*map(timed.get, flex.SETTINGS), strict=True)]
         if dense := _fastest_dense(outcome):
@@ -43,7 +49,7 @@ class Report:
         times = self.times(outcome)
         return {
             peer: sum(times[peer]) / sum(times[OURS])
-            for peer in (flex.DEFAULT, FLEX_BEST, DENSE)
+            for peer in (*self.backends, flex.DEFAULT, FLEX_BEST, DENSE)
             if OURS in times and len(times.get(peer, ())) == 2
         }
 
@@ -56,14 +62,40 @@ class Report:
 
     def floor(self, outcome: Outcome) -> list[float]:
         """Milliseconds for the arithmetic on allowed pairs or for one pass over the tensors, whichever is longer."""
-        compute = outcome.pairs * outcome.case.head_dim / self.ceilings.flops_per_second
-        traffic = math.prod(outcome.case.shape) * self.options.dtype.itemsize / self.ceilings.bytes_per_second
+        case = outcome.case
+        compute = outcome.pairs * case.head_dim / self.ceilings.flops_per_second
+        # Half of the tensors have the query's heads, and half the key's.
+        elements = math.prod(case.shape) * (1 + (case.kv_heads or case.heads) / case.heads) / 2
+        traffic = elements * self.options.dtype_of(case).itemsize / self.ceilings.bytes_per_second
         return [1e3 * max(n * compute, m * traffic) for n, m in zip(_OPERATIONS, _TENSORS, strict=True)]
 
     def geometric_means(self, outcomes: Sequence[Outcome]) -> dict[str, float]:
-        """Of the speed-ups, leaving out cases that had a problem."""
+        """Of the speed-ups over each peer that ran in all the cases, leaving out cases that had a problem."""
         speedups = [self.speedups(outcome) for outcome in outcomes if not outcome.problems]
-        return {peer: statistics.geometric_mean(s[peer] for s in speedups) for peer in next(iter(speedups), {})}
+        peers = [peer for peer in next(iter(speedups), {}) if all(peer in s for s in speedups)]
+        return {peer: statistics.geometric_mean(s[peer] for s in speedups) for peer in peers}
+
+    def growth(self, outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
+        """Forward + backward for each allowed pair, of the patterns that ran at several lengths and otherwise alike."""
+        by_pattern: dict[str, list[Outcome]] = {}
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.case.tokens):
+            if not (outcome.problems or outcome.case.condition or outcome.case.baseline):
+                by_pattern.setdefault(outcome.case.pattern_name, []).append(outcome)
+        return [
+            {
+                "case": outcome.case.name,
+                "tokens": outcome.case.tokens,
+                "density": _density(outcome),
+                "picoseconds_per_pair": {
+                    name: 1e9 * sum(times) / outcome.pairs
+                    for name, times in self.times(outcome).items()
+                    if len(times) == 2
+                },
+            }
+            for members in by_pattern.values()
+            if members[0].case.tokens < members[-1].case.tokens
+            for outcome in members
+        ]
 
     def line(self, outcome: Outcome) -> str:
         cells = self._speed_row(outcome)
@@ -73,15 +105,20 @@ class Report:
     def tables(self, outcomes: Sequence[Outcome]) -> str:
         units = "ms forward / backward; speed-ups are of their sum"
         parts = [table("Efficiency, memory and error of layoutc", [self._detail_row(o) for o in outcomes])]
-        for title, group in (("The suite", cases.SUITE), ("Further patterns", cases.EXTRA)):
+        for title, group in _RACED.items():
             if members := _within(group, outcomes):
                 rows = [self._speed_row(outcome) for outcome in members]
                 if means := self.geometric_means(members):
                     sound = sum(not outcome.problems for outcome in members)
                     rows.append({"case": f"geomean, {sound} of {len(group)}"} | _speedup_cells(means))
                 parts.append(table(f"{title} ({units})", rows))
-        if members := _within(cases.VARIANTS, outcomes):
+        if members := _within(cases.BASELINED, outcomes):
             parts.append(table("Against our own runs (ms forward / backward)", [self._speed_row(o) for o in members]))
+        if growth := self.growth(outcomes):
+            parts.append(markdown("Picoseconds forward + backward for each allowed pair", [*map(_growth_row, growth)]))
+        for title, group in (("The patterns", cases.SUITE | cases.EXTRA), ("The variants", cases.VARIANTS)):
+            if members := [outcome for outcome in _within(group, outcomes) if OURS in self.times(outcome)]:
+                parts.append(markdown(f"{title}, for the docs", [self._docs_row(outcome) for outcome in members]))
         parts.append("")
         parts += [f"note, {outcome.case.name}: {note}" for outcome in outcomes for note in outcome.notes]
         parts += [f"FAILED {outcome.case.name}: {problem}" for outcome in outcomes for problem in outcome.problems]
@@ -92,6 +129,8 @@ class Report:
             "ceilings": asdict(self.ceilings),
             "suite_geometric_mean": self.geometric_means(_within(cases.SUITE, outcomes)),
             "extra_geometric_mean": self.geometric_means(_within(cases.EXTRA, outcomes)),
+            "variants_geometric_mean": self.geometric_means(_within(cases.VARIANTS, outcomes)),
+            "growth": self.growth(outcomes),
             "cases": [
                 asdict(outcome)
                 | {
@@ -113,6 +152,18 @@ class Report:
             row["time per token"] = f"{ratio:.2f}x"
         return row
 
+    def _docs_row(self, outcome: Outcome) -> dict[str, str]:
+        case, times, speedups = outcome.case, self.times(outcome), self.speedups(outcome)
+        row = {"Case": f"`{case.name}`" + " FAILED" * bool(outcome.problems)}
+        row[f" {_TIMES} ".join(("Batch", "heads", "tokens", "dim"))] = f" {_TIMES} ".join(map(str, case.shape))
+        columns = {name: name for name in (OURS, *self.backends)} | {"Flex best": FLEX_BEST, "Dense SDPA": DENSE}
+        row |= {heading: _both(times[name], ".2f") for heading, name in columns.items() if name in times}
+        for peer in (flex.DEFAULT, FLEX_BEST, DENSE):
+            if peer in speedups:
+                cell = f"{speedups[peer]:.2f}{_TIMES}"
+                row[f"Over {peer.replace('flex', 'Flex')}"] = f"**{cell}**" if peer == FLEX_BEST else cell
+        return row | {"Of the floor": f"{sum(self.floor(outcome)) / sum(times[OURS]):.0%}"}
+
     def _detail_row(self, outcome: Outcome) -> dict[str, str]:
         case, entries = outcome.case, outcome.entries
         row = {"case": _label(outcome), "shape": "x".join(map(str, case.shape))}
@@ -121,7 +172,7 @@ class Report:
             return row
         times = ours.timing.milliseconds
         rates = [n * outcome.pairs * case.head_dim / ms / 1e9 for n, ms in zip(_OPERATIONS, times, strict=True)]
-        row["density"] = f"{outcome.pairs / (case.batch * case.heads * case.tokens**2):.1%}"
+        row["density"] = f"{_density(outcome):.1%}"
         row["TFLOP/s"] = _both(rates, ".0f" if min(rates) >= 10 else ".3f")
         row["of floor"] = f"{sum(self.floor(outcome)) / sum(times):.0%}"
         row["spread"] = f"{ours.timing.spread:.0%}"
@@ -137,6 +188,15 @@ class Report:
         if fastest := _fastest_dense(outcome):
             row["fastest dense"] = fastest.removeprefix("sdpa ")
         return row
+
+
+def _density(outcome: Outcome) -> float:
+    return outcome.pairs / (outcome.case.batch * outcome.case.heads * outcome.case.tokens**2)
+
+
+def _growth_row(figures: dict[str, Any]) -> dict[str, str]:
+    row = {"Case": f"`{figures['case']}`", "Tokens": f"{figures['tokens']:,}", "Density": f"{figures['density']:.1%}"}
+    return row | {name: f"{picoseconds:,.2f}" for name, picoseconds in figures["picoseconds_per_pair"].items()}
 
 
 def _fastest_dense(outcome: Outcome) -> str | None:
@@ -157,4 +217,4 @@ def _both(values: Sequence[float], style: str) -> str:
 
 
 def _speedup_cells(speedups: dict[str, float]) -> dict[str, str]:
-    return {f"vs {peer.removeprefix('flex ')}": f"{speedup:.2f}x" for peer, speedup in speedups.items()}
+    return {f"vs {peer.split()[-1]}": f"{speedup:.2f}x" for peer, speedup in speedups.items()}

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from benchmarks.cases import Case
 from benchmarks.compiler import against_flex
 from benchmarks.features import __main__ as features
 from benchmarks.features import options
+from benchmarks.first_call import __main__ as first_call
+from layoutc.layout import cache
 
 CPU = torch.device("cpu")
 TOY_WINDOW = Case("window", batch=1, heads=2, tokens=256, head_dim=32)
@@ -80,6 +84,34 @@ def test_the_million_token_run_at_a_length_with_three_spans(monkeypatch, capsys)
     monkeypatch.setitem(against_flex.SUITE, "window", Case("window", heads=1, head_dim=8))
     assert against_flex.million(4352, CPU, 600) == []
     assert [row[0] for row in table_rows(capsys)] == ["1x1x4352x8", "window"]
+
+
+@pytest.fixture
+def our_first_call_in_this_process(monkeypatch):
+    def run_jobs(jobs, at_once, deadline):
+        cache.clear_memory()
+        with mock.patch.dict(os.environ):
+            return findings.run_jobs(jobs, at_once, deadline)
+
+    monkeypatch.setattr(first_call, "run_jobs", run_jobs)
+    monkeypatch.setattr(first_call, "CONTENDERS", ["layoutc"])
+    monkeypatch.setattr("benchmarks.first_call.start._LATE_IMPORTS", ())
+    monkeypatch.setitem(first_call.SUITE, "window", TOY_WINDOW)
+
+
+@pytest.mark.usefixtures("our_first_call_in_this_process")
+def test_the_first_call_starts_from_empty_caches_and_then_from_its_own(capsys):
+    assert first_call.main(["window"]) == 0
+    (row,) = table_rows(capsys)
+    assert (row[0], row[5]) == ("window, layoutc", "0 / 1")
+
+
+@pytest.mark.usefixtures("our_first_call_in_this_process")
+def test_a_wrong_first_call_is_noticed(monkeypatch, capsys):
+    attention = lc.attention
+    monkeypatch.setattr(lc, "attention", lambda q, k, v, pattern: attention(q, k, v, lc.window(last=16)))
+    assert first_call.main(["window"]) == 1
+    assert "FAILED window, layoutc, cold: out is off by" in capsys.readouterr().out
 
 
 def test_training_agrees_with_the_masked_peer(capsys):

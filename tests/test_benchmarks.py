@@ -12,8 +12,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import layoutc as lc
 from benchmarks import __main__ as command
-from benchmarks import cpu, lineup, masks
-from benchmarks.cases import CASES, SUITE
+from benchmarks import chart, cpu, lineup, masks
+from benchmarks.cases import CASES, SUITE, VARIANTS
 from benchmarks.report import Report
 from layoutc.bench import flex, race
 from layoutc.bench.contender import Contender
@@ -33,7 +33,7 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYOUTC_CACHE_DIR", str(tmp_path / "cache"))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in VARIANTS])
 def test_predicate_equals_pattern(name):
     case = CASES[name].resized(LONGER.get(name, 700))
     # One head more than differ shows that they repeat.
@@ -87,10 +87,45 @@ def test_check_fails_a_wrong_result(causal_run, index, name, where, factor):
     assert name in failure
 
 
-def test_wrong_attention_fails_the_run(monkeypatch, capsys):
-    def in_this_process(jobs, at_once, deadline):
-        return [(name, job(deadline)()) for name, job in jobs.items()]
+def test_check_adds_up_the_gradients_of_a_kv_head():
+    inputs = Inputs.random((2, 8, 96, 16), torch.float32, CPU, kv_heads=2)
+    reference = Reference(inputs, lambda b, h, i, j: j <= i)
+    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    assert reference.check(Contender(sdpa, inputs).results()).failures == []
+    # No sampled query head is the second, but its KV head is sampled.
+    inputs.grad_out[:, 1] = 0
+    assert [failure[:2] for failure in reference.check(Contender(sdpa, inputs).results()).failures] == ["dk", "dv"]
 
+
+def in_this_process(jobs, at_once, deadline):
+    return [(name, job(deadline)()) for name, job in jobs.items()]
+
+
+def test_variants_reach_each_backend_as_they_are_described(monkeypatch, tmp_path):
+    attention, calls, path = lc.attention, set(), tmp_path / "figures.json"
+
+    def spy(q, k, v, pattern, backend="auto", **options):
+        calls.add((backend, q.dtype, q.shape[1], k.shape[1], v.transpose(1, 2).is_contiguous(), bool(options)))
+        return attention(q, k, v, pattern, backend=backend, **options)
+
+    names = ["causal_fp16", "phi3_gqa", "documents_views"]
+    monkeypatch.setattr(lc, "attention", spy)
+    monkeypatch.setattr(command, "run_jobs", in_this_process)
+    monkeypatch.setattr(command, "CASES", {name: replace(CASES[name], head_dim=8) for name in names})
+    monkeypatch.setitem(command.GROUPS, "variants", names)
+    options = ["--device=cpu", "--tokens=256", "--peers=dense", "--rounds=1", "--also=torch", f"--json={path}"]
+    assert command.main(["variants", *options]) == 0
+    described = [
+        (torch.float16, 16, 16, False, False),
+        (torch.float32, 32, 8, False, False),
+        (torch.float32, 16, 16, True, True),
+    ]
+    assert calls == {(backend, *call) for backend in ("auto", "torch") for call in described}
+    cases = json.loads(path.read_text())["cases"]
+    assert [list(case["speedups"]) for case in cases] == [["layoutc torch", "dense"]] * 3
+
+
+def test_wrong_attention_fails_the_run(monkeypatch, capsys):
     attention = lc.attention
     monkeypatch.setattr(lc, "attention", lambda q, k, v, pattern: attention(q, k, v, lc.window(last=255)))
     monkeypatch.setattr(command, "run_jobs", in_this_process)
@@ -98,15 +133,49 @@ def test_wrong_attention_fails_the_run(monkeypatch, capsys):
     assert "FAILED causal: layoutc gave a wrong result" in capsys.readouterr().out
 
 
-def test_flex_best_is_taken_per_direction_and_failed_cases_leave_the_mean():
-    def outcome(name, ours, problems=()):
-        times = {lineup.OURS: ours} | dict(zip(flex.SETTINGS, ([9, 3], [1, 9], [5, 5]), strict=True))
-        entries = {name: race.Entry(0, 0, None, Timing(ms, 0, False)) for name, ms in times.items()}
-        return lineup.Outcome(SUITE[name], 1, entries, list(problems))
+def outcome(name, ours, problems=(), pairs=1):
+    times = {lineup.OURS: ours} | dict(zip(flex.SETTINGS, ([9, 3], [1, 9], [5, 5]), strict=True))
+    entries = {name: race.Entry(0, 0, None, Timing(ms, 0, False)) for name, ms in times.items()}
+    return lineup.Outcome(CASES[name], pairs, entries, list(problems))
 
+
+def test_flex_best_is_taken_per_direction_and_failed_cases_leave_the_mean():
     outcomes = [outcome("causal", [1, 1]), outcome("window", [0.25, 0.25]), outcome("phi3", [9, 9], ["wrong"])]
     means = Report(OPTIONS, Ceilings(1, 1)).geometric_means(outcomes)
     assert means == pytest.approx({"flex best": 4, "flex default": 12})
+
+
+def test_growth_compares_the_lengths_of_one_pattern():
+    names = ("window_64k", "window_views", "window_2k", "causal")
+    outcomes = [outcome(name, [1, 1], pairs=CASES[name].tokens * 10**6 // 2048) for name in names]
+    growth = Report(OPTIONS, Ceilings(1, 1)).growth(outcomes)
+    assert [(row["tokens"], row["picoseconds_per_pair"]["layoutc"]) for row in growth] == [(2048, 2000), (65536, 62.5)]
+
+
+def test_report_prints_the_table_of_the_docs():
+    tables = Report(OPTIONS, Ceilings(1e12, 1e12)).tables([outcome("window", [0.5, 1.5])])
+    row = "| `window` | 2 x 16 x 16384 x 128 | 0.50 / 1.50 | 1.00 / 3.00 | 6.00x | **2.00x** | 161% |"
+    assert row in tables.replace("\N{MULTIPLICATION SIGN}", "x")
+
+
+def test_chart_shows_wins_losses_and_failures(tmp_path, capsys):
+    outcomes = [outcome("causal", [4, 4]), outcome("window", [1, 1]), outcome("phi3", [1, 1], ["wrong"])]
+    run = command.describe(OPTIONS) | Report(OPTIONS, Ceilings(1, 1)).as_json(outcomes)
+    here, elsewhere, picture = tmp_path / "here.json", tmp_path / "elsewhere.json", tmp_path / "speed.png"
+    command.write_json(here, run)
+    command.write_json(elsewhere, run | {"device": "another card"})
+
+    figure = chart.draw(*chart.read([here]))
+    (axes,) = figure.axes
+    assert [bar.get_x() + bar.get_width() for (bar,) in axes.containers] == [0.5, 2]
+    assert axes.get_xlim()[0] < 0.5
+    assert axes.texts[-1].get_text() == " failed"
+    assert run["device"] in figure.get_suptitle()
+    assert chart.main([str(here), f"--output={picture}"]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit):
+        chart.main([str(here), str(elsewhere), f"--output={picture}"])
+    assert "another card" in capsys.readouterr().err
 
 
 def test_jobs_that_raise_or_die_fail_alone():

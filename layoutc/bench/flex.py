@@ -52,7 +52,9 @@ def compiled(setting: Setting, mask: BlockMask) -> Attend:
     # Only under max-autotune does Inductor consider a backward kernel whose tiles fit a 64-token block.
     mode = "max-autotune-no-cudagraphs" if setting.kernel_options else None
     attend = torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)
-    return lambda q, k, v: attend(q, k, v, block_mask=mask, kernel_options=setting.kernel_options)
+    return lambda q, k, v: attend(
+        q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1], kernel_options=setting.kernel_options
+    )
 
 
 def block_mask(allowed: masks.MaskMod, pairs_per_block: Tensor, tokens: int, block: int) -> BlockMask:

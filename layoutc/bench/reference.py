@@ -38,9 +38,27 @@ class Inputs(NamedTuple):
     grad_out: Tensor
 
     @classmethod
-    def random(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Inputs:
-        q, k, v, grad_out = (torch.randn(shape, dtype=dtype, device=device) for _ in range(4))
+    def random(
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        kv_heads: int | None = None,
+        tokens_first: bool = False,
+    ) -> Inputs:
+        """With `tokens_first`, each has the strides of a view of [batch, tokens, heads, dim]."""
+        kv_shape = (shape[0], kv_heads or shape[1], *shape[2:])
+        order = (0, 2, 1, 3) if tokens_first else (0, 1, 2, 3)
+        q, k, v, grad_out = (
+            torch.empty_permuted(size, order, dtype=dtype, device=device).normal_()
+            for size in (shape, kv_shape, kv_shape, shape)
+        )
         return cls(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), grad_out)
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.q.shape[1] // self.k.shape[1]
 
 
 @dataclass(frozen=True)
@@ -64,6 +82,7 @@ class Reference:
         self, inputs: Inputs, allowed: MaskMod, rows: slice = slice(None), extras: Extras | None = None
     ) -> None:
         self._samples = sampled_heads(inputs)
+        self._group = inputs.group
         self._extras = extras or Extras()
         self._rows = rows
         self._tolerance = TOLERANCE[inputs.q.dtype]
@@ -72,8 +91,15 @@ class Reference:
         self._plain_errors = [_errors(*pair)[0] for pair in zip(plain, self._expected, strict=True)]
 
     def _dense(self, inputs: Inputs, allowed: MaskMod, dtype: torch.dtype) -> list[Tensor]:
-        by_sample = [dense_head(inputs, allowed, self._extras, row, head, dtype) for row, head in self._samples]
+        by_sample = [self._sample(inputs, allowed, row, head, dtype) for row, head in self._samples]
         return [torch.stack(tensors)[:, self._rows] for tensors in zip(*by_sample, strict=True)]
+
+    def _sample(self, inputs: Inputs, allowed: MaskMod, row: int, head: int, dtype: torch.dtype) -> list[Tensor]:
+        """The head's output and dQ, and the dK and dV that its whole group adds up to."""
+        nth = head % self._group
+        group = [dense_head(inputs, allowed, self._extras, row, head - nth + n, dtype) for n in range(self._group)]
+        outs, dqs, dks, dvs = zip(*group, strict=True)
+        return [outs[nth], dqs[nth], torch.stack(dks).sum(0), torch.stack(dvs).sum(0)]
 
     def check(self, results: Sequence[Tensor]) -> Check:
         """`results` holds the output, then dQ, dK and dV if there was a backward pass."""
@@ -81,7 +107,8 @@ class Reference:
         row_tolerance = self._tolerance * _ROW_TOLERANCE_FACTOR
         for index, result in enumerate(results):
             name = TENSOR_NAMES[index]
-            sampled = torch.stack([result.detach()[row, head, self._rows] for row, head in self._samples])
+            group = self._group if name in ("dk", "dv") else 1
+            sampled = torch.stack([result.detach()[row, head // group, self._rows] for row, head in self._samples])
             errors[name], row_errors[name] = _errors(sampled, self._expected[index])
             ratios.append(errors[name] / max(self._plain_errors[index], _NEGLIGIBLE))
             if not result.isfinite().all():
@@ -102,8 +129,9 @@ def sampled_heads(inputs: Inputs) -> list[tuple[int, int]]:
 def dense_head(
     inputs: Inputs, allowed: MaskMod, extras: Extras, row: int, head: int, dtype: torch.dtype
 ) -> list[Tensor]:
-    """Output, dQ, dK and dV of one head, computed in `dtype` a few queries at a time."""
-    q, k, v, grad_out = (tensor.detach()[row, head].to(dtype) for tensor in inputs)
+    """Output, dQ, dK and dV of one query head, computed in `dtype` a few queries at a time."""
+    q, grad_out = (tensor.detach()[row, head].to(dtype) for tensor in (inputs.q, inputs.grad_out))
+    k, v = (tensor.detach()[row, head // inputs.group].to(dtype) for tensor in (inputs.k, inputs.v))
     tokens, head_dim = q.shape
     positions = torch.arange(tokens, device=q.device, dtype=torch.int32)
     # Summing the chunks in a low precision would add an error that one large product does not have.
