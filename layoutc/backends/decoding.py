@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layoutc.backends import replay, uploads
+from layoutc.backends import replay
 from layoutc.backends.bundles import MOST_HEADS_PER_BUNDLE, bundle_size, slots_of_tokens
 from layoutc.backends.call import Call, empty_lse
 from layoutc.backends.launching import check_programs, strided_of
 from layoutc.backends.lookups import LOOP_FIELDS, join_orders, join_tables
 from layoutc.backends.settings import decoding_width
-from layoutc.backends.stages import total_bytes, upload
+from layoutc.backends.stages import total_bytes
 from layoutc.backends.target import Target
+from layoutc.backends.uploads import keep_if_captured, upload
 from layoutc.backends.variants import (
     bounds_arguments,
     call_constants,
@@ -60,7 +61,7 @@ def _decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     (batch, heads, queries, head_dim), device, padding = call.q.shape, call.q.device, call.key_padding_mask
     shape = (heads, heads // call.k.shape[1], decoding_width(head_dim, call.q.element_size()), device)
     rows = call.layout.derived(("decoding", *shape), lambda: _build_rows(call.layout.contents, *shape))
-    uploads.keep_if_captured(rows, device)
+    keep_if_captured(rows, device)
     _, group, width, _ = shape
 
     out, lse = target.make(torch.empty_like, call.q), target.make(empty_lse, call.q)
@@ -134,9 +135,9 @@ def _build_rows(contents: Contents, heads: int, group: int, width: int, device: 
         items[head, : len(contents.plan_of(head))] = [entries[part] for part in contents.plan_of(head)]
 
     arrays = (items, lookups.full.columns, lookups.partial.columns, lookups.mask_ids, lookups.masks, slots, key_orders)
-    uploaded = Tables(*(upload(array, device) for array in arrays))
+    uploaded = Tables(*(None if array is None else upload(array, device) for array in arrays))
     records = np.r_[np.zeros((1, 2 * LOOP_FIELDS), np.int32), np.c_[lookups.full.records, lookups.partial.records]]
-    loops = uploads.upload(records, device)
+    loops = upload(records, device)
     most_steps = max(int((table.full_per_row() + table.partial_per_row()).max()) for table in tables)
     bundle = bundle_size(contents, heads, group)
     return _Rows(uploaded, loops, bundle, items.shape[1], most_steps, total_bytes([*uploaded, loops]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NotRequired, TypedDict, Unpack, overload
+from typing import Literal, NotRequired, TypedDict, Unpack, cast, overload
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from layoutc.backends.choice import BACKEND_NAMES
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
-from layoutc.ops import inputs
-from layoutc.ops.library import attend
+from layoutc.ops import inputs, repeats
+from layoutc.ops.library import attend, is_traced
+from layoutc.ops.request import draw_dropout_words
 from layoutc.ops.staged_attention import staged_attention
 
 
@@ -99,8 +100,19 @@ def attention(
         return_lse: also return the natural log of each query's normaliser, [batch, heads, queries].
         backend: "triton", "staged", "torch", or "auto" for the fastest that applies.
     """
-    if not isinstance(pattern, Pattern | Layout):
+    if not isinstance(pattern, (Pattern, Layout)):
         raise not_a_pattern(pattern, "a Pattern or a Layout")
+    key = extras = None
+    # Without max_seqlen, the layout depends on the values of cu_seqlens.
+    if not is_traced() and bias is None and alibi_slopes is None and (cu_seqlens is None or max_seqlen is not None):
+        on_host, on_device = (q_offset, None) if q_offset is None or type(q_offset) is int else (None, q_offset)
+        if not (key_padding_mask is None and cu_seqlens is None and starts is None and on_device is None):
+            extras = repeats.Extras(key_padding_mask, None, cu_seqlens, starts, cast("Tensor | None", on_device))
+        options = (layer, scale, dropout_p, max_seqlen, on_host, softcap, return_lse, backend)
+        key = repeats.key_of(q, k, v, pattern, extras, options)
+        if key is not None and (returned := repeats.repeat(key, q, k, v, pattern, extras, return_lse)) is not None:
+            return returned
+
     if not isinstance(backend, str) or backend not in BACKEND_NAMES:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKEND_NAMES))}, got {backend!r}")
     if not isinstance(return_lse, bool):
@@ -134,7 +146,7 @@ def attention(
     else:
         cu_seqlens, max_seqlen = _checked_packing(cu_seqlens, max_seqlen, starts, q_offset, queries, keys)
         offset_tensor, offset = _checked_offset(q_offset, queries)
-        out, lse = attend(
+        checked = (
             queries,
             keys,
             values,
@@ -142,7 +154,7 @@ def attention(
             *[None] * (limits.MAX_BIAS_TERMS - len(terms)),
             key_padding_mask,
             None if alibi_slopes is None else inputs.checked_slopes(alibi_slopes, queries),
-            _draw_dropout_words(queries, keys) if dropout_p > 0 else None,
+            draw_dropout_words(queries, keys) if dropout_p > 0 else None,
             cu_seqlens,
             None if starts is None else inputs.checked_starts(starts, queries),
             offset_tensor,
@@ -155,6 +167,7 @@ def attention(
             dropout_p,
             backend,
         )
+        out, lse = attend(*checked) if key is None else repeats.attend_and_learn(key, (q, k, v), extras, checked)
         lse = lse * math.log(2) if return_lse else None
     if q.ndim == 3:
         out, lse = out.squeeze(1), None if lse is None else lse.squeeze(1)
@@ -188,9 +201,3 @@ def _checked_offset(q_offset: int | Tensor | None, q: Tensor) -> tuple[Tensor | 
         return None, inputs.checked_q_offset(q_offset, q.shape[2])
     inputs.check_q_offset_tensor(q_offset)
     return q_offset if q_offset.is_cpu else q_offset.to(q.device), None
-
-
-def _draw_dropout_words(q: Tensor, k: Tensor) -> Tensor:
-    """The seed of `backends.call.Dropout`. Torch's generator draws it, so checkpoints and CUDA graphs handle it."""
-    shape = (*q.shape[:2], q.shape[2] + k.shape[2])
-    return torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32, device=q.device) | 1

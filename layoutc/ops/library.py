@@ -17,20 +17,12 @@ from layoutc import registry
 from layoutc.backends import gathered_sequences
 from layoutc.backends.call import accumulator_dtype, empty_lse
 from layoutc.backends.choice import choose_backend
+from layoutc.ops.registration import define, no_second_derivative
 from layoutc.ops.request import SCHEMA, TENSOR_COUNT, Arguments, prepare, warn_if_wasteful
-
-_library = torch.library.Library("layoutc", "DEF")
-_library.define(f"attention({SCHEMA}) -> (Tensor, Tensor)")
-_library.define(
-    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool[] wanted_bias, {SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor[])"
-)
-attention_op = torch.ops.layoutc.attention.default
-_backward_op = torch.ops.layoutc.attention_backward.default
 
 _Gradients = tuple[Tensor, Tensor, Tensor, list[Tensor]]
 _BIAS = slice(Arguments._fields.index("bias_0"), Arguments._fields.index("key_padding_mask"))
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
+PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 
 def attend(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -42,15 +34,22 @@ def attend(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _forward(*arguments)
 
 
-def _is_observed(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether a tracer, a transform or a tensor subclass needs to see the op. The first tensor is not None."""
+def is_traced() -> bool:
     return (
         torch.compiler.is_compiling()
-        or not _PLAIN_TYPES.issuperset(map(type, tensors))
-        or cast(Tensor, tensors[0]).is_meta
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
+    )
+
+
+def _is_observed(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a tracer, a transform, a subclass or a lazy negation needs the op. The first tensor is not None."""
+    return (
+        is_traced()
+        or not PLAIN_TYPES.issuperset(map(type, tensors))
+        or cast(Tensor, tensors[0]).is_meta
+        or any(x is not None and x.is_neg() for x in tensors)
     )
 
 
@@ -107,22 +106,26 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
+def gradients_of(
+    grad_out: Tensor | None, grad_lse: Tensor | None, out: Tensor, lse: Tensor, wanted_bias: list[bool], *arguments: Any
+) -> _Gradients:
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
-    wanted_bias = list(ctx.needs_input_grad[_BIAS])
     # With gradients enabled, the op is there to refuse a second derivative.
     needs_op = (
         torch.is_grad_enabled()
-        or _is_observed((grad_out, grad_lse, out))
+        or _is_observed((grad_out, grad_lse, out, *arguments[:TENSOR_COUNT]))
         or torch._C._functorch.is_legacy_batchedtensor(grad_out)
     )
-    *gradients, d_bias = (_backward_op if needs_op else _backward)(
-        grad_out, grad_lse, out, lse, wanted_bias, *tensors, *ctx.options
-    )
+    return (_backward_op if needs_op else _backward)(grad_out, grad_lse, out, lse, wanted_bias, *arguments)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    wanted_bias = list(ctx.needs_input_grad[_BIAS])
+    dq, dk, dv, d_bias = gradients_of(grad_out, grad_lse, out, lse, wanted_bias, *tensors, *ctx.options)
     in_turn = iter(d_bias)
-    gradients += [next(in_turn) if wanted else None for wanted in wanted_bias]
+    gradients = [dq, dk, dv, *(next(in_turn) if wanted else None for wanted in wanted_bias)]
     return *gradients, *[None] * (len(Arguments._fields) - len(gradients))
 
 
@@ -138,13 +141,13 @@ class _EagerAttention(torch.autograd.Function):
         return _differentiate(ctx, *gradients)
 
 
-def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
-    raise NotImplementedError("layoutc.attention has no second derivative")
-
-
-_library.impl("attention", _forward, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(attention_op, _fake_forward, lib=_library)
-torch.library.register_fake(_backward_op, _fake_backward, lib=_library)
-torch.library.register_autograd(attention_op, _differentiate, setup_context=_save_for_backward, lib=_library)
-torch.library.register_autograd(_backward_op, _refuse_second_derivative, lib=_library)
+attention_op = define(
+    f"attention({SCHEMA}) -> (Tensor, Tensor)", _forward, _fake_forward, _differentiate, _save_for_backward
+)
+_backward_op = define(
+    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool[] wanted_bias, {SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor[])",
+    _backward,
+    _fake_backward,
+    no_second_derivative("attention"),
+)

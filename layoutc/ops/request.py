@@ -6,6 +6,7 @@ import functools
 import weakref
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from layoutc import limits, registry
@@ -114,6 +115,16 @@ def warn_if_wasteful(layout: Layout, path: str, q: Tensor, k: Tensor, v: Tensor)
     warn_once(layout, path, **sizes, dtype=q.dtype, training=training, on_gpu=q.is_cuda)
 
 
+def draw_dropout_words(q: Tensor, k: Tensor) -> Tensor:
+    """The seed of `backends.call.Dropout`. Torch's generator draws it, so checkpoints and CUDA graphs handle it."""
+    shape = (*q.shape[:2], q.shape[2] + k.shape[2])
+    return torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32, device=q.device) | 1
+
+
+def split_dropout_words(words: Tensor, queries: int) -> tuple[Tensor, Tensor]:
+    return words[:, :, :queries, None], words[:, :, None, queries:]
+
+
 def _offset_on_host(given: Arguments) -> int | None:
     return given.q_offset if given.q_offset_tensor is None else int(given.q_offset_tensor)
 
@@ -167,8 +178,7 @@ def _length_dependent_node(reference: weakref.ref[Pattern], layer: int | None) -
 def _scoring(given: Arguments, bias_gradients: tuple[Tensor | None, ...]) -> Scoring | None:
     bias, dropout = given.bias, None
     if (words := given.dropout_words) is not None:
-        queries = given.q.shape[2]
-        dropout = Dropout(given.dropout_p, words[:, :, :queries, None], words[:, :, None, queries:])
+        dropout = Dropout(given.dropout_p, *split_dropout_words(words, given.q.shape[2]))
     if not bias and dropout is None and given.softcap is None and given.alibi_slopes is None:
         return None
     return Scoring(given.softcap, given.alibi_slopes, bias, dropout, bias_gradients)

@@ -15,20 +15,13 @@ from layoutc.backends.staged_passes import StagedCall, empty_packed, ops_for
 from layoutc.language.nodes import Pattern
 from layoutc.layout.blocks import Blocks, attention_blocks
 from layoutc.layout.layout import Layout
+from layoutc.ops.registration import define, no_second_derivative
 from layoutc.ops.request import exact_layout, warn_if_wasteful
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? key_padding_mask, Tensor[] bias, "
     "str digest, int? layer, SymInt? q_offset, float scale, str backend"
 )
-_library = torch.library.Library("layoutc", "FRAGMENT")
-_library.define(f"staged_attention({_INPUTS}) -> (Tensor out, Tensor lse, Tensor weights)")
-_library.define(
-    f"staged_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor weights, bool[] wanted, {_INPUTS})"
-    " -> Tensor[]"
-)
-_forward_op = torch.ops.layoutc.staged_attention.default
-_backward_op = torch.ops.layoutc.staged_attention_backward.default
 
 
 def staged_attention(
@@ -125,13 +118,17 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _
     return d_q, d_k, d_v, None, d_bias, *[None] * len(ctx.options)
 
 
-def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
-    raise NotImplementedError("layoutc.attention has no second derivative")
-
-
-_library.impl("staged_attention", _forward, "CompositeExplicitAutograd")
-_library.impl("staged_attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(_forward_op, _fake_forward, lib=_library)
-torch.library.register_fake(_backward_op, _fake_backward, lib=_library)
-torch.library.register_autograd(_forward_op, _differentiate, setup_context=_save_for_backward, lib=_library)
-torch.library.register_autograd(_backward_op, _refuse_second_derivative, lib=_library)
+_forward_op = define(
+    f"staged_attention({_INPUTS}) -> (Tensor out, Tensor lse, Tensor weights)",
+    _forward,
+    _fake_forward,
+    _differentiate,
+    _save_for_backward,
+)
+_backward_op = define(
+    f"staged_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor weights, bool[] wanted, {_INPUTS})"
+    " -> Tensor[]",
+    _backward,
+    _fake_backward,
+    no_second_derivative("attention"),
+)
