@@ -112,7 +112,7 @@ def _delta(out: Head, d_out: Head, d_out_tile: tl.tensor, item: Item, V: tl.cons
 
 
 @triton.jit
-def _less_d_lse(delta: tl.tensor, d_lse: tl.tensor, rows: tl.tensor, is_real: tl.tensor) -> tl.tensor:
+def less_d_lse(delta: tl.tensor, d_lse: tl.tensor, rows: tl.tensor, is_real: tl.tensor) -> tl.tensor:
     """A gradient of lse reaches each score in proportion to its weight, just as delta does."""
     if d_lse is not None:
         delta -= tl.load(d_lse + rows, is_real, other=0.0) * LOG2_E
@@ -176,12 +176,12 @@ def attention_backward_q(
         product_sum = tl.load(row_sums + 2 * rows + 1, is_real, other=0.0)
         divisor = tl.where(weight_sum == 0, 1.0, weight_sum)
         correction = tl.div_rn(correction, divisor)
-        own_delta = _less_d_lse(tl.div_rn(product_sum, divisor), d_lse, rows, is_real)
+        own_delta = less_d_lse(tl.div_rn(product_sum, divisor), d_lse, rows, is_real)
     elif V.continues:
         own_delta = tl.load(delta + rows, is_real, other=0.0)
     else:
         own_delta = _delta(head_of(out, item.batch, item.head, V), d_out_head, d_out_tile, item, V)
-        own_delta = _less_d_lse(own_delta, d_lse, rows, is_real)
+        own_delta = less_d_lse(own_delta, d_lse, rows, is_real)
         if delta is not None:
             tl.store(delta + rows, own_delta, is_real)
 

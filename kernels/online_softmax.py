@@ -58,9 +58,16 @@ def absorb(
 
 
 @triton.jit
-def finished(state: Softmax, has_bad_bounds: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The output and the log of the normaliser. A kernel cannot raise, so bad bounds make both NaN."""
+def normaliser(state: Softmax, has_bad_bounds: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What to divide the weighted sum by, and lse. A kernel cannot raise, so bad bounds make both NaN."""
     total = tl.where(has_bad_bounds, float("nan"), state.total) if V.has_sequences else state.total
     is_empty = total == 0
     total = tl.where(is_empty, 1.0, total)
-    return state.weighted * (1.0 / total)[:, None], tl.where(is_empty, MINUS_INFINITY, state.peak + tl.log2(total))
+    return total, tl.where(is_empty, MINUS_INFINITY, state.peak + tl.log2(total))
+
+
+@triton.jit
+def finished(state: Softmax, has_bad_bounds: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The output and lse."""
+    total, lse = normaliser(state, has_bad_bounds, V)
+    return state.weighted * (1.0 / total)[:, None], lse

@@ -92,3 +92,15 @@ class Variant(NamedTuple):
     def __hash__(self) -> int:
         """Triton hashes this at every launch, and `backends.variants` makes only one of each."""
         return id(self)
+
+
+class Crew(NamedTuple):
+    """The further constants of a Hopper launch, from `backends.settings.CrewSettings`."""
+
+    members: tl.constexpr
+    own_slots: tl.constexpr
+    walked_slots: tl.constexpr
+    own_in_registers: tl.constexpr
+    early_dv: tl.constexpr
+    member_registers: tl.constexpr
+    loader_registers: tl.constexpr

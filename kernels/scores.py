@@ -99,11 +99,11 @@ def _tanh(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _multiply_add(left: tl.tensor, right: tl.tensor, added: tl.tensor) -> tl.tensor:
+def multiply_add(left: tl.tensor, right: tl.tensor, added: tl.tensor) -> tl.tensor:
     """Spelled out so that every kernel rounds alike: beside a bias of -1e9, one last bit is a factor of 2^128."""
     left, right = tl.broadcast(left, right)
     left, added = tl.broadcast(left, added)
-    return tl.fma(left, right.broadcast_to(left.shape), added)
+    return tl.fma(left, right, added)
 
 
 @triton.jit
@@ -116,12 +116,12 @@ def scores_of(
         bias = _read(scoring, BIAS, pairs, V.bias_axes[0]).to(tl.float32)
         for nth in tl.static_range(1, V.bias_terms):
             bias = bias + _read(scoring, BIAS + FIELDS_PER_BIAS * nth, pairs, V.bias_axes[nth]).to(tl.float32)
-        scores = _multiply_add(scores, tl.full([1, 1], score_scale, tl.float32), bias * LOG2_E)
+        scores = multiply_add(scores, tl.full([1, 1], score_scale, tl.float32), bias * LOG2_E)
     elif not V.scales_late:
         scores *= score_scale
     if V.has_alibi:
         slopes = _read(scoring, SLOPES, pairs, 0).to(tl.float32) * -LOG2_E
-        scores = _multiply_add(tl.abs(pairs.queries.position - pairs.keys.position), slopes, scores)
+        scores = multiply_add(tl.abs(pairs.queries.position - pairs.keys.position), slopes, scores)
     return scores
 
 
@@ -147,13 +147,19 @@ def drop(tile: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr) -> t
     """Zeros the dropped pairs. `kept_share` makes up for them, best once the tile has been summed."""
     if V.has_dropout:
         words = _read(scoring, QUERY_WORDS, pairs, QUERY_AXIS) * _read(scoring, KEY_WORDS, pairs, KEY_AXIS)
-        if INTERPRETED:
-            tile = tl.where(words > scoring[THRESHOLD], tile, 0.0)
-        else:
-            # Given `tl.where`, LLVM selects after narrowing, and spends more on unpacking than on the dropout.
-            select: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $1, $2; selp.f32 $0, $3, 0f00000000, p; }"
-            operands = [words, tl.full([1, 1], scoring[THRESHOLD], tl.int32), tile]
-            tile = tl.inline_asm_elementwise(select, "=f,r,r,f", operands, tl.float32, is_pure=True, pack=1)
+        tile = where_kept(words, tile, scoring)
+    return tile
+
+
+@triton.jit
+def where_kept(words: tl.tensor, tile: tl.tensor, scoring: tl.tuple) -> tl.tensor:
+    if INTERPRETED:
+        tile = tl.where(words > scoring[THRESHOLD], tile, 0.0)
+    else:
+        # Given `tl.where`, LLVM selects after narrowing, and spends more on unpacking than on the dropout.
+        select: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $1, $2; selp.f32 $0, $3, 0f00000000, p; }"
+        operands = [words, tl.cast(scoring[THRESHOLD], tl.int32), tile]
+        tile = tl.inline_asm_elementwise(select, "=f,r,r,f", operands, tl.float32, is_pure=True, pack=1)
     return tile
 
 

@@ -28,6 +28,8 @@ from layoutc.kernels.work import (
 
 SLOTS_PER_PROGRAM = tl.constexpr(128)
 _BOUNDS_AT_ONCE = tl.constexpr(1024)
+# For `triton.jit`: new values of these must not build new kernels.
+SIZES = ("heads", "rows", "slots", "walks", "cut_count", "longest", "queries", "keys", "q_offset", "halvings")
 
 
 class Listing(NamedTuple):
@@ -48,6 +50,18 @@ class Cuts(NamedTuple):
     q_offset: tl.tensor
     queries: tl.tensor
     keys: tl.tensor
+
+
+class Slots(NamedTuple):
+    """A program's places among the call's items, and the item of the longest sequence that each is made from."""
+
+    index: tl.tensor
+    exists: tl.tensor
+    source: tl.tensor
+    row: tl.tensor
+    piece: tl.tensor
+    own: Span
+    walked: Span
 
 
 @triton.jit
@@ -147,10 +161,10 @@ def _write_walk(
     partial_end = _first_step_from(tables, partial, touched_end, halvings, True)
 
     with_edges = partial_end + cuts_first.to(tl.int32) + cuts_last.to(tl.int32)
-    _write(record, (tl.load(source), tl.load(source + 1), tl.load(source + 2)), is_slot)
-    _write(record + WALK_HEADER_FIELDS, _between(full, full_begin, full_end), is_slot)
-    _write(record + WALK_HEADER_FIELDS + LOOP_FIELDS, _between(partial, partial_begin, with_edges), is_slot)
-    _write(
+    write_fields(record, (tl.load(source), tl.load(source + 1), tl.load(source + 2)), is_slot)
+    write_fields(record + WALK_HEADER_FIELDS, _between(full, full_begin, full_end), is_slot)
+    write_fields(record + WALK_HEADER_FIELDS + LOOP_FIELDS, _between(partial, partial_begin, with_edges), is_slot)
+    write_fields(
         record + WALK_FIELDS,
         (partial_end, tl.where(cuts_first, touched_begin, touched_end - 1), touched_end - 1),
         is_slot,
@@ -163,33 +177,17 @@ def _between(loop: Loop, begin: tl.tensor, end: tl.tensor) -> Loop:
 
 
 @triton.jit
-def _write(record: tl.tensor, fields: tl.tuple, is_slot: tl.tensor) -> None:
+def write_fields(record: tl.tensor, fields: tl.tuple, is_slot: tl.tensor) -> None:
     for nth in tl.static_range(len(fields)):
         tl.store(record + nth, fields[nth], is_slot)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "heads",
-        "rows",
-        "slots",
-        "walks",
-        "cut_count",
-        "longest",
-        "queries",
-        "keys",
-        "q_offset",
-        "halvings",
-    ]
-)
-def list_sequence_work(
-    items: tl.tensor,
-    tables: Tables,
+@triton.jit
+def place_slots(
     bounds: Bounds,
     heads: tl.tensor,
     rows: tl.tensor,
     slots: tl.tensor,
-    walks: tl.tensor,
     cut_count: tl.tensor,
     longest: tl.tensor,
     queries: tl.tensor,
@@ -197,8 +195,7 @@ def list_sequence_work(
     q_offset: tl.tensor,
     halvings: tl.tensor,
     L: tl.constexpr,
-) -> None:
-    """Fills `items` [batch, heads, slots] from `tables.items` [heads, rows], which are for the longest sequence."""
+) -> Slots:
     programs_per_head = tl.cdiv(slots, SLOTS_PER_PROGRAM)
     batch_and_head = tl.program_id(0) // programs_per_head
     slot = tl.program_id(0) % programs_per_head * SLOTS_PER_PROGRAM + tl.arange(0, SLOTS_PER_PROGRAM)
@@ -219,13 +216,36 @@ def list_sequence_work(
     own = Span(own.shift, own.begin, tl.where(is_used, own.end, own.begin))
     walked = Span(walked.shift, tl.where(has_work, walked.begin, 0), tl.where(has_work, walked.end, 0))
 
-    source_row = (batch_and_head % heads).to(tl.int64) * rows + tl.where(has_work, row, 0)
-    source = tables.items + source_row * (HEADER_FIELDS + walks * WALK_FIELDS)
-    record_fields = HEADER_FIELDS + SPAN_FIELDS + walks * (WALK_FIELDS + EDGE_FIELDS)
-    record = items + (batch_and_head.to(tl.int64) * slots + slot) * record_fields
-    is_slot = slot < slots
-    _write(record, (tl.load(source), 0, row, tl.where(is_bad, OF_BAD_BOUNDS, WHOLE)), is_slot)
-    _write(record + HEADER_FIELDS, (own.shift, own.begin, own.end, walked.shift, walked.begin, walked.end), is_slot)
+    index = batch_and_head.to(tl.int64) * slots + slot
+    source = (batch_and_head % heads).to(tl.int64) * rows + tl.where(has_work, row, 0)
+    return Slots(index, slot < slots, source, row, tl.where(is_bad, OF_BAD_BOUNDS, WHOLE), own, walked)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def list_sequence_work(
+    items: tl.tensor,
+    tables: Tables,
+    bounds: Bounds,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    walks: tl.tensor,
+    cut_count: tl.tensor,
+    longest: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    q_offset: tl.tensor,
+    halvings: tl.tensor,
+    L: tl.constexpr,
+) -> None:
+    """Fills `items` [batch, heads, slots] from `tables.items` [heads, rows], which are for the longest sequence."""
+    slot = place_slots(bounds, heads, rows, slots, cut_count, longest, queries, keys, q_offset, halvings, L)
+    own, walked = slot.own, slot.walked
+    source = tables.items + slot.source * (HEADER_FIELDS + walks * WALK_FIELDS)
+    record = items + slot.index * (HEADER_FIELDS + SPAN_FIELDS + walks * (WALK_FIELDS + EDGE_FIELDS))
+    write_fields(record, (tl.load(source), 0, slot.row, slot.piece), slot.exists)
+    spans = (own.shift, own.begin, own.end, walked.shift, walked.begin, walked.end)
+    write_fields(record + HEADER_FIELDS, spans, slot.exists)
     for nth in tl.range(walks):
         walk = record + HEADER_FIELDS + SPAN_FIELDS + nth * (WALK_FIELDS + EDGE_FIELDS)
-        _write_walk(walk, source + HEADER_FIELDS + nth * WALK_FIELDS, is_slot, tables, walked, halvings, L)
+        _write_walk(walk, source + HEADER_FIELDS + nth * WALK_FIELDS, slot.exists, tables, walked, halvings, L)

@@ -11,7 +11,7 @@ from layoutc.kernels.records import Strided
 
 # The interpreter multiplies bfloat16 as integers, truncates where a GPU rounds, and runs no PTX.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_HOLE = tl.constexpr(HOLE)
+HOLE_INDEX = tl.constexpr(HOLE)
 
 
 class Span(NamedTuple):
@@ -80,7 +80,7 @@ def tokens_at(
     if V.has_sequences:
         index, is_real = slots + span.shift, (slots >= span.begin) & (slots < span.end)
         if order is not None:
-            index = tl.load(order + order_start + index, is_real, other=_HOLE)
+            index = tl.load(order + order_start + index, is_real, other=HOLE_INDEX)
             is_real &= index >= 0
         tokens = Tokens(first_slot + span.shift, index, is_real, slots)
     else:
@@ -91,16 +91,20 @@ def tokens_at(
 
 
 @triton.jit
-def _addresses(head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    dims = first_dim + tl.arange(0, V.slice_dim)
+def token_offsets(head: Head, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
     # Triton hands over a stride of 1 as a constant, which the sum makes a tensor again.
-    stride = tl.zeros([], tl.int32) + head.token_stride
+    stride = tl.cast(0, tl.int32) + head.token_stride
     if stride.dtype == tl.int32:
         # Widening both factors as unsigned makes their product one instruction, where signed ones take four.
         stride = stride.to(tl.uint32)
-    rows = tokens.index.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
-    if V.alignment > 1:
-        rows = tl.multiple_of(rows, V.alignment)
+    offsets = index.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
+    return tl.multiple_of(offsets, V.alignment) if V.alignment > 1 else offsets
+
+
+@triton.jit
+def _addresses(head: Head, tokens: Tokens, first_dim: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    dims = first_dim + tl.arange(0, V.slice_dim)
+    rows = token_offsets(head, tokens.index, V)
     return (head.pointer + dims.to(tl.int64) * head.dim_stride)[None, :] + rows[:, None], (dims < V.head_dim)[None, :]
 
 

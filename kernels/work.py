@@ -72,6 +72,19 @@ class Row(NamedTuple):
 
 
 @triton.jit
+def in_launch_order(
+    nth: tl.tensor, batches: tl.tensor, items: tl.tensor, heavy_items: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A batch row and an item. Heavy items come first, then the rest row by row, to share the L2 cache."""
+    if nth < heavy_items * batches:
+        batch, index = nth % batches, nth // batches
+    else:
+        light, light_items = nth - heavy_items * batches, items - heavy_items
+        batch, index = light // light_items, heavy_items + light % light_items
+    return batch, index + batch * items if V.has_sequences else index
+
+
+@triton.jit
 def find_item(
     tables: Tables,
     batches: tl.tensor,
@@ -82,19 +95,11 @@ def find_item(
     length: tl.tensor,
     V: tl.constexpr,
 ) -> Item:
-    """The heavy items of all batch rows start first. The rest go batch row by batch row, to share the L2 cache."""
-    program = tl.program_id(0) // V.slices
+    batch, index = in_launch_order(tl.program_id(0) // V.slices, batches, items, heavy_items, V)
     first_dim = 0 if V.slices == 1 else tl.program_id(0) % V.slices * V.slice_dim
-    if program < heavy_items * batches:
-        batch, index = program % batches, program // batches
-    else:
-        light, light_items = program - heavy_items * batches, items - heavy_items
-        batch, index = light // light_items, heavy_items + light % light_items
-    if V.has_sequences:
-        index += batch * items
     record = tables.items + index.to(tl.int64) * _fields_before(walks, V)
     head, order_start, row, piece = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
-    order_start = _order_start(order_start, batch, order_batch_stride, V)
+    order_start = start_of_order(order_start, batch, order_batch_stride, V)
     tokens = tokens_at(tables.own_orders, order_start, row * V.height, _span(record, 0, length, V), V.height, V)
     return Item(record, batch, head, first_dim, piece, tokens)
 
@@ -113,7 +118,7 @@ def _span(record: tl.tensor, nth: tl.constexpr, length: tl.tensor, V: tl.constex
 @triton.jit
 def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
     record = item.record + _fields_before(nth, V)
-    order_start = _order_start(tl.load(record + 1), item.batch, order_batch_stride, V)
+    order_start = start_of_order(tl.load(record + 1), item.batch, order_batch_stride, V)
     at = record + WALK_FIELDS
     edges = Edges(tl.load(at), tl.load(at + 1), tl.load(at + 2)) if V.has_sequences else Edges(0, 0, 0)
     span = _span(item.record, 1, length, V)
@@ -135,7 +140,7 @@ def find_loop(loops: tl.tensor, PARTIAL: tl.constexpr) -> Loop:
 
 
 @triton.jit
-def _order_start(start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def start_of_order(start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.has_padding:
         start += batch.to(tl.int64) * batch_stride
     return start if V.has_sequences else tl.multiple_of(start, 64)
@@ -205,20 +210,22 @@ def mask_tile(
         word = tl.load(words)[:, None]
         if V.width > 32:
             word = tl.where(column < 32, word, tl.load(words + V.height)[:, None])
-        # In a tensor core's layout only bits 1 and 2 of a column depend on the thread. Shifting by those first
-        # leaves constant bit tests, which the GPU makes several at a time.
-        tile = _where_nonzero((word >> (column & 6)) & (1 << (column & 25)), tile, blocked_value)
+        tile = where_bit_set(word, column, tile, blocked_value)
     return tile
 
 
 @triton.jit
-def _where_nonzero(bits: tl.tensor, tile: tl.tensor, otherwise: tl.constexpr) -> tl.tensor:
-    """Given `tl.where`, LLVM packs the tests into a vector and unpacks them again, at twice the mask's cost."""
+def where_bit_set(word: tl.tensor, column: tl.tensor, tile: tl.tensor, otherwise: tl.constexpr) -> tl.tensor:
+    """Keeps the elements whose `word` has bit `column` % 32 set."""
+    # In a tensor core's layout only bits 1 and 2 of a column depend on the thread. Shifting by those first leaves
+    # constant bit tests, which the GPU makes several at a time.
+    bits = (word >> (column & 6)) & (1 << (column & 25))
     if INTERPRETED:
         tile = tl.where(bits != 0, tile, otherwise)
     else:
+        # Given `tl.where`, LLVM packs the tests into a vector and unpacks them again, at twice the mask's cost.
         select: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $1, 0; selp.f32 $0, $2, $3, p; }"
-        operands = [bits, tile, tl.full(tile.shape, otherwise, tl.float32)]
+        operands = [bits, tile, tl.cast(otherwise, tl.float32)]
         tile = tl.inline_asm_elementwise(select, "=f,r,f,f", operands, tl.float32, is_pure=True, pack=1)
     return tile
 

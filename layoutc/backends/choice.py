@@ -12,7 +12,7 @@ import torch
 from layoutc.backends import gathered_sequences
 from layoutc.backends.call import Backend
 
-BACKEND_NAMES = ("auto", "triton", "staged", "torch")
+BACKEND_NAMES = ("auto", "hopper", "triton", "staged", "torch")
 
 
 @functools.cache

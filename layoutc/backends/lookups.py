@@ -21,6 +21,8 @@ INLINE_RUNS = 3
 LOOP_FIELDS = 2 + 2 * INLINE_RUNS - 1
 _NEVER = np.iinfo(np.int32).max
 
+Orders = tuple[np.ndarray | None, list[int]]
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -32,7 +34,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Lookups:
-    """`mask_ids` is indexed by the partial loop's steps. `masks` is [masks, words of 32 columns, height]."""
+    """`mask_ids` is indexed by the partial loop's steps."""
 
     first_rows: list[int]
     full: Loop
@@ -44,7 +46,7 @@ class Lookups:
 def join_tables(tables: list[TileTable], masks_every_tile: bool, inline_runs: bool) -> Lookups:
     """With `masks_every_tile`, full tiles join the partial loop under a full mask."""
     first_rows = np.cumsum([0] + [table.rows for table in tables])
-    first_masks = np.cumsum([1] + [len(table.masks) for table in tables])
+    masks, first_masks = join_masks(tables)
     runs = np.concatenate(
         [table.runs + np.array([row, 0, 0], np.int32) for table, row in zip(tables, first_rows, strict=False)]
     )
@@ -59,9 +61,6 @@ def join_tables(tables: list[TileTable], masks_every_tile: bool, inline_runs: bo
         partials = np.concatenate([partials, triples(runs[run, 0], column, np.zeros_like(column))])
         runs, partials = runs[:0], partials[np.lexsort((partials[:, 1], partials[:, 0]))]
 
-    height, width = tables[0].height, tables[0].width
-    masks = np.concatenate([empty_and_full_masks(height, width)[1:], *(table.masks for table in tables)])
-    words = masks.view(np.int32).reshape(-1, height, 2)[..., : -(-width // 32)]
     partial_runs = _runs_of(partials)
     # One choice for both loops keeps the number of distinct kernels down.
     most_runs = max(np.bincount(loop[:, 0]).max(initial=0) for loop in (runs, partial_runs))
@@ -71,8 +70,17 @@ def join_tables(tables: list[TileTable], masks_every_tile: bool, inline_runs: bo
         full=_loop(runs, first_rows[-1], is_listed, has_masks=False),
         partial=_loop(partial_runs, first_rows[-1], is_listed, has_masks=True),
         mask_ids=np.ascontiguousarray(partials[:, 2]),
-        masks=np.ascontiguousarray(words.transpose(0, 2, 1)),
+        masks=masks,
     )
+
+
+def join_masks(tables: list[TileTable]) -> tuple[np.ndarray, list[int]]:
+    """[masks, words of 32 columns, height], of which mask 0 is the full one, and where each table's masks begin."""
+    height, width = tables[0].height, tables[0].width
+    masks = np.concatenate([empty_and_full_masks(height, width)[1:], *(table.masks for table in tables)])
+    words = masks.view(np.int32).reshape(-1, height, 2)[..., : -(-width // 32)]
+    first_masks = np.cumsum([1] + [len(table.masks) for table in tables])
+    return np.ascontiguousarray(words.transpose(0, 2, 1)), first_masks.tolist()
 
 
 def _runs_of(tiles: np.ndarray) -> np.ndarray:
@@ -104,9 +112,7 @@ def _loop(runs: np.ndarray, rows: int, is_listed: bool, has_masks: bool) -> Loop
     return Loop(records, None)
 
 
-def join_orders(
-    orders: list[np.ndarray | None], length: int, tile: int, is_needed: bool
-) -> tuple[np.ndarray | None, list[int]]:
+def join_orders(orders: list[np.ndarray | None], length: int, tile: int, is_needed: bool) -> Orders:
     """The distinct orders end to end, each filled up to whole tiles, and where each of `orders` begins."""
     if not is_needed and all(order is None for order in orders):
         return None, [0] * len(orders)

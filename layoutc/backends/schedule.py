@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutc.backends.lookups import LOOP_FIELDS, join_orders, join_tables
+from layoutc.backends.lookups import LOOP_FIELDS, Orders, join_orders, join_tables
 from layoutc.compiler.arrays import expand_ranges
 from layoutc.layout.contents import Contents
 from layoutc.layout.passes import Pass
@@ -34,9 +34,11 @@ _BEGINS = slice(len(WALK_HEADER_FIELDS), None, LOOP_FIELDS)
 _ENDS = slice(len(WALK_HEADER_FIELDS) + 1, None, LOOP_FIELDS)
 
 # An item with this many times the mean number of steps is heavy: it starts first, and may be cut into pieces.
-_HEAVY = 4
+HEAVY = 4
 # Within a head, items of about the same length stay in order, since neighbours read the same tiles.
 _STEPS_OF_A_LENGTH_CLASS = 8
+# An item starts while the others still have this many times its own duration to run.
+_MARGIN = 1.5
 
 
 class Visit(NamedTuple):
@@ -87,10 +89,10 @@ class Tiling:
     height: int
     width: int
     transposed: bool
-    masks_every_tile: bool
     has_padding: bool
-    inline_runs: bool
     keeps_rows_in_order: bool
+    masks_every_tile: bool = False
+    inline_runs: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,11 +116,7 @@ def list_work(stints: list[Stint], contents: Contents, tiling: Tiling, continues
     tables = [part.tiles(tiling.height, tiling.width, tiling.transposed) for part in passes]
     lookups = join_tables(tables, tiling.masks_every_tile, tiling.inline_runs)
     loops = np.split(np.c_[lookups.full.records, lookups.partial.records], lookups.first_rows[1:-1])
-    tile = max(tiling.height, tiling.width)
-    query_orders = join_orders([part.query_order for part in passes], contents.request.seq_len, tile, False)
-    key_orders = join_orders([part.key_order for part in passes], contents.request.kv_len, tile, tiling.has_padding)
-    own, walked = (key_orders, query_orders) if tiling.transposed else (query_orders, key_orders)
-    (own_orders, own_starts), (walk_orders, walk_starts) = own, walked
+    (own_orders, own_starts), (walk_orders, walk_starts) = join_both_orders(passes, contents, tiling)
 
     index_of = {part: index for index, part in enumerate(passes)}
     most_walks = max(len(stint.visits) for stint in stints)
@@ -131,7 +129,7 @@ def list_work(stints: list[Stint], contents: Contents, tiling: Tiling, continues
         for nth, (head, nth_pass, part) in enumerate(stint.visits):
             _walks(items)[:, nth, : len(WALK_HEADER_FIELDS)] = head, walk_starts[index_of[part]], nth_pass
             _walks(items)[:, nth, len(WALK_HEADER_FIELDS) :] = loops[index_of[part]]
-        per_head.append(items if tiling.keeps_rows_in_order else _longest_first(items, continues))
+        per_head.append(items if tiling.keeps_rows_in_order else _sorted_and_needed(items, continues))
     named = {
         "full_columns": lookups.full.columns,
         "partial_columns": lookups.partial.columns,
@@ -143,26 +141,63 @@ def list_work(stints: list[Stint], contents: Contents, tiling: Tiling, continues
     return Work(np.concatenate(per_head), named)
 
 
-def _longest_first(items: np.ndarray, continues: bool) -> np.ndarray:
+def join_both_orders(passes: list[Pass], contents: Contents, tiling: Tiling) -> tuple[Orders, Orders]:
+    """Of the owned side, and of the walked one."""
+    tile = max(tiling.height, tiling.width)
+    query_orders = join_orders([part.query_order for part in passes], contents.request.seq_len, tile, False)
+    key_orders = join_orders([part.key_order for part in passes], contents.request.kv_len, tile, tiling.has_padding)
+    return (key_orders, query_orders) if tiling.transposed else (query_orders, key_orders)
+
+
+def longest_first(steps: np.ndarray) -> np.ndarray:
+    return np.argsort(-(steps // _STEPS_OF_A_LENGTH_CLASS), kind="stable")
+
+
+def _sorted_and_needed(items: np.ndarray, continues: bool) -> np.ndarray:
     steps = count_steps(items)
-    order = np.argsort(-(steps // _STEPS_OF_A_LENGTH_CLASS), kind="stable")
+    order = longest_first(steps)
     # The first launch must visit empty rows too: nothing else writes their zeros.
     return items[order[steps[order] > 0] if continues else order]
 
 
-def balance(items: np.ndarray, most_steps: int) -> Schedule:
+def in_time(steps: np.ndarray, programs: int) -> np.ndarray:
+    """Keeps the items' order, but brings forward those that would still be running after the rest have ended.
+
+    Under `causal`, the last head's long rows would otherwise leave most of the card idle for a tenth of the time.
+    """
+    starts = steps.cumsum() - steps
+    return np.argsort(np.minimum(starts, steps.sum() - _MARGIN * programs * steps), kind="stable")
+
+
+def balance(items: np.ndarray, most_steps: int, programs: int) -> Schedule:
     """Puts the heavy items first, having cut any with more than `most_steps` steps into pieces."""
     steps = count_steps(items)
-    heavy = np.flatnonzero(steps * len(steps) > _HEAVY * steps.sum())
+    is_heavy = steps * len(steps) > HEAVY * steps.sum()
+    heavy, light = np.flatnonzero(is_heavy), np.flatnonzero(~is_heavy)
     heavy = heavy[np.argsort(-steps[heavy], kind="stable")]
     cut, whole = heavy[steps[heavy] > most_steps], heavy[steps[heavy] <= most_steps]
     counts = -(-steps[cut] // most_steps)
     pieces = _cut(items[cut], counts)
-
-    merges = items[cut, : len(HEADER_FIELDS) + WALK_FIELDS]
-    _walks(merges)[:, 0, _BEGINS.start], _walks(merges)[:, 0, _ENDS.start] = counts.cumsum() - counts, counts.cumsum()
     first = np.concatenate([pieces, items[whole]])
-    return Schedule(np.concatenate([first, np.delete(items, heavy, axis=0)]), len(first), merges, len(pieces))
+    merges = list_merges(items[cut, : HEADER_FIELDS.index("piece")], counts)
+    light = light[in_time(steps[light], programs)]
+    return Schedule(np.concatenate([first, items[light]]), len(first), merges, len(pieces))
+
+
+def list_merges(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For `rows` of head, order start and row, whose pieces have consecutive numbers."""
+    merges = np.zeros((len(rows), len(HEADER_FIELDS) + WALK_FIELDS), np.int32)
+    merges[:, : len(HEADER_FIELDS)] = np.c_[rows, np.full(len(rows), WHOLE)]
+    _walks(merges)[:, 0, _BEGINS.start], _walks(merges)[:, 0, _ENDS.start] = counts.cumsum() - counts, counts.cumsum()
+    return merges
+
+
+def equal_parts(
+    begins: np.ndarray, ends: np.ndarray, nth: np.ndarray, count: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nth of `count` parts of each range."""
+    lengths = ends - begins
+    return begins + lengths * nth // count, begins + lengths * (nth + 1) // count
 
 
 def count_steps(items: np.ndarray) -> np.ndarray:
@@ -181,7 +216,6 @@ def _cut(items: np.ndarray, counts: np.ndarray) -> np.ndarray:
     pieces = items[source]
     pieces[:, HEADER_FIELDS.index("piece")] = np.arange(len(pieces))
     walks = _walks(pieces)
-    begins, lengths = walks[..., _BEGINS].copy(), walks[..., _ENDS] - walks[..., _BEGINS]
     nth, count = nth[:, None, None], counts[source, None, None]
-    walks[..., _BEGINS], walks[..., _ENDS] = begins + lengths * nth // count, begins + lengths * (nth + 1) // count
+    walks[..., _BEGINS], walks[..., _ENDS] = equal_parts(walks[..., _BEGINS], walks[..., _ENDS], nth, count)
     return pieces

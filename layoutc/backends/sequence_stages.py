@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -11,27 +13,52 @@ from torch import Tensor
 
 from layoutc.backends import schedule
 from layoutc.backends.call import Call
+from layoutc.backends.crew_stages import CrewStage
 from layoutc.backends.launching import check_programs
 from layoutc.backends.stages import Stage
 from layoutc.backends.target import Target
 from layoutc.backends.variants import bounds_arguments
+from layoutc.kernels.hopper.sequence_work import list_sequence_crews
 from layoutc.kernels.sequence_work import SLOTS_PER_PROGRAM, Listing, list_sequence_work
 
 
 def fit_to_sequences(stage: Stage, owns_keys: bool, call: Call, target: Target) -> Stage:
-    sequences, settings = call.sequences, stage.settings
+    added_fields = len(schedule.SPAN_FIELDS) + stage.walks * len(schedule.EDGE_FIELDS)
+    arguments = {"tables": stage.tables}
+    return _fit(stage, owns_keys, stage.height, added_fields, list_sequence_work, arguments, call, target)
+
+
+def fit_crews_to_sequences(stage: CrewStage, owns_keys: bool, call: Call, target: Target) -> Stage:
+    height, arguments = (
+        stage.settings.members * stage.height,
+        {"longest_items": stage.tables.items, "steps": stage.steps},
+    )
+    return _fit(stage, owns_keys, height, len(schedule.SPAN_FIELDS), list_sequence_crews, arguments, call, target)
+
+
+def _fit(
+    stage: Stage,
+    owns_keys: bool,
+    height: int,
+    added_fields: int,
+    kernel: Any,
+    its_arguments: Mapping[str, Any],
+    call: Call,
+    target: Target,
+) -> Stage:
+    """`height` is the number of tokens that an item owns."""
+    sequences = call.sequences
     assert sequences is not None
     batch, heads, own_tokens, _ = (call.k if owns_keys else call.q).shape
     cut_count = 1 if sequences.cu_seqlens is None else len(sequences.cu_seqlens)
     # A segment ends within a tile. Queries that are offset may also begin within one.
     spare_slots = 1 if owns_keys or sequences.cu_seqlens is not None else 2
-    slots = own_tokens // settings.height + spare_slots * (cut_count + 1)
-    fields = stage.tables.items.shape[1] + len(schedule.SPAN_FIELDS) + stage.walks * len(schedule.EDGE_FIELDS)
+    slots = own_tokens // height + spare_slots * (cut_count + 1)
+    fields = stage.tables.items.shape[1] + added_fields
     items = target.make(Tensor.new_empty, stage.tables.items, (batch, heads, slots, fields))
     check_programs(batch * heads * slots)
     arguments = {
         "items": items,
-        "tables": stage.tables,
         "heads": heads,
         "rows": stage.items // heads,
         "slots": slots,
@@ -40,11 +67,11 @@ def fit_to_sequences(stage: Stage, owns_keys: bool, call: Call, target: Target) 
         "longest": sequences.longest,
         "queries": call.q.shape[2],
         "keys": call.k.shape[2],
-        "halvings": max(cut_count, call.layout.kv_len // settings.width).bit_length(),
-        "L": _listing(owns_keys, settings.height, settings.width, spare_slots),
+        "halvings": max(cut_count, call.layout.kv_len // stage.width).bit_length(),
+        "L": _listing(owns_keys, height, stage.width, spare_slots),
     }
     programs = batch * heads * -(-slots // SLOTS_PER_PROGRAM.value)
-    target.launch(list_sequence_work, programs, arguments | bounds_arguments(sequences))
+    target.launch(kernel, programs, {**its_arguments, **arguments, **bounds_arguments(sequences)})
 
     tables = stage.tables._replace(items=items)
     if call.key_padding_mask is not None:

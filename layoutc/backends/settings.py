@@ -6,11 +6,15 @@ docs/performance.md says where the present values come from.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
+
+from layoutc.compiler.table import TILE
 
 Kernel = Literal["forward", "dq", "dkv"]
 
 TALLEST_TILE = 128
+# A multiprocessor's 65,536 registers, over the 128 threads of a warpgroup.
+_REGISTERS_PER_LANE = 512
 
 # Shared memory that one program may use, in bytes, by compute capability. Other cards get the smallest's settings.
 SHARED_MEMORY = {90: 232_448, 80: 166_912, 86: 101_376}
@@ -38,9 +42,46 @@ class Settings:
     inline_runs: bool = True
 
 
+@dataclass(frozen=True)
+class CrewSettings:
+    """For the Hopper kernels: `members` warpgroups each own a tile, and one more loads for them."""
+
+    members: int
+    # How many owned and how many walked tiles are in shared memory at once.
+    own_slots: int
+    walked_slots: int
+    # A member moves its tiles to registers, which frees their slot and halves what its products read.
+    own_in_registers: bool = False
+    early_dv: bool = True
+    descriptors: bool = True
+    loader_registers: int = 32
+    # The relative time of a computed tile, and of a fetched one.
+    tile_cost: float = 1.0
+    fetch_cost: float = 0.0
+
+    height: ClassVar[int] = TILE
+    width: ClassVar[int] = TILE
+
+    @property
+    def starting_registers(self) -> int:
+        """Each thread's, before the loader hands some of its own to the members."""
+        return _REGISTERS_PER_LANE // (self.members + 1) // 8 * 8
+
+    @property
+    def member_registers(self) -> int:
+        return (self.starting_registers * (self.members + 1) - self.loader_registers) // self.members // 8 * 8
+
+    def time(self, tiles: int, fetches: int) -> float:
+        return tiles * self.tile_cost + fetches * self.fetch_cost
+
+
 def slice_dim_for(head_dim: int, itemsize: int) -> int:
     """A power of two that tensor cores take, and small enough for a tile's operands to fit every card."""
     return min(max(1 << (head_dim - 1).bit_length(), 16), 256 if itemsize == 2 else 128)
+
+
+def crew_slice_dim(head_dim: int) -> int:
+    return max(slice_dim_for(head_dim, 2), 64)
 
 
 def decoding_width(head_dim: int, itemsize: int) -> int:
@@ -54,6 +95,23 @@ def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
     table = _HOPPER if capability == 90 else _AMPERE
     return table[max(slice_dim, 64)][kernel]
 
+
+def recorded_crews(kernel: Kernel, slice_dim: int) -> tuple[CrewSettings, ...]:
+    return _CREWS[slice_dim][kernel]
+
+
+_CREWS: dict[int, dict[Kernel, tuple[CrewSettings, ...]]] = {
+    64: {
+        "forward": (CrewSettings(4, 8, 9),),
+        "dq": (CrewSettings(3, 5, 6),),
+        "dkv": (CrewSettings(3, 6, 7),),
+    },
+    128: {
+        "forward": (CrewSettings(3, 6, 4),),
+        "dq": (CrewSettings(2, 2, 4, True, loader_registers=40),),
+        "dkv": (CrewSettings(2, 3, 4, loader_registers=40),),
+    },
+}
 
 # Half tiles cost 1.05 to 1.1. The margin keeps near ties from building a second kernel as the length changes.
 _HOPPER: dict[int, dict[Kernel, tuple[Settings, ...]]] = {

@@ -1,4 +1,4 @@
-"""Readies a layout for the fused kernels: picks each launch's tiles, and keeps its tables on the device."""
+"""Readies a layout for the portable kernels: picks each launch's tiles, and keeps its tables on the device."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from layoutc.backends import schedule, uploads
 from layoutc.backends.call import Call, Scoring
 from layoutc.backends.schedule import Stint, Tiling
-from layoutc.backends.settings import Kernel, Settings, slice_dim_for
+from layoutc.backends.settings import CrewSettings, Kernel, Settings, slice_dim_for
 from layoutc.backends.target import Target
 from layoutc.backends.variants import count_matrices
 from layoutc.codegen.formula import comparisons, jitted_formula
@@ -34,16 +34,29 @@ _LONGEST_UNSPECIALISED = 1024
 class Stage:
     """One launch of one kernel, and the launch that joins its pieces if it has any."""
 
-    settings: Settings
+    settings: Settings | CrewSettings
     tables: Tables
-    has_full: bool
     continues: bool
-    formula: Any
     items: int
     walks: int
     heavy_items: int
     merges: Tensor | None
     pieces: int
+
+    @property
+    def height(self) -> int:
+        return self.settings.height
+
+    @property
+    def width(self) -> int:
+        return self.settings.width
+
+
+@dataclass(frozen=True)
+class PortableStage(Stage):
+    settings: Settings
+    has_full: bool
+    formula: Any
 
     def pipeline_stages(self, partial: bool) -> int:
         """Triton shares its stages among the loads of a chain, so each lookup ahead of a tile's load needs its own."""
@@ -73,12 +86,13 @@ def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True)
     """For `call.sequences`, the items are every row of every head in order, for `fit_to_sequences` to choose from."""
     batch, heads, _, _ = call.q.shape
     # Batch sizes within a factor of two share their work lists.
-    rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
+    programs = target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
+    rows_per_program = (1 << batch.bit_length() - 1) / programs
     for_sequences = call.sequences is not None
     has_padding = call.key_padding_mask is not None and not for_sequences
     shape = (heads, heads // call.k.shape[1], has_padding, for_sequences, call.q.device)
     cutting = rows_per_program if may_cut and not for_sequences else None
-    request = (kernel == "dkv", _choices(kernel, call, target), cutting, *shape)
+    request = (kernel == "dkv", _choices(kernel, call, target), cutting, programs, *shape)
     built = call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request))
     uploads.keep_if_captured(built, call.q.device)
     return built.stages
@@ -106,6 +120,7 @@ def _build_stages(
     transposed: bool,
     choices: tuple[Settings, ...],
     rows_per_program: float | None,
+    programs: int,
     heads: int,
     group: int,
     has_padding: bool,
@@ -114,12 +129,12 @@ def _build_stages(
 ) -> Stages:
     launches = (schedule.key_launches if transposed else schedule.query_launches)(layout.contents, heads, group)
     is_long = max(layout.seq_len, layout.kv_len) > _LONGEST_UNSPECIALISED and not for_sequences
-    stages = []
+    stages: list[Stage] = []
     for nth, stints in enumerate(launches):
         settings, partial_share = _cheapest(choices if is_long else choices[:1], stints, transposed)
         one_loop = partial_share >= settings.one_loop_from and is_long
         tiling = Tiling(
-            settings.height, settings.width, transposed, one_loop, has_padding, settings.inline_runs, for_sequences
+            settings.height, settings.width, transposed, has_padding, for_sequences, one_loop, settings.inline_runs
         )
         build = functools.partial(_upload_work, layout, stints, tiling, nth > 0, device)
         work = layout.derived(("work", nth, tiling, heads, group, device), build)
@@ -130,13 +145,14 @@ def _build_stages(
         if for_sequences:
             balanced = schedule.Schedule(work.items, heavy_items=0, merges=work.items[:0], pieces=0)
         else:
-            balanced = schedule.balance(work.items, max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width))
+            most_steps = max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width)
+            balanced = schedule.balance(work.items, most_steps, programs)
         formula = layout.formula
         uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons
         stages.append(
-            Stage(
-                settings,
-                work.tables._replace(items=upload(balanced.items, device)),
+            PortableStage(
+                settings=settings,
+                tables=work.tables._replace(items=upload(balanced.items, device)),
                 has_full=not one_loop,
                 continues=nth > 0,
                 formula=jitted_formula(formula) if uses_formula else None,

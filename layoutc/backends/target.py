@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton
 
-from layoutc.backends.settings import Kernel, Settings, recorded_settings
+from layoutc.backends.settings import CrewSettings, Kernel, Settings, recorded_crews, recorded_settings
 
 
 def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
@@ -26,6 +26,7 @@ class Target:
     capability: int
     multiprocessors: int
     settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = recorded_settings
+    crew_settings: Callable[[Kernel, int], tuple[CrewSettings, ...]] = recorded_crews
     launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
     # `make(function, *arguments)` returns `function(*arguments)`, a tensor. `replay` says why launchers go through it.
     make: Callable[..., Any] = operator.call

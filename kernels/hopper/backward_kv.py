@@ -1,0 +1,147 @@
+"""Fused attention on Hopper, dK and dV. Each member owns a tile of keys, as a program does in `kernels.backward_kv`."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from layoutc.kernels.hopper.crew import SIZES, own_factor, receive, run_crew
+from layoutc.kernels.hopper.dialect import DOWN
+from layoutc.kernels.hopper.gradients import finish_gradient, score_gradients
+from layoutc.kernels.hopper.loader import Feed, Rings, Statistics
+from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
+from layoutc.kernels.hopper.scores import OwnTerms, Step, across, drop, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
+from layoutc.kernels.hopper.work import NO_ROW, Work, find_item, find_share, find_walk, mask_at, own_tokens, takes_step
+from layoutc.kernels.records import Strided, Tables
+from layoutc.kernels.scores import kept_share
+
+
+class Arguments(NamedTuple):
+    dk: Strided
+    dv: Strided
+    piece_dk: gl.tensor
+    piece_dv: gl.tensor
+    score_scale: gl.tensor
+    scale: gl.tensor
+    scoring: gl.tuple
+
+
+class Owned(NamedTuple):
+    """What a member holds of its keys."""
+
+    k: gl.tensor
+    v: gl.tensor
+    terms: OwnTerms
+
+
+@gluon.jit
+def _accumulate(
+    dk: gl.tensor, dv: gl.tensor, own: Owned, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The exponentials are taken during the second product, and the scores' gradients during the third."""
+    q, d_out = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
+    products, d_weights = start_pair_products(own.k, q), start_pair_products(own.v, d_out)
+    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, work, step, V, C)
+    weights = weights_of(scores, given.score_scale, across(step, 0), V)
+    kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
+    if C.early_dv:
+        dv = warpgroup_mma(kept, d_out, dv, is_async=True)
+        d_weights = warpgroup_mma_wait(1, deps=[d_weights])
+    else:
+        d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
+    d_scores = as_factor(score_gradients(weights, d_weights, across(step, 1), given.scoring, own.terms, step, V), q)
+    if not C.early_dv:
+        dv = warpgroup_mma(kept, d_out, dv, is_async=True)
+    dk = warpgroup_mma(d_scores, q, dk, is_async=True)
+    dk, dv, kept, d_scores = warpgroup_mma_wait(0, deps=[dk, dv, kept, d_scores])
+    return dk, dv
+
+
+@gluon.jit
+def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V: gl.constexpr, C: gl.constexpr) -> None:
+    own_turn, turn = gl.to_tensor(MEMBER), 0
+    own_slot, ticket = receive(rings, own_turn)
+    while ticket < work.batches * work.items:
+        item = find_item(work, ticket, V, C)
+        share = find_share(item, MEMBER)
+        k, v = own_factor(rings, own_slot, 0, C), own_factor(rings, own_slot, 1, C)
+        if C.own_in_registers:
+            release(rings.own, own_slot)
+        dk, dv = no_sums(V), no_sums(V)
+        for nth in range(work.walks):
+            walk = find_walk(work, item, nth, V, C)
+            mask = mask_at(work, walk.begin, MEMBER, C)
+            own = Owned(k, v, own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V))
+            for number in range(walk.begin, walk.end):
+                next_mask = mask_at(work, number + 1, MEMBER, C)
+                slot = wait_until_full(rings.walked, turn)
+                if takes_step(share, mask, V):
+                    dk, dv = _accumulate(dk, dv, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
+                release(rings.walked, slot)
+                mask, turn = next_mask, turn + 1
+        if not C.own_in_registers:
+            release(rings.own, own_slot)
+        if share.row != NO_ROW:
+            # Reading the item again spares the loop its registers.
+            item = find_item(work, ticket, V, C)
+            share = find_share(item, MEMBER)
+            keys = own_tokens(work, item, share.row, DOWN, V, C)
+            finish_gradient(given.dk, given.piece_dk, dk * given.scale, work, item, share, keys, V)
+            finish_gradient(given.dv, given.piece_dv, kept_share(dv, given.scoring, V), work, item, share, keys, V)
+        own_turn += C.members
+        own_slot, ticket = receive(rings, own_turn)
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def hopper_backward_kv(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    q_descriptor: gl.tensor,
+    d_out_descriptor: gl.tensor,
+    d_out: Strided,
+    statistics: gl.tensor,
+    dk: Strided,
+    dv: Strided,
+    piece_dk: gl.tensor,
+    piece_dv: gl.tensor,
+    tables: Tables,
+    steps: gl.tensor,
+    tickets_taken: gl.tensor,
+    batches: gl.tensor,
+    items: gl.tensor,
+    heavy_items: gl.tensor,
+    walks: gl.tensor,
+    pieces: gl.tensor,
+    heads: gl.tensor,
+    passes: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    statistics_stride: gl.tensor,
+    order_batch_stride: gl.tensor,
+    score_scale: gl.tensor,
+    scale: gl.tensor,
+    scoring: gl.tuple,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    work = Work(
+        tables,
+        steps,
+        tickets_taken,
+        batches,
+        items,
+        heavy_items,
+        walks,
+        pieces,
+        heads,
+        keys,
+        queries,
+        order_batch_stride,
+    )
+    left = Statistics(statistics, passes, statistics_stride)
+    feed = Feed((k, v), (q, d_out), (q_descriptor, d_out_descriptor), None, left, scoring)
+    given = Arguments(dk, dv, piece_dk, piece_dv, score_scale, scale, scoring)
+    run_crew(_member, work, feed, given, V, C)

@@ -1,0 +1,172 @@
+"""Fused attention on Hopper, dQ. It computes delta and leaves the statistics just as `kernels.backward_q` does."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from layoutc.kernels.backward_q import less_d_lse
+from layoutc.kernels.gradients import statistics_row
+from layoutc.kernels.hopper.crew import SIZES, own_factor, receive, run_crew
+from layoutc.kernels.hopper.dialect import DOWN, TILE, left_factor
+from layoutc.kernels.hopper.gradients import finish_gradient, score_gradients
+from layoutc.kernels.hopper.loader import Feed, Rings, Statistics
+from layoutc.kernels.hopper.rings import Ring, release, tile_in, vector_in, wait_until_full
+from layoutc.kernels.hopper.scores import OwnTerms, Step, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
+from layoutc.kernels.hopper.work import (
+    NO_ROW,
+    Item,
+    Walk,
+    Work,
+    find_item,
+    find_share,
+    find_walk,
+    mask_at,
+    own_tokens,
+    takes_step,
+)
+from layoutc.kernels.online_softmax import MINUS_INFINITY
+from layoutc.kernels.records import Strided, Tables
+from layoutc.kernels.tiles import Tokens
+from layoutc.kernels.work import head_index
+
+
+class Arguments(NamedTuple):
+    dq: Strided
+    piece_dq: gl.tensor
+    d_lse: gl.tensor
+    delta: gl.tensor
+    statistics: Statistics
+    score_scale: gl.tensor
+    scale: gl.tensor
+    scoring: gl.tuple
+
+
+class Owned(NamedTuple):
+    """What a member holds of its queries."""
+
+    q: gl.tensor
+    d_out: gl.tensor
+    lse: gl.tensor
+    delta: gl.tensor
+    terms: OwnTerms
+
+
+@gluon.jit
+def _find_statistics(
+    ring: Ring, slot: gl.tensor, work: Work, item: Item, queries: Tokens, given: Arguments, V: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    lse = vector_in(ring, slot, 0).load(DOWN)
+    # An infinite normaliser gives an empty or unreal row no weights, whatever its scores.
+    lse = gl.where(queries.is_real & (lse != MINUS_INFINITY), lse, -MINUS_INFINITY)
+    rows = head_index(item.batch, item.head, work.heads) * work.own_length + queries.index
+    if V.continues:
+        delta = gl.load(given.delta + rows, queries.is_real, other=0.0)
+    else:
+        d_out, out = tile_in(ring, slot, 1).load(left_factor(TILE)), tile_in(ring, slot, 2).load(left_factor(TILE))
+        delta = gl.convert_layout(gl.sum(d_out.to(gl.float32) * out.to(gl.float32), 1), DOWN, assert_trivial=True)
+        delta = less_d_lse(delta, given.d_lse, rows, queries.is_real)
+        if given.delta is not None:
+            gl.store(given.delta + rows, delta, queries.is_real)
+    return lse, delta
+
+
+@gluon.jit
+def _leave_statistics(
+    own: Owned, work: Work, item: Item, walk: Walk, queries: Tokens, statistics: Statistics, V: gl.constexpr
+) -> None:
+    lse_row = statistics_row(item.batch, item.head, walk.nth_pass, work.heads, statistics.passes, V)
+    slots = statistics.pointer + lse_row * statistics.stride + queries.first_slot + gl.arange(0, TILE, DOWN)
+    # Sequences lie end to end, so the rest of a ragged tile is the next one's.
+    gl.store(slots, own.lse, queries.is_real if V.has_sequences else None)
+    gl.store(slots + statistics.stride, own.delta, queries.is_real if V.has_sequences else None)
+
+
+@gluon.jit
+def _accumulate(
+    dq: gl.tensor, own: Owned, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    k, v = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
+    products, d_weights = start_pair_products(own.q, k), start_pair_products(own.d_out, v)
+    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, work, step, V, C)
+    weights = weights_of(scores, given.score_scale, own.lse[:, None], V)
+    d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
+    d_scores = as_factor(score_gradients(weights, d_weights, own.delta[:, None], given.scoring, own.terms, step, V), k)
+    return warpgroup_mma_wait(0, deps=[warpgroup_mma(d_scores, k, dq, is_async=True), d_scores])[0]
+
+
+@gluon.jit
+def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V: gl.constexpr, C: gl.constexpr) -> None:
+    own_turn, turn = gl.to_tensor(MEMBER), 0
+    own_slot, ticket = receive(rings, own_turn)
+    while ticket < work.batches * work.items:
+        item = find_item(work, ticket, V, C)
+        share, walk = find_share(item, MEMBER), find_walk(work, item, 0, V, C)
+        mask = mask_at(work, walk.begin, MEMBER, C)
+        queries = own_tokens(work, item, share.row, DOWN, V, C)
+        lse, delta = _find_statistics(rings.own, own_slot, work, item, queries, given, V)
+        q, d_out = own_factor(rings, own_slot, 0, C), own_factor(rings, own_slot, 1, C)
+        if C.own_in_registers:
+            release(rings.own, own_slot)
+        own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_sums(V)
+        for number in range(walk.begin, walk.end):
+            next_mask = mask_at(work, number + 1, MEMBER, C)
+            slot = wait_until_full(rings.walked, turn)
+            if takes_step(share, mask, V):
+                dq = _accumulate(dq, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
+            release(rings.walked, slot)
+            mask, turn = next_mask, turn + 1
+        if not C.own_in_registers:
+            release(rings.own, own_slot)
+        if share.row != NO_ROW:
+            _leave_statistics(own, work, item, walk, queries, given.statistics, V)
+            finish_gradient(given.dq, given.piece_dq, dq * given.scale, work, item, share, queries, V)
+        own_turn += C.members
+        own_slot, ticket = receive(rings, own_turn)
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def hopper_backward_q(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    k_descriptor: gl.tensor,
+    v_descriptor: gl.tensor,
+    out: Strided,
+    d_out: Strided,
+    lse: gl.tensor,
+    d_lse: gl.tensor,
+    delta: gl.tensor,
+    statistics: gl.tensor,
+    dq: Strided,
+    piece_dq: gl.tensor,
+    tables: Tables,
+    steps: gl.tensor,
+    tickets_taken: gl.tensor,
+    batches: gl.tensor,
+    items: gl.tensor,
+    heavy_items: gl.tensor,
+    pieces: gl.tensor,
+    heads: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    passes: gl.tensor,
+    statistics_stride: gl.tensor,
+    order_batch_stride: gl.tensor,
+    score_scale: gl.tensor,
+    scale: gl.tensor,
+    scoring: gl.tuple,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    work = Work(
+        tables, steps, tickets_taken, batches, items, heavy_items, 1, pieces, heads, queries, keys, order_batch_stride
+    )
+    feed = Feed(
+        (q, d_out) if V.continues else (q, d_out, out), (k, v), (k_descriptor, v_descriptor), lse, None, scoring
+    )
+    left = Statistics(statistics, passes, statistics_stride)
+    given = Arguments(dq, piece_dq, d_lse, delta, left, score_scale, scale, scoring)
+    run_crew(_member, work, feed, given, V, C)

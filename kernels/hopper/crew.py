@@ -1,0 +1,86 @@
+"""Starts a program: a loader, and members that each own a row of tiles and share the walked tiles that they both need.
+
+Programs stay on their multiprocessors and take item after item. The members drift apart as far as the ring lets them,
+so that while one takes exponentials or stores its results, another keeps the tensor cores busy.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from layoutc.kernels.hopper.dialect import IN_EVERY_WARP, TILE, UNSWIZZLED, WARPGROUP_THREADS, left_factor
+from layoutc.kernels.hopper.loader import Feed, Rings, feed_crew
+from layoutc.kernels.hopper.rings import make_ring, tile_in, wait_until_full
+from layoutc.kernels.hopper.scores import count_vectors
+from layoutc.kernels.hopper.work import Work
+from layoutc.kernels.records import Crew
+
+# For `gluon.jit`: new values of these must not build new kernels.
+SIZES = ("batches", "items", "heavy_items", "pieces", "heads", "passes", "queries", "keys")
+
+
+@gluon.jit
+def run_crew(
+    MEMBER: gl.constexpr, work: Work, feed: Feed, arguments: gl.tuple, V: gl.constexpr, C: gl.constexpr
+) -> None:
+    """Each member runs `MEMBER(work, rings, arguments, its number, V, C)`.
+
+    Pass variables. Assigning a tuple makes tensors of its constants, which Triton 3.6 would lose in nested ones.
+    """
+    dtype: gl.constexpr = feed.own[0].pointer.dtype.element_ty
+    vectors: gl.constexpr = count_vectors(V.owns_keys, V.bias_terms, V.has_dropout)
+    by_engine: gl.constexpr = feed.descriptors[0] is not None
+    fillers: gl.constexpr = by_engine + (0 if by_engine and vectors == 0 else WARPGROUP_THREADS)
+    rings = Rings(
+        make_ring(dtype, C.own_slots, len(feed.own), feed.own_lse is not None, WARPGROUP_THREADS + 1, 1, V),
+        gl.allocate_shared_memory(gl.int32, [C.own_slots, 1], UNSWIZZLED),
+        make_ring(dtype, C.walked_slots, 2, vectors, fillers, C.members, V),
+    )
+    fence_async_shared()
+    gl.warp_specialize(
+        [(_play, (nth, MEMBER, work, rings, feed, arguments, V, C)) for nth in (0, 1, 2, 3, 4)[: C.members + 1]],
+        _worker_warps(C.members),
+        _worker_registers(C),
+    )
+
+
+@gluon.constexpr_function
+def _worker_warps(members: int) -> list[int]:
+    """The first member runs on the launch's own warps, and is no worker."""
+    return [4] * members
+
+
+@gluon.constexpr_function
+def _worker_registers(crew: Crew) -> list[int]:
+    return [int(crew.member_registers)] * (int(crew.members) - 1) + [int(crew.loader_registers)]
+
+
+@gluon.jit
+def _play(
+    NTH: gl.constexpr,
+    MEMBER: gl.constexpr,
+    work: Work,
+    rings: Rings,
+    feed: Feed,
+    arguments: gl.tuple,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    if C.members > NTH:
+        MEMBER(work, rings, arguments, NTH, V, C)
+    else:
+        feed_crew(work, rings, feed, V, C)
+
+
+@gluon.jit
+def receive(rings: Rings, own_turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The slot of a member's next owned tiles, and their ticket. After the last item comes one that is too high."""
+    slot = wait_until_full(rings.own, own_turn)
+    return slot, gl.max(rings.tickets.index(slot).load(IN_EVERY_WARP), 0)
+
+
+@gluon.jit
+def own_factor(rings: Rings, slot: gl.tensor, NTH: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """An owned tile as the left factor of `start_pair_products`."""
+    tile = tile_in(rings.own, slot, NTH)
+    return tile.load(left_factor(TILE)) if C.own_in_registers else tile

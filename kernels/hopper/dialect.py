@@ -1,0 +1,53 @@
+"""The parts of Gluon whose names differ between Triton's releases, and the layouts that the Hopper kernels share."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+from layoutc.compiler import table
+
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+copy_by_engine = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
+
+TILE = gl.constexpr(table.TILE)
+WARPGROUP_THREADS = gl.constexpr(128)
+
+# Eight threads copy 128 bytes of a token.
+COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+ONE_PER_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+# Every warp holds the whole vector, so reducing it needs no shared memory.
+IN_EVERY_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.constexpr_function
+def summed(columns: int) -> gl.NVMMADistributedLayout:
+    """Of a product's result."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def left_factor(columns: int) -> gl.DotOperandLayout:
+    """For a product whose result has this many columns."""
+    return gl.DotOperandLayout(operand_index=0, parent=summed(columns), k_width=2)
+
+
+@gluon.constexpr_function
+def stored(columns: int, bits: int) -> gl.DistributedLinearLayout | gl.NVMMADistributedLayout:
+    """A thread keeps the rows that it has in `summed`, and trades columns with its neighbours to fill whole sectors."""
+    if bits == 32:
+        return summed(columns)
+    registers = [[0, 1], [0, 2], [8, 0], *([0, step] for step in (16, 32, 64) if step < columns)]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [table.TILE, columns])
+
+
+@gluon.constexpr_function
+def swizzled(rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank)
+
+
+PAIRS = gl.constexpr(summed(table.TILE))
+DOWN = gl.constexpr(gl.SliceLayout(1, PAIRS.value))
+ACROSS = gl.constexpr(gl.SliceLayout(0, PAIRS.value))

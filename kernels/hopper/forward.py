@@ -1,0 +1,168 @@
+"""Fused attention on Hopper, forward. Each member owns a tile of queries, as a program does in `kernels.forward`."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from layoutc.kernels.hopper.crew import SIZES, own_factor, receive, run_crew
+from layoutc.kernels.hopper.dialect import DOWN, TILE
+from layoutc.kernels.hopper.loader import Feed, Rings
+from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
+from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.tiles import (
+    as_factor,
+    beside_sums,
+    load_sums,
+    no_sums,
+    scratch_rows,
+    start_pair_products,
+    store_piece,
+    store_sums,
+)
+from layoutc.kernels.hopper.work import (
+    NO_ROW,
+    Item,
+    Share,
+    Work,
+    find_item,
+    find_share,
+    find_walk,
+    mask_at,
+    own_tokens,
+    takes_step,
+)
+from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, normaliser, resumed
+from layoutc.kernels.records import KEEP_SCALE, Strided, Tables
+from layoutc.kernels.scores import kept_share
+from layoutc.kernels.tiles import Tokens, head_of
+from layoutc.kernels.work import OF_BAD_BOUNDS, head_index
+
+
+class Arguments(NamedTuple):
+    out: Strided
+    lse: gl.tensor
+    piece_out: gl.tensor
+    piece_lse: gl.tensor
+    score_scale: gl.tensor
+    scoring: gl.tuple
+
+
+@gluon.jit
+def _lse_addresses(work: Work, item: Item, queries: Tokens, given: Arguments) -> gl.tensor:
+    return given.lse + head_index(item.batch, item.head, work.heads) * work.own_length + queries.index
+
+
+@gluon.jit
+def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Arguments, V: gl.constexpr) -> Softmax:
+    if V.continues:
+        resuming = Tokens(queries.first_slot, queries.index, queries.is_real & (share.piece < 0), queries.position)
+        lse = gl.load(_lse_addresses(work, item, queries, given), resuming.is_real, other=MINUS_INFINITY)
+        earlier = load_sums(head_of(given.out, item.batch, item.head, V), resuming, V)
+        state = resumed(earlier / given.scoring[KEEP_SCALE] if V.has_dropout else earlier, lse)
+    else:
+        state = Softmax(no_sums(V), gl.full([TILE], NO_PEAK, gl.float32, DOWN), gl.zeros([TILE], gl.float32, DOWN))
+    return state
+
+
+@gluon.jit
+def _absorb(
+    state: Softmax,
+    q: gl.tensor,
+    terms: OwnTerms,
+    work: Work,
+    step: Step,
+    given: Arguments,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> Softmax:
+    k, v = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
+    products = warpgroup_mma_wait(0, deps=[start_pair_products(q, k)])
+    scores = scores_of(products, given.score_scale, terms, work, step, V, C)
+    peak = gl.maximum(state.peak, gl.max(scores, 1) * (given.score_scale if V.scales_late else 1.0))
+    weights = weights_of(scores, given.score_scale, peak[:, None], V)
+    decay = gl.exp2(state.peak - peak)
+    kept = as_factor(drop(weights, given.scoring, terms, step, V), v)
+    weighted = warpgroup_mma(kept, v, state.weighted * beside_sums(decay, V), is_async=True)
+    total = state.total * decay + gl.sum(weights, 1)
+    return Softmax(warpgroup_mma_wait(0, deps=[weighted, kept])[0], peak, total)
+
+
+@gluon.jit
+def _finish(
+    state: Softmax, work: Work, item: Item, share: Share, queries: Tokens, given: Arguments, V: gl.constexpr
+) -> None:
+    total, lse = normaliser(state, share.piece == OF_BAD_BOUNDS, V)
+    out = state.weighted * beside_sums(1.0 / total, V)
+    if V.has_pieces and share.piece >= 0:
+        rows = scratch_rows(work, item, share)
+        store_piece(given.piece_out, rows, out, V)
+        gl.store(given.piece_lse + rows, lse)
+    else:
+        store_sums(head_of(given.out, item.batch, item.head, V), queries, kept_share(out, given.scoring, V), V)
+        gl.store(_lse_addresses(work, item, queries, given), lse, queries.is_real)
+
+
+@gluon.jit
+def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V: gl.constexpr, C: gl.constexpr) -> None:
+    own_turn, turn = gl.to_tensor(MEMBER), 0
+    own_slot, ticket = receive(rings, own_turn)
+    while ticket < work.batches * work.items:
+        item = find_item(work, ticket, V, C)
+        share, walk = find_share(item, MEMBER), find_walk(work, item, 0, V, C)
+        mask = mask_at(work, walk.begin, MEMBER, C)
+        queries = own_tokens(work, item, share.row, DOWN, V, C)
+        q = own_factor(rings, own_slot, 0, C)
+        if C.own_in_registers:
+            release(rings.own, own_slot)
+        terms = own_terms(given.scoring, item, walk, queries, V)
+        state = _initial(work, item, share, queries, given, V)
+        for number in range(walk.begin, walk.end):
+            next_mask = mask_at(work, number + 1, MEMBER, C)
+            slot = wait_until_full(rings.walked, turn)
+            if takes_step(share, mask, V):
+                state = _absorb(state, q, terms, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
+            release(rings.walked, slot)
+            mask, turn = next_mask, turn + 1
+        if not C.own_in_registers:
+            release(rings.own, own_slot)
+        if share.row != NO_ROW:
+            _finish(state, work, item, share, queries, given, V)
+        own_turn += C.members
+        own_slot, ticket = receive(rings, own_turn)
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def hopper_forward(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    k_descriptor: gl.tensor,
+    v_descriptor: gl.tensor,
+    out: Strided,
+    lse: gl.tensor,
+    piece_out: gl.tensor,
+    piece_lse: gl.tensor,
+    tables: Tables,
+    steps: gl.tensor,
+    tickets_taken: gl.tensor,
+    batches: gl.tensor,
+    items: gl.tensor,
+    heavy_items: gl.tensor,
+    pieces: gl.tensor,
+    heads: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    order_batch_stride: gl.tensor,
+    score_scale: gl.tensor,
+    scoring: gl.tuple,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    work = Work(
+        tables, steps, tickets_taken, batches, items, heavy_items, 1, pieces, heads, queries, keys, order_batch_stride
+    )
+    feed = Feed((q,), (k, v), (k_descriptor, v_descriptor), None, None, scoring)
+    given = Arguments(out, lse, piece_out, piece_lse, score_scale, scoring)
+    run_crew(_member, work, feed, given, V, C)

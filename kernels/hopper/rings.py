@@ -1,0 +1,82 @@
+"""The shared memory through which the loader feeds a crew: one ring of slots for owned tiles, and one for walked ones.
+
+The loader fills a ring's slots in turn. Its nth *turn* waits until the slot is `empty`, and ends when it is `full`.
+Every member must release every walked slot. An owned slot is one member's, and also tells it its next ticket.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from layoutc.kernels.hopper.dialect import TILE, UNSWIZZLED, swizzled
+
+
+class Ring(NamedTuple):
+    """Each slot has the same number of [TILE, slice_dim] tiles, and of vectors with 32 bits for each token."""
+
+    tiles: gl.shared_memory_descriptor
+    vectors: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def make_ring(
+    dtype: gl.constexpr,
+    SLOTS: gl.constexpr,
+    TILES: gl.constexpr,
+    VECTORS: gl.constexpr,
+    FILLERS: gl.constexpr,
+    READERS: gl.constexpr,
+    V: gl.constexpr,
+) -> Ring:
+    tiles = gl.allocate_shared_memory(dtype, [SLOTS * TILES, TILE, V.slice_dim], swizzled(2))
+    vectors = gl.allocate_shared_memory(gl.float32, [SLOTS * VECTORS if VECTORS else 1, TILE], UNSWIZZLED)
+    return Ring(tiles, vectors, _barriers(SLOTS, FILLERS), _barriers(SLOTS, READERS))
+
+
+@gluon.jit
+def _barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(barriers.index(slot), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def _slot_and_parity(ring: Ring, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    slots: gl.constexpr = ring.full.shape[0]
+    lap = (turn.to(gl.uint32) // slots).to(gl.int32)
+    return turn - lap * slots, lap & 1
+
+
+@gluon.jit
+def wait_until_full(ring: Ring, turn: gl.tensor) -> gl.tensor:
+    slot, parity = _slot_and_parity(ring, turn)
+    mbarrier.wait(ring.full.index(slot), parity)
+    return slot
+
+
+@gluon.jit
+def wait_until_empty(ring: Ring, turn: gl.tensor) -> gl.tensor:
+    slot, parity = _slot_and_parity(ring, turn)
+    # A new barrier counts as having ended the odd lap before its first.
+    mbarrier.wait(ring.empty.index(slot), parity ^ 1)
+    return slot
+
+
+@gluon.jit
+def release(ring: Ring, slot: gl.tensor) -> None:
+    mbarrier.arrive(ring.empty.index(slot))
+
+
+@gluon.jit
+def tile_in(ring: Ring, slot: gl.tensor, NTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    return ring.tiles.index(slot * (ring.tiles.shape[0] // ring.full.shape[0]) + NTH)
+
+
+@gluon.jit
+def vector_in(ring: Ring, slot: gl.tensor, NTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    return ring.vectors.index(slot * (ring.vectors.shape[0] // ring.full.shape[0]) + NTH)

@@ -1,0 +1,116 @@
+"""From a tile of products to its scores: bias on the keys, the masks and dropout, rounded as in `kernels.scores`.
+
+The loader stages the walked tokens' terms in their slot: the bias terms or the statistics, then the dropout words.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE
+from layoutc.kernels.hopper.rings import Ring, vector_in
+from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, column_at, walked_tokens
+from layoutc.kernels.online_softmax import MINUS_INFINITY
+from layoutc.kernels.records import BIAS, FIELDS_PER_BIAS, KEY_WORDS, QUERY_WORDS
+from layoutc.kernels.scores import LOG2_E, multiply_add, where_kept
+from layoutc.kernels.tiles import Tokens
+from layoutc.kernels.work import where_bit_set
+
+STATISTICS = gl.constexpr(2)
+
+
+class Step(NamedTuple):
+    """A walked tile that has arrived."""
+
+    ring: Ring
+    slot: gl.tensor
+    walk: Walk
+    number: gl.tensor
+    mask: gl.tensor
+
+
+class OwnTerms(NamedTuple):
+    """Columns for the owned tokens, or 0 where the call has none."""
+
+    bias: gl.tensor
+    words: gl.tensor
+
+
+@gluon.constexpr_function
+def count_vectors(owns_keys: bool, bias_terms: int, has_dropout: bool) -> int:
+    return (STATISTICS.value if owns_keys else bias_terms) + has_dropout
+
+
+@gluon.jit
+def term_addresses(
+    scoring: gl.tuple, AT: gl.constexpr, item: Item, walk: Walk, tokens: Tokens, V: gl.constexpr
+) -> gl.tensor:
+    """Of a term that varies along the queries or along the keys: the other stride is 0."""
+    head = walk.head if V.owns_keys else item.head
+    first = scoring[AT] + item.batch.to(gl.int64) * scoring[AT + 1] + head.to(gl.int64) * scoring[AT + 2]
+    return first + tokens.index.to(gl.int64) * (scoring[AT + 3] + scoring[AT + 4])
+
+
+@gluon.jit
+def own_terms(scoring: gl.tuple, item: Item, walk: Walk, tokens: Tokens, V: gl.constexpr) -> OwnTerms:
+    bias, words = gl.zeros([TILE], gl.float32, DOWN), gl.zeros([TILE], gl.int32, DOWN)
+    for nth in gl.static_range(V.bias_terms if V.owns_keys else 0):
+        addresses = term_addresses(scoring, BIAS + FIELDS_PER_BIAS * nth, item, walk, tokens, V)
+        bias += gl.load(addresses, tokens.is_real, other=0.0).to(gl.float32)
+    if V.has_dropout:
+        addresses = term_addresses(scoring, KEY_WORDS if V.owns_keys else QUERY_WORDS, item, walk, tokens, V)
+        words = gl.load(addresses, tokens.is_real, other=0)
+    return OwnTerms(bias[:, None], words[:, None])
+
+
+@gluon.jit
+def across(step: Step, NTH: gl.constexpr) -> gl.tensor:
+    return vector_in(step.ring, step.slot, NTH).load(ACROSS)[None, :]
+
+
+@gluon.jit
+def scores_of(
+    products: gl.tensor,
+    score_scale: gl.tensor,
+    own: OwnTerms,
+    work: Work,
+    step: Step,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """In base-2 units, once multiplied by `score_scale` if `V.scales_late`. Forbidden pairs have -inf."""
+    scores = products
+    if V.bias_terms > 0:
+        bias = own.bias if V.owns_keys else across(step, 0)
+        for nth in gl.static_range(1, 1 if V.owns_keys else V.bias_terms):
+            bias += across(step, nth)
+        scores = multiply_add(scores, score_scale, bias * LOG2_E)
+    elif not V.scales_late:
+        scores *= score_scale
+
+    if step.mask != FULL:
+        words = work.tables.masks + step.mask.to(gl.int64) * (2 * TILE) + gl.arange(0, TILE, DOWN)
+        columns = gl.arange(0, TILE, ACROSS)[None, :]
+        word = gl.where(columns < 32, gl.load(words)[:, None], gl.load(words + TILE)[:, None])
+        scores = where_bit_set(word, columns, scores, MINUS_INFINITY)
+    # The tables know nothing of a call's padding and bounds.
+    if V.has_sequences or (V.has_padding and not V.owns_keys):
+        column = column_at(work, step.number, C)
+        if gl.min(walked_tokens(work, step.walk, column, IN_EVERY_WARP, V).is_real.to(gl.int32), 0) == 0:
+            is_real = walked_tokens(work, step.walk, column, ACROSS, V).is_real
+            scores = gl.where(is_real[None, :], scores, MINUS_INFINITY)
+    return scores
+
+
+@gluon.jit
+def weights_of(scores: gl.tensor, score_scale: gl.tensor, lse: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    return gl.exp2((scores * score_scale if V.scales_late else scores) - lse)
+
+
+@gluon.jit
+def drop(tile: gl.tensor, scoring: gl.tuple, own: OwnTerms, step: Step, V: gl.constexpr) -> gl.tensor:
+    if V.has_dropout:
+        walked_words = across(step, count_vectors(V.owns_keys, V.bias_terms, False)).to(gl.int32, bitcast=True)
+        tile = where_kept(own.words * walked_words, tile, scoring)
+    return tile

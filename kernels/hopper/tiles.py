@@ -1,0 +1,72 @@
+"""A tile's way between memory and registers, and the products."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, left_factor, stored, summed
+from layoutc.kernels.hopper.work import Item, Share, Work
+from layoutc.kernels.tiles import Head, Tokens, token_offsets
+
+
+@gluon.jit
+def addresses_of(head: Head, tokens: Tokens, LAYOUT: gl.constexpr, V: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """[TILE, slice_dim], and which of them exist."""
+    rows: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    dims = gl.arange(0, V.slice_dim, gl.SliceLayout(0, LAYOUT))[None, :]
+    offsets = token_offsets(head, gl.convert_layout(tokens.index, rows, assert_trivial=True), V)
+    exists = gl.convert_layout(tokens.is_real, rows, assert_trivial=True)[:, None]
+    if V.head_dim != V.slice_dim:
+        exists = exists & (dims < V.head_dim)
+    return (head.pointer + offsets)[:, None] + dims, exists
+
+
+@gluon.jit
+def load_sums(head: Head, tokens: Tokens, V: gl.constexpr) -> gl.tensor:
+    layout: gl.constexpr = stored(V.slice_dim, head.pointer.dtype.element_ty.primitive_bitwidth)
+    addresses, exists = addresses_of(head, tokens, layout, V)
+    return gl.convert_layout(gl.load(addresses, exists, other=0.0), summed(V.slice_dim)).to(gl.float32)
+
+
+@gluon.jit
+def store_sums(head: Head, tokens: Tokens, sums: gl.tensor, V: gl.constexpr) -> None:
+    dtype: gl.constexpr = head.pointer.dtype.element_ty
+    layout: gl.constexpr = stored(V.slice_dim, dtype.primitive_bitwidth)
+    addresses, exists = addresses_of(head, tokens, layout, V)
+    gl.store(addresses, gl.convert_layout(sums.to(dtype), layout), exists)
+
+
+@gluon.jit
+def scratch_rows(work: Work, item: Item, share: Share) -> gl.tensor:
+    """Where a piece's rows lie in a [batch, pieces, TILE] scratch tensor."""
+    return (item.batch.to(gl.int64) * work.pieces + share.piece) * TILE + gl.arange(0, TILE, DOWN)
+
+
+@gluon.jit
+def store_piece(scratch: gl.tensor, rows: gl.tensor, sums: gl.tensor, V: gl.constexpr) -> None:
+    dims = gl.arange(0, V.slice_dim, gl.SliceLayout(0, summed(V.slice_dim)))
+    gl.store(scratch + beside_sums(rows, V) * V.slice_dim + dims[None, :], sums)
+
+
+@gluon.jit
+def beside_sums(vector: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """A value for each owned token, as a column that broadcasts to [TILE, slice_dim]."""
+    return gl.convert_layout(vector, gl.SliceLayout(1, summed(V.slice_dim)), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def no_sums(V: gl.constexpr) -> gl.tensor:
+    return gl.zeros([TILE, V.slice_dim], gl.float32, summed(V.slice_dim))
+
+
+@gluon.jit
+def start_pair_products(own: gl.tensor, walked: gl.shared_memory_descriptor) -> gl.tensor:
+    """[own, walked]: the dot product of every pair of tokens."""
+    unread = gl.zeros([TILE, TILE], gl.float32, PAIRS)
+    return warpgroup_mma(own, walked.permute((1, 0)), unread, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_factor(pairs: gl.tensor, walked: gl.shared_memory_descriptor) -> gl.tensor:
+    """A tile of pairs, ready to multiply `walked`. It must stay among the `deps` of the wait for that product."""
+    return gl.convert_layout(pairs.to(walked.dtype), left_factor(walked.shape[1]), assert_trivial=True)

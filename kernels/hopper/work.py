@@ -1,0 +1,145 @@
+"""How the loader and the members read a crew's item. `backends.crews` documents the tables."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from layoutc.backends import crews
+from layoutc.kernels.hopper.dialect import TILE
+from layoutc.kernels.records import Tables
+from layoutc.kernels.tiles import HOLE_INDEX, Span, Tokens
+from layoutc.kernels.work import SPAN_FIELDS, in_launch_order, start_of_order
+
+HEADER_FIELDS = gl.constexpr(len(crews.HEADER_FIELDS))
+MEMBER_FIELDS = gl.constexpr(len(crews.MEMBER_FIELDS))
+WALK_FIELDS = gl.constexpr(len(crews.WALK_FIELDS))
+NO_ROW = gl.constexpr(crews.NO_ROW)
+SKIPPED = gl.constexpr(crews.SKIPPED)
+FULL = gl.constexpr(crews.FULL)
+
+
+class Work(NamedTuple):
+    """A launch. Each item of each batch row has a ticket. `tickets_taken` counts all but each program's first."""
+
+    tables: Tables
+    steps: gl.tensor
+    tickets_taken: gl.tensor
+    batches: gl.tensor
+    items: gl.tensor
+    heavy_items: gl.tensor
+    walks: gl.tensor
+    pieces: gl.tensor
+    heads: gl.tensor
+    own_length: gl.tensor
+    walk_length: gl.tensor
+    order_batch_stride: gl.tensor
+
+
+class Item(NamedTuple):
+    record: gl.tensor
+    batch: gl.tensor
+    head: gl.tensor
+
+
+class Share(NamedTuple):
+    """A member's row of tiles. A `piece` of a long row (0 or more) leaves its result in scratch memory."""
+
+    row: gl.tensor
+    piece: gl.tensor
+
+
+class Walk(NamedTuple):
+    """One head that an item visits, and its range of steps."""
+
+    head: gl.tensor
+    order_start: gl.tensor
+    nth_pass: gl.tensor
+    begin: gl.tensor
+    end: gl.tensor
+    span: Span
+
+
+@gluon.jit
+def find_item(work: Work, ticket: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Item:
+    batch, index = in_launch_order(ticket, work.batches, work.items, work.heavy_items, V)
+    record = work.tables.items + index.to(gl.int64) * _fields_before(work.walks, V, C)
+    return Item(record, batch, gl.load(record))
+
+
+@gluon.jit
+def _fields_before(nth_walk: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    return HEADER_FIELDS + C.members * MEMBER_FIELDS + V.has_sequences * SPAN_FIELDS + nth_walk * WALK_FIELDS
+
+
+@gluon.jit
+def _span(item: Item, nth: gl.constexpr, length: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Span:
+    at = item.record + HEADER_FIELDS + C.members * MEMBER_FIELDS + 3 * nth
+    return Span(gl.load(at), gl.load(at + 1), gl.load(at + 2)) if V.has_sequences else Span(0, 0, length)
+
+
+@gluon.jit
+def find_share(item: Item, member: gl.tensor) -> Share:
+    at = item.record + HEADER_FIELDS + member * MEMBER_FIELDS
+    return Share(gl.load(at), gl.load(at + 1))
+
+
+@gluon.jit
+def find_walk(work: Work, item: Item, nth: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Walk:
+    at = item.record + _fields_before(nth, V, C)
+    order_start = gl.load(at + 1)
+    if not V.owns_keys:
+        order_start = start_of_order(order_start, item.batch, work.order_batch_stride, V)
+    span = _span(item, 1, work.walk_length, V, C)
+    return Walk(gl.load(at), order_start, gl.load(at + 2), gl.load(at + 3), gl.load(at + 4), span)
+
+
+@gluon.jit
+def column_at(work: Work, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return gl.load(work.steps + step * (1 + C.members))
+
+
+@gluon.jit
+def mask_at(work: Work, step: gl.tensor, MEMBER: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    return gl.load(work.steps + step * (1 + C.members) + (1 + MEMBER))
+
+
+@gluon.jit
+def takes_step(share: Share, mask: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """The steps are those of the longest sequence, where no member lacks its row."""
+    return (mask != SKIPPED) & (share.row != NO_ROW) if V.has_sequences else mask != SKIPPED
+
+
+@gluon.jit
+def own_tokens(
+    work: Work, item: Item, row: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr, C: gl.constexpr
+) -> Tokens:
+    order_start = gl.load(item.record + 1)
+    if V.owns_keys:
+        order_start = start_of_order(order_start, item.batch, work.order_batch_stride, V)
+    span = _span(item, 0, work.own_length, V, C)
+    span = Span(span.shift, span.begin, gl.where(row == NO_ROW, 0, span.end))
+    return _tokens_at(work.tables.own_orders, order_start, gl.maximum(row, 0) * TILE, span, LAYOUT, V)
+
+
+@gluon.jit
+def walked_tokens(work: Work, walk: Walk, column: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> Tokens:
+    return _tokens_at(work.tables.walk_orders, walk.order_start, column * TILE, walk.span, LAYOUT, V)
+
+
+@gluon.jit
+def _tokens_at(
+    order: gl.tensor, order_start: gl.tensor, first_slot: gl.tensor, span: Span, LAYOUT: gl.constexpr, V: gl.constexpr
+) -> Tokens:
+    slots = first_slot + gl.arange(0, TILE, LAYOUT)
+    if V.has_sequences:
+        index, is_real = slots + span.shift, (slots >= span.begin) & (slots < span.end)
+        if order is not None:
+            index = gl.load(order + order_start + index, is_real, other=HOLE_INDEX)
+            is_real &= index >= 0
+        tokens = Tokens(first_slot + span.shift, index, is_real, slots)
+    else:
+        index = slots if order is None else gl.load(order + order_start + slots)
+        # Compared unsigned, a padded key's negative index is out of range too.
+        tokens = Tokens(first_slot, index, index.to(gl.uint32) < span.end.to(gl.uint32), index)
+    return tokens

@@ -1,0 +1,113 @@
+"""Readies a layout for the Hopper kernels: picks each launch's crew, and keeps its tables on the device."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from layoutc.backends import crews, schedule, uploads
+from layoutc.backends.call import Call
+from layoutc.backends.schedule import Stint, Tiling
+from layoutc.backends.settings import CrewSettings, Kernel, crew_slice_dim
+from layoutc.backends.stages import Stage, Stages, total_bytes, upload
+from layoutc.backends.target import Target
+from layoutc.compiler.table import TILE
+from layoutc.kernels.records import Tables
+from layoutc.layout.layout import Layout
+
+# A heavy item is cut once it has more tiles than this share of what each multiprocessor computes.
+_LARGEST_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class CrewStage(Stage):
+    settings: CrewSettings
+    steps: Tensor
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a launch needs whatever the batch size."""
+
+    settings: CrewSettings
+    listed: crews.CrewWork
+    tables: Tables
+    steps: Tensor
+    nbytes: int
+
+
+def crew_stages_for(kernel: Kernel, call: Call, target: Target) -> list[Stage]:
+    """For `call.sequences`, the items are every crew of every head in order, for `fit_to_sequences` to choose from."""
+    batch, heads, _, head_dim = call.q.shape
+    for_sequences = call.sequences is not None
+    has_padding = call.key_padding_mask is not None and not for_sequences
+    tiling = Tiling(TILE, TILE, kernel == "dkv", has_padding, keeps_rows_in_order=for_sequences)
+    choices = target.crew_settings(kernel, crew_slice_dim(head_dim))
+    shape = (heads, heads // call.k.shape[1], call.q.device)
+    # Batch sizes within a factor of two share their work lists.
+    request = (tiling, choices, 1 << batch.bit_length() - 1, target.multiprocessors, *shape)
+    built = call.layout.derived(("crew stages", *request), lambda: _build_stages(call.layout, *request))
+    uploads.keep_if_captured(built, call.q.device)
+    return built.stages
+
+
+def _build_stages(
+    layout: Layout,
+    tiling: Tiling,
+    choices: tuple[CrewSettings, ...],
+    batch: int,
+    multiprocessors: int,
+    heads: int,
+    group: int,
+    device: torch.device,
+) -> Stages:
+    launches = (schedule.key_launches if tiling.transposed else schedule.query_launches)(layout.contents, heads, group)
+    stages: list[Stage] = []
+    for nth, stints in enumerate(launches):
+        build = functools.partial(_upload_work, layout, stints, tiling, choices, nth > 0, device)
+        work = layout.derived(("crew work", nth, tiling, choices, heads, group, device), build)
+        listed = work.listed
+        if len(listed.items) == 0:
+            continue
+        if tiling.keeps_rows_in_order:
+            balanced = schedule.Schedule(listed.items, heavy_items=0, merges=listed.items[:0], pieces=0)
+        else:
+            most_tiles = int(listed.tiles.sum() * batch / multiprocessors * _LARGEST_SHARE)
+            fewest_tiles = crews.FEWEST_TILES_PER_PIECE * listed.members
+            balanced = crews.balance(listed, max(most_tiles, fewest_tiles), multiprocessors)
+        stages.append(
+            CrewStage(
+                settings=work.settings,
+                tables=work.tables._replace(items=upload(balanced.items, device)),
+                steps=work.steps,
+                continues=nth > 0,
+                items=len(balanced.items),
+                walks=max(len(stint.visits) for stint in stints),
+                heavy_items=balanced.heavy_items,
+                merges=upload(balanced.merges, device) if balanced.pieces else None,
+                pieces=balanced.pieces,
+            )
+        )
+    return Stages(stages, total_bytes(stage.tables.items for stage in stages))
+
+
+def _upload_work(
+    layout: Layout,
+    stints: list[Stint],
+    tiling: Tiling,
+    choices: tuple[CrewSettings, ...],
+    continues: bool,
+    device: torch.device,
+) -> _Work:
+    listings = {
+        choice: crews.list_work(stints, layout.contents, tiling, choice.members, continues) for choice in choices
+    }
+    settings = min(choices, key=lambda choice: choice.time(int(listings[choice].tiles.sum()), listings[choice].fetches))
+    listed = listings[settings]
+    unused = dict.fromkeys(Tables._fields)
+    tables = Tables(**unused | {name: upload(table, device) for name, table in listed.tables.items()})
+    nbytes = listed.items.nbytes + 2 * (listed.steps.nbytes + total_bytes(tables))
+    return _Work(settings, listed, tables, uploads.upload(listed.steps, device), nbytes)
