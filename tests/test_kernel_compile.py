@@ -2,8 +2,8 @@
 
 import pytest
 
+from compiler_process import run_compiling
 from layoutc.backends.settings import SHARED_MEMORY
-from processes import run_python
 
 pytest.importorskip("triton")
 
@@ -15,13 +15,13 @@ UNLIKE_CARDS = pytest.mark.parametrize("capability", [86, 90], ids="sm_{}".forma
 
 
 def compile_calls(capability, calls, expected=LOOPS):
-    """Reports for each call. A process that has run the interpreter cannot compile, so this takes a fresh one."""
+    """Reports for each call."""
     source = f"""
         import json
         from ahead_of_time import compile_call
         print(json.dumps([compile_call({capability}, **call) for call in {calls!r}]))
     """
-    reports = run_python(source, TRITON_INTERPRET=None, TRITON_DISABLE_LINE_INFO=1)
+    reports = run_compiling(source)
     for call, kernels in zip(calls, reports, strict=True):
         assert {kernel["kernel"] for kernel in kernels} >= expected
         for kernel in kernels:

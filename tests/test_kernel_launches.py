@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import layoutc as lc
+from compiler_process import run_compiling
 from layoutc.backends import schedule
-from processes import run_python
 
 pytest.importorskip("triton")
 
@@ -31,7 +31,7 @@ KERNELS_FOR_LENGTHS = """
 def test_fifty_lengths_compile_a_few_kernels(pattern, most_per_kernel):
     lengths = [1, 15, 16, 17, 64, 128, 1024, 4096, *range(100, 100 + 42 * 197, 197)]
     source = KERNELS_FOR_LENGTHS.format(pattern=pattern, lengths=lengths)
-    names = run_python(source, TRITON_INTERPRET=None)
+    names = run_compiling(source)
     assert len(set(lengths)) == 50
     assert 1 <= max(map(names.count, names)) <= most_per_kernel, names
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from compiler_process import run_compiling
 from layoutc.backends.settings import SHARED_MEMORY
-from processes import run_python
 
 pytest.importorskip("triton")
 
@@ -27,7 +27,7 @@ def test_every_kernel_fits_and_moves_whole_vectors(capability):
         from staged_ahead_of_time import compile_stages
         print(json.dumps([compile_stages({capability}, **call) for call in {CALLS!r}]))
     """
-    for call, kernels in zip(CALLS, run_python(source, TRITON_INTERPRET=None), strict=True):
+    for call, kernels in zip(CALLS, run_compiling(source), strict=True):
         assert {kernel["kernel"] for kernel in kernels} == PRODUCTS | {"softmax_forward", "softmax_backward"}
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_MEMORY[capability], (call, kernel)
