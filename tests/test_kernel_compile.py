@@ -14,14 +14,14 @@ CARDS = pytest.mark.parametrize("capability", [80, 86, 90], ids="sm_{}".format)
 UNLIKE_CARDS = pytest.mark.parametrize("capability", [86, 90], ids="sm_{}".format)
 
 
-def compile_calls(capability, calls, expected=LOOPS):
+def compile_calls(capability, calls, expected=LOOPS, **variables):
     """Reports for each call."""
     source = f"""
         import json
         from ahead_of_time import compile_call
         print(json.dumps([compile_call({capability}, **call) for call in {calls!r}]))
     """
-    reports = run_compiling(source)
+    reports = run_compiling(source, **variables)
     for call, kernels in zip(calls, reports, strict=True):
         assert {kernel["kernel"] for kernel in kernels} >= expected
         for kernel in kernels:
@@ -59,7 +59,10 @@ def test_each_class_of_head_size_fits_in_16_bits(capability):
 
 @CARDS
 def test_each_class_of_head_size_fits_in_float32(capability):
-    compile_calls(capability, [{"layout": "window", "dtype": "float32", "head_dim": size} for size in (64, 128, 512)])
+    first, *others = ({"layout": "window", "dtype": "float32", "head_dim": size} for size in (64, 128, 512))
+    compile_calls(capability, [first])
+    # LLVM's optimiser is slow on these unrolled products, and shared memory is allotted before it runs.
+    compile_calls(capability, others, DISABLE_LLVM_OPT="1")
 
 
 @UNLIKE_CARDS
