@@ -121,10 +121,9 @@ def _sequences(features, longest):
     return Sequences(None, None, longest - 1, longest) if "decoding" in features else None
 
 
-def compile_call(
+def _launches(
     capability, layout, dtype, head_dim, *, kv_heads=4, padded=False, scale=0.125, transposed=False, features=()
 ):
-    """One report for each distinct kernel of a forward and backward call."""
     layout = _layout(layout)
 
     def tensor(heads):
@@ -137,9 +136,19 @@ def compile_call(
     if sequences is not None and not decodes:
         layout = natural_layout(layout.pattern, layout.kv_len, 4, None)
     options = {"scoring": _scoring(q, k, features), "sequences": sequences, "decodes": decodes}
-    launches = record_launches(q, k, k, layout, capability, padding, scale, **options)
+    return record_launches(q, k, k, layout, capability, padding, scale, **options)
+
+
+def kernels_of_call(capability, *call, **keywords):
+    """All that a call gives the compiler, but for the card's name."""
+    sources = (launch.source() for launch in _launches(capability, *call, **keywords))
+    return [(source.hash(), vars(options) | {"arch": None}) for source, options in sources]
+
+
+def compile_call(*call, **keywords):
+    """One report for each distinct kernel of a forward and backward call."""
     reports = []
-    for launch in {launch.identity(): launch for launch in launches}.values():
+    for launch in {launch.identity(): launch for launch in _launches(*call, **keywords)}.values():
         compiled = launch.compile()
         ptx = compiled.asm["ptx"]
         reports.append(

@@ -29,6 +29,16 @@ def compile_calls(capability, calls, expected=LOOPS, **variables):
     return reports
 
 
+def assert_sm_80_gets_the_kernels_of_sm_86(calls):
+    """Such calls need compiling only for sm_86, which has the same instructions and less room."""
+    source = f"""
+        import json
+        from ahead_of_time import kernels_of_call
+        print(json.dumps([call for call in {calls!r} if kernels_of_call(80, **call) != kernels_of_call(86, **call)]))
+    """
+    assert run_compiling(source) == []
+
+
 @CARDS
 def test_the_tuned_head_sizes_use_tensor_cores_and_asynchronous_copies(capability):
     calls = [
@@ -36,6 +46,9 @@ def test_the_tuned_head_sizes_use_tensor_cores_and_asynchronous_copies(capabilit
         for layout in ("window", "blocks")
         for head_dim in (64, 128)
     ]
+    if capability == 80:
+        assert_sm_80_gets_the_kernels_of_sm_86(calls)
+        calls = calls[:1]
     wanted = {"wgmma", "cp.async.bulk"} if capability == 90 else {"mma.sync", "cp.async.cg"}
     for kernels in compile_calls(capability, calls):
         for kernel in kernels:
@@ -92,6 +105,9 @@ def test_decoding_compiles_and_fits(capability):
         {"layout": "blocks", "dtype": "bfloat16", "head_dim": 256, "features": ["decoding"], "padded": True},
         {"layout": "strided", "dtype": "bfloat16", "head_dim": 128, "features": ["decoding"], "padded": True},
     ]
+    if capability == 80:
+        assert_sm_80_gets_the_kernels_of_sm_86(calls[3:])
+        calls = calls[:3]
     reports = compile_calls(capability, calls, expected={"attention_decode"})
     assert all("merge_decode_pieces" in {kernel["kernel"] for kernel in kernels} for kernels in reports[:3])
 
