@@ -9,7 +9,31 @@ import layoutc as lc
 import plans
 from random_specs import Case, random_case
 
+
+def rectangle(rows, columns):
+    sides = {"rows": rows, "columns": columns}
+    return {
+        "all": [
+            part
+            for side, (begin, end) in sides.items()
+            for part in ({side: {"first": end}}, {"not": {side: {"first": begin}}})
+        ]
+    }
+
+
+def blocks(size, *parts):
+    return {"block": size, "any": [{"random": {"per_row": 1, "per_head": True}}, *parts]}
+
+
+DIAGONAL = [((5, 70), (0, 70)), ((70, 200), (90, 260)), ((230, 231), (260, 300)), ((256, 900), (310, 380))]
 STRUCTURED = {
+    "whole blocks": Case(blocks(128, {"window": {"last": 1}}), 640, heads=2),
+    "whole blocks of two sizes, with ragged ends": Case(
+        {"all": [blocks(128, {"global": {"first": 1}}), {"not": {"block": 64, "stride": {"every": 3}}}]}, 420, 548
+    ),
+    "blocks that the offset cuts": Case(blocks(64, {"columns": {"every": 3}}), 256, 300),
+    "rectangles along the diagonal": Case({"any": [*(rectangle(*r) for r in DIAGONAL), {"stride": {"every": 9}}]}, 400),
+    "rectangles that overlap": Case({"any": [rectangle(*r) for r in [*DIAGONAL, ((0, 5), (60, 100))]]}, 400),
     "overlapping strides and a window": Case(
         {"any": [{"stride": {"every": 6}}, {"stride": {"every": 10}}, {"window": {"before": 20, "after": 20}}]}, 333
     ),
@@ -98,6 +122,14 @@ def test_tables_of_every_tile_shape_hold_the_same_pairs(case):
             assert_well_formed(table)
             counts += plans.token_counts(table, part.orders(transposed), expected.shape)
         np.testing.assert_array_equal(counts, expected, err_msg=f"{height} x {width}, transposed={transposed}")
+
+
+@pytest.mark.parametrize("pattern", [lc.window(before=900, after=70), lc.block(64, lc.random(9))], ids=["few", "many"])
+def test_transposing_a_table_with_few_runs_or_with_many(pattern):
+    ((part,),) = lc.compile(pattern, 20_000).contents.plans
+    transposed = part.tiles(64, 64, transposed=True)
+    row, column = part.table.full_tiles()
+    assert sorted(zip(column, row, strict=True)) == list(zip(*transposed.full_tiles(), strict=True))
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,8 @@ def stable_order(keys: np.ndarray, count: int) -> np.ndarray:
 
 def distinct_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`distinct, index` with `distinct[index] == rows`. Sorting hashes is far quicker than sorting the rows."""
+    if len(rows) <= 1:
+        return rows, np.zeros(len(rows), np.int64)
     words = np.ascontiguousarray(rows).view(np.uint64)
     hashes = (words ^ (words >> np.uint64(29))) @ _MULTIPLIERS[: words.shape[1]]
     _, first, index = np.unique(hashes, return_index=True, return_inverse=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.predicate import Chosen, Entries, Predicate, atoms
-from layoutc.compiler.table import TILE, full_word
+from layoutc.compiler.table import TILE, TileTable, full_word
 from layoutc.compiler.tiling import Tiler
 
 # Each launch rounds what it adds to. Past this many, the running result is kept in float32.
@@ -30,6 +30,13 @@ class Work:
     # An upper bound: adjacent runs have not been merged.
     runs: float
     is_gathered: bool
+
+    @classmethod
+    def of_full_tiles(cls, table: TileTable) -> Work:
+        """Exact, for a table in natural order that has no partial tile."""
+        per_row = table.full_per_row()
+        tiles = int(per_row.sum())
+        return cls(int(np.count_nonzero(per_row)), tiles, 0, 0, 0, tiles * TILE * TILE, len(table.runs), False)
 
     @property
     def useful_share(self) -> float:

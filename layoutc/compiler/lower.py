@@ -125,7 +125,8 @@ class Lowering:
             rows = np.arange(blocks.start, blocks.stop)
             candidates = np.minimum(rows + 1, keys) if node.among == "past" else np.full(len(rows), keys)
             drawn = draw_keys(node.seed, stream, rows, candidates, node.per_row)
-            drawn.resize(len(rows), keys)
+            if drawn.shape[1] < keys:
+                drawn.resize(len(rows), keys)
             return drawn
 
         return self._draws.setdefault(name, Entries(name, block, blocks.start, True, draw))

@@ -24,6 +24,8 @@ from layoutc.compiler.orders import (
     sort_tokens,
 )
 from layoutc.compiler.predicate import NEVER, And, Entries, Or, Predicate, conjoin, disjoin, factors, negate
+from layoutc.compiler.table import TileTable
+from layoutc.compiler.tiling import table_without_waste
 
 MOST_PASSES = 4
 # Bounds on the search. Past them a predicate is still compiled exactly, but planned as a whole.
@@ -46,6 +48,8 @@ class PlannedPass:
     predicate: Predicate
     ordering: Ordering
     work: Work
+    # Where building it was quicker than estimating its work.
+    table: TileTable | None = None
 
 
 Plan = tuple[PlannedPass, ...]
@@ -70,6 +74,8 @@ class Planner:
         return min(plans, key=self.cost)
 
     def natural_plan(self, predicate: Predicate) -> Plan:
+        if table := table_without_waste(predicate, self.natural.queries, self.natural.keys):
+            return (PlannedPass(predicate, self.natural, Work.of_full_tiles(table), table),)
         return (self._pass(predicate, self.natural),)
 
     def cost(self, plan: Plan) -> float:

@@ -17,22 +17,38 @@ def retile(table: TileTable, height: int, width: int) -> TileTable:
 
 def transpose(table: TileTable) -> TileTable:
     """Swaps the roles of queries and keys in a table of TILE x TILE tiles."""
-    # A column's run begins where a tile is full and the one above it is not, and ends in the opposite case.
-    pitch = np.int64(table.columns + 1)
-    begins, ends = (table.runs[:, 0] * pitch + table.runs[:, edge] for edge in (1, 2))
-    ones = np.ones(len(begins), np.int8)
-    begins, ends, change = coverage(np.r_[begins, begins + pitch], np.r_[ends, ends + pitch], np.r_[ones, -ones])
-
-    def by_column(selected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        row, column = np.divmod(expand_ranges(begins[selected], ends[selected])[1], pitch)
-        order = stable_order(column, table.columns)
-        return column[order], row[order]
-
-    column, first_row = by_column(change > 0)
-    _, end_row = by_column(change < 0)
+    is_scattered = table.rows * table.columns <= min(_TILES_PAINTED_PER_RUN * len(table.runs), _MOST_TILES_PAINTED)
+    column, row = (_changes_by_painting if is_scattered else _changes_by_sorting)(table)
+    # Down a column, the changes begin a run and end it in turn.
+    runs = triples(column[::2], row[::2], row[1::2])
     partials = table.partials[stable_order(table.partials[:, 1], table.columns)][:, [1, 0, 2]]
-    runs = triples(column, first_row, end_row)
     return TileTable(TILE, TILE, table.columns, table.rows, runs, partials, _transpose_masks(table.masks))
+
+
+def _changes_by_sorting(table: TileTable) -> tuple[np.ndarray, np.ndarray]:
+    """The column and row of each tile that is full where the one above it is not, or the reverse. Sorted."""
+    pitch = np.int64(table.columns + 1)
+    edges = (table.runs[:, :1] * pitch + table.runs[:, 1:]).ravel()
+    # Two rows differ between their merged edges, taken in pairs.
+    edges = np.sort(np.concatenate([edges, edges + pitch]), kind="stable")
+    row, column = np.divmod(expand_ranges(edges[::2], edges[1::2])[1], pitch)
+    order = stable_order(column, table.columns)
+    return column[order], row[order]
+
+
+def _changes_by_painting(table: TileTable) -> tuple[np.ndarray, np.ndarray]:
+    """The same without a sort, from a byte for every tile: each run flips its four corners."""
+    pitch = (table.rows // 8 + 1) * 8
+    row, begin, end = table.runs.T.astype(np.int64, order="C")
+    places = np.concatenate([begin * pitch + row, end * pitch + row])
+    corners = np.zeros((table.columns + 1) * pitch, bool)
+    corners[places] = True
+    corners[places + 1] ^= True
+    words = corners.view(np.uint64).reshape(table.columns + 1, -1)
+    np.bitwise_xor.accumulate(words, axis=0, out=words)
+    changes = np.flatnonzero(corners)
+    column = changes // pitch
+    return column, changes - column * pitch
 
 
 def _transpose_masks(masks: np.ndarray) -> np.ndarray:
@@ -51,13 +67,14 @@ def _transpose_masks(masks: np.ndarray) -> np.ndarray:
 
 
 _MASKS_PER_BATCH = 500
+_TILES_PAINTED_PER_RUN = 128
+_MOST_TILES_PAINTED = 1 << 24
 
 
 def _subdivide(table: TileTable, height: int, width: int) -> TileTable:
     down, across = table.height // height, table.width // width
-    runs = np.concatenate(
-        [table.runs * np.array([down, across, across], np.int32) + np.array([n, 0, 0], np.int32) for n in range(down)]
-    )
+    row, begin, end = table.runs.T
+    runs = np.concatenate([triples(row * down + n, begin * across, end * across) for n in range(down)])
     corners = np.array([[n // across, n % across, n] for n in range(down * across)], np.int32)
     tiles = (table.partials[:, None] * np.array([down, across, down * across], np.int32) + corners).reshape(-1, 3)
     shifts = np.arange(0, table.width, width, dtype=np.uint64)[:, None]

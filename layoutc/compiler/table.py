@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layoutc.compiler.arrays import coverage, distinct_rows, expand_ranges
+from layoutc.compiler.arrays import distinct_rows, expand_ranges
 
 # The side of the tiles that a layout stores. Tables for other shapes are derived from these.
 TILE = 64
@@ -71,26 +71,35 @@ def assemble(
     is_partial = masks.any(1) & ~is_full
     mask = mask_of[tiles[:, 2]]
 
-    # One spare column keeps a row's last run apart from the next row's first.
-    pitch = np.int64(grid[1] + 1)
-    place = tiles[:, 0] * pitch + tiles[:, 1]
-    filled = place[is_full[mask]]
-    begins = np.concatenate([runs[:, 0] * pitch + runs[:, 1], filled])
-    ends = np.concatenate([runs[:, 0] * pitch + runs[:, 2], filled + 1])
-    begins, ends, depth = coverage(begins, ends, np.ones(len(begins), np.int8))
-    begins, ends = begins[depth > 0], ends[depth > 0]
+    row, column, _ = tiles[is_full[mask]].T
+    runs = _joined(np.concatenate([runs, triples(row, column, column + 1)]), grid[1])
 
     kept = np.flatnonzero(is_partial[mask])
-    kept = kept[np.argsort(place[kept], kind="stable")]
+    kept = kept[np.argsort(tiles[kept, 0] * np.int64(grid[1]) + tiles[kept, 1], kind="stable")]
     is_used = np.zeros(len(masks), bool)
     is_used[mask[kept]] = True
     return TileTable(
         *tile_shape,
         *grid,
-        runs=triples(begins // pitch, begins % pitch, ends % pitch),
+        runs=runs,
         partials=triples(tiles[kept, 0], tiles[kept, 1], (is_used.cumsum() - 1)[mask[kept]]),
         masks=masks[is_used],
     )
+
+
+def _joined(runs: np.ndarray, columns: int) -> np.ndarray:
+    """Sorts disjoint runs, and makes one of those that adjoin."""
+    # One spare column keeps a row's last run apart from the next row's first.
+    row_starts = runs[:, 0] * np.int64(columns + 1)
+    begins, ends = row_starts + runs[:, 1], row_starts + runs[:, 2]
+    if (ends[:-1] < begins[1:]).all():
+        return runs
+    # They mostly come as a few sorted sequences, which a stable sort merges in linear time.
+    order = np.argsort(begins, kind="stable")
+    is_gap = np.ones(len(runs) + 1, bool)
+    is_gap[1:-1] = ends[order[:-1]] < begins[order[1:]]
+    first, last = order[is_gap[:-1]], order[is_gap[1:]]
+    return triples(runs[first, 0], runs[first, 1], runs[last, 2])
 
 
 def triples(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:

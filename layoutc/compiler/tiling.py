@@ -15,7 +15,9 @@ from scipy import sparse
 from layoutc import limits
 from layoutc.compiler.arrays import distinct_rows, pack_words
 from layoutc.compiler.axis import FAN_OUT, Axis
+from layoutc.compiler.block_grid import BlockGrid
 from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Predicate, evaluate
+from layoutc.compiler.rectangles import fuse_rectangles
 from layoutc.compiler.table import TILE, TileTable, assemble, empty_and_full_masks, full_word, triples
 
 _ALL = full_word(TILE)
@@ -34,6 +36,15 @@ def build_table(predicate: Predicate, queries: Axis, keys: Axis) -> TileTable:
             row, column = rows[start : start + _TILES_PER_BATCH], columns[start : start + _TILES_PER_BATCH]
             masked.add(row, column, tiler.exact_masks(row, column))
     return assemble((TILE, TILE), (queries.tiles, keys.tiles), np.concatenate(runs), *masked.joined())
+
+
+def table_without_waste(predicate: Predicate, queries: Axis, keys: Axis) -> TileTable | None:
+    """The table, if it is quick to build and sure to hold only full tiles."""
+    grid = BlockGrid.of(predicate, queries, keys) if queries.is_whole.all() and keys.is_whole.all() else None
+    if grid is None:
+        return None
+    no_partials, no_masks = np.empty((0, 3), np.int32), np.empty((0, TILE), np.uint64)
+    return TileTable(TILE, TILE, queries.tiles, keys.tiles, grid.tiles()[0], no_partials, no_masks)
 
 
 class _MaskedTiles:
@@ -81,15 +92,17 @@ class _Bounds:
 
 class Tiler:
     def __init__(self, predicate: Predicate, queries: Axis, keys: Axis) -> None:
-        self.predicate = predicate
+        self.predicate = fuse_rectangles(predicate, max(queries.last_position, keys.last_position))
         self.queries = queries
         self.keys = keys
         self._entries: dict[Entries, _TiledEntries] = {}
-        self._row_is_whole = queries.token_words == _ALL
-        self._ragged_before = np.r_[0, np.cumsum(keys.token_words != _ALL)]
+        self._ragged_before = np.append(0, np.cumsum(~keys.is_whole))
+        self._grid = BlockGrid.of(self.predicate, queries, keys)
 
     def refine(self) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields runs of full tiles, each time with the rows and columns of some undecided tiles, in sorted order."""
+        if self._grid:
+            return iter([self._grid.tiles()])
         # A level costs a few dozen NumPy calls however small it is, so those that would be tiny are skipped.
         level, parents = self.keys.levels - 1, 1
         while level > 0 and self.queries.tiles * -(-self.keys.tiles // FAN_OUT ** (level - 1)) <= _SPANS_PER_BATCH // 2:
@@ -105,7 +118,7 @@ class Tiler:
             is_full = np.broadcast_to(bounds.every, span.shape).ravel()[kept]
             row, span = row.ravel()[kept // FAN_OUT], span.ravel()[kept]
             begin, end = self._columns(span, level)
-            is_full &= self._row_is_whole[row] & (self._ragged_before[begin] == self._ragged_before[end])
+            is_full &= self.queries.is_whole[row] & (self._ragged_before[begin] == self._ragged_before[end])
             runs = triples(row[is_full], begin[is_full], end[is_full])
             row, span = row[~is_full], span[~is_full]
             if level == 0:
@@ -144,7 +157,10 @@ class Tiler:
 
     def exact_masks(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
         """uint64 [tiles, TILE] for tiles in sorted order."""
-        words = evaluate(self.predicate, lambda atom: self._words(atom, row, column), np.full((1, 1), _ALL))
+        if self._grid:
+            words = self._grid.allows(row, column)[:, None] * _ALL
+        else:
+            words = evaluate(self.predicate, lambda atom: self._words(atom, row, column), np.full((1, 1), _ALL))
         words = words & self.keys.token_words[column, None]
         return words * self.queries.is_token[row]
 

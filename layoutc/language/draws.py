@@ -41,7 +41,7 @@ def _draw_batch(streams: np.ndarray, candidates: np.ndarray, per_row: int, width
     if inverted.any():
         row, key = _count_up(np.where(inverted, candidates, 0))
         drawn = np.setxor1d(drawn, row * width + key, assume_unique=True)
-    return (drawn % width).astype(np.int32)
+    return (drawn - drawn // width * width).astype(np.int32)  # NumPy vectorises // but not %.
 
 
 def _first_distinct(streams: np.ndarray, candidates: np.ndarray, wanted: np.ndarray, width: int) -> np.ndarray:
@@ -53,10 +53,12 @@ def _first_distinct(streams: np.ndarray, candidates: np.ndarray, wanted: np.ndar
         row, nth = _count_up(missing)
         bits = _mix(streams[row] ^ (consumed[row] + nth).astype(np.uint64))
         keys = (bits % candidates[row].astype(np.uint64)).astype(np.int64)
-        codes = np.sort(np.concatenate([codes, row * width + keys]), kind="stable")
-        codes = codes[np.diff(codes, prepend=-1) != 0]
+        # The default sort is the quickest on new codes, and the stable one merges sorted sequences in linear time.
+        codes = np.sort(np.concatenate([codes, np.sort(row * width + keys)]), kind="stable")
+        is_repeat = np.append(False, codes[1:] == codes[:-1])
         consumed += missing
-        missing = wanted - np.bincount(codes // width, minlength=len(wanted))
+        missing = np.bincount(codes[is_repeat] // width, minlength=len(wanted))
+        codes = codes[~is_repeat]
     return codes
 
 
@@ -68,8 +70,9 @@ def _count_up(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _mix(state: np.ndarray) -> np.ndarray:
     state = state + np.uint64(_INCREMENT)
     for shift, multiplier in _ROUNDS:
-        state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
-    return state ^ (state >> np.uint64(_LAST_SHIFT))
+        state ^= state >> shift
+        state *= multiplier
+    return state ^ (state >> _LAST_SHIFT)
 
 
 def _unmix(state: int) -> int:

@@ -47,7 +47,7 @@ def build_contents(
         return Pass(
             None if queries is shared.natural.queries else queries.order,
             None if keys is shared.natural.keys else keys.order,
-            build_table(part.predicate, queries, keys),
+            part.table or build_table(part.predicate, queries, keys),
         )
 
     plans, size = [], 0
