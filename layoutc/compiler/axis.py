@@ -60,7 +60,6 @@ class Axis:
         self.is_whole = self.token_words == full_word(TILE)
         # A hole stands in for a token of its own tile, so that it widens no bound.
         self.positions = np.where(self.is_token, tokens, tokens[:, :1]) + np.int32(offset)
-        self.last_position = int(self.positions.max())
         self.levels = 1
         while FAN_OUT**self.levels < self.tiles:
             self.levels += 1
@@ -68,6 +67,11 @@ class Axis:
         self._summaries: dict[object, Summary] = {}
         self._blocks: dict[int, Blocks | None] = {}
         self._block_words: dict[tuple[int, int], sparse.csr_array] = {}
+
+    @cached_property
+    def has_compact_tiles(self) -> bool:
+        """Whether each tile holds neighbouring positions, as in natural order."""
+        return bool((np.abs(self.positions - self.positions[:, :1]) < TILE).all())
 
     def take(self, tiles: np.ndarray) -> Axis:
         if tiles.tobytes() not in self._samples:

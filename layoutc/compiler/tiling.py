@@ -28,7 +28,7 @@ _MASKS_HELD_AT_FIRST = 1 << 17
 
 
 def build_table(predicate: Predicate, queries: Axis, keys: Axis) -> TileTable:
-    tiler = Tiler(predicate, queries, keys)
+    tiler = Tiler(fuse_rectangles(predicate, queries, keys), queries, keys)
     runs, masked = [], _MaskedTiles()
     for full_runs, rows, columns in tiler.refine():
         runs.append(full_runs)
@@ -92,12 +92,12 @@ class _Bounds:
 
 class Tiler:
     def __init__(self, predicate: Predicate, queries: Axis, keys: Axis) -> None:
-        self.predicate = fuse_rectangles(predicate, max(queries.last_position, keys.last_position))
+        self.predicate = predicate
         self.queries = queries
         self.keys = keys
         self._entries: dict[Entries, _TiledEntries] = {}
         self._ragged_before = np.append(0, np.cumsum(~keys.is_whole))
-        self._grid = BlockGrid.of(self.predicate, queries, keys)
+        self._grid = BlockGrid.of(predicate, queries, keys)
 
     def refine(self) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields runs of full tiles, each time with the rows and columns of some undecided tiles, in sorted order."""
