@@ -116,12 +116,15 @@ class _Partition:
 
 
 class _Program:
-    """Only the thread of the `running` partition runs. `completions` are what the copy hardware has yet to signal."""
+    """Only the thread of the `running` partition runs.
+
+    `signals` are what barriers have yet to hear of copies: the threads' in order, and the engine's in any.
+    """
 
     def __init__(self):
         self.running = _Partition(0)
-        self.partitions, self.barriers, self.in_flight, self.completions = [self.running], {}, {}, []
-        self.speeds, self.error = {}, None
+        self.partitions, self.barriers, self.in_flight = [self.running], {}, {}
+        self.signals, self.speeds, self.error = {"threads": [], "engine": []}, {}, None
 
     def specialize(self, functions, worker_warps, worker_registers):
         assert len(worker_warps) == len(worker_registers) == len(functions) - 1
@@ -161,14 +164,14 @@ class _Program:
         if schedule.random() < 0.02:
             self.speeds.clear()
         while True:
-            ready = [each for each in self.partitions if each.can_run()] + ["copies"] * bool(self.completions)
+            ready = [*filter(_Partition.can_run, self.partitions), *filter(self.signals.get, self.signals)]
             if not ready:
                 waits = (f"partition {each.number} waits on {each.awaited[0]}" for each in self.partitions)
                 raise Fault("deadlock: " + "; ".join(waits))
             speeds = [self.speeds.setdefault(each, 1000 ** schedule.random()) for each in ready]
-            if (chosen := schedule.choices(ready, speeds)[0]) != "copies":
+            if (chosen := schedule.choices(ready, speeds)[0]) not in self.signals:
                 break
-            self.completions.pop(schedule.randrange(len(self.completions)))()
+            self.signals[chosen].pop(schedule.randrange(len(self.signals[chosen])) if chosen == "engine" else 0)()
         self.running = chosen
         chosen.turn.release()
 
@@ -205,7 +208,8 @@ def _arrive_after_copies(memory, increment_count):
     assert not increment_count
     partition = _program.running
     partition.copies = [copy for copy in partition.copies if copy in _program.in_flight]
-    _program.completions.append(partial(_program.barriers[memory.address].update, _THREADS, 0, partition.copies[:]))
+    barrier = _program.barriers[memory.address]
+    _program.signals["threads"].append(partial(barrier.update, _THREADS, 0, partition.copies[:]))
     _program.pause()
 
 
@@ -217,7 +221,7 @@ def _copy_by_engine(descriptor, corner, memory, destination):
     data = np.zeros_like(destination.data)
     data[tuple(map(slice, part.shape))] = part.view(data.dtype)
     copy = _program.start_copy(destination, data)
-    _program.completions.append(partial(_program.barriers[memory.address].update, 0, -data.nbytes, [copy]))
+    _program.signals["engine"].append(partial(_program.barriers[memory.address].update, 0, -data.nbytes, [copy]))
 
 
 class _Product:

@@ -25,7 +25,7 @@ class Target:
 
     @property
     def is_interpreted(self):
-        return (self.backend, self.device) == ("triton", "cpu")
+        return self.backend != "torch" and self.device == "cpu"
 
     @property
     def tokens(self):
@@ -53,15 +53,20 @@ class Target:
 
 
 _can_interpret = not torch.cuda.is_available() and importlib.util.find_spec("triton") is not None
+_has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+_INTERPRETED = pytest.mark.skipif(not _can_interpret, reason="needs Triton, and no GPU")
 
 TORCH_CPU = pytest.param(Target("torch", "cpu"), id="torch-cpu")
-TRITON_INTERPRETED = pytest.param(
-    Target("triton", "cpu"),
-    id="triton-interpreted",
-    marks=pytest.mark.skipif(not _can_interpret, reason="Triton is interpreted where it is installed without a GPU"),
-)
+TRITON_INTERPRETED = pytest.param(Target("triton", "cpu"), id="triton-interpreted", marks=_INTERPRETED)
 TORCH_CUDA = pytest.param(Target("torch", "cuda"), id="torch-cuda", marks=pytest.mark.gpu)
 TRITON_CUDA = pytest.param(Target("triton", "cuda", torch.float16), id="triton-cuda", marks=pytest.mark.gpu)
+HOPPER_CUDA = pytest.param(
+    Target("hopper", "cuda", torch.float16),
+    id="hopper-cuda",
+    marks=[pytest.mark.gpu, pytest.mark.skipif(not _has_hopper, reason="needs an sm_90 card")],
+)
+# Too slow to be among TARGETS.
+HOPPER_INTERPRETED = pytest.param(Target("hopper", "cpu", torch.float16), id="hopper-interpreted", marks=_INTERPRETED)
 TARGETS = [TORCH_CPU, TRITON_INTERPRETED, TORCH_CUDA, TRITON_CUDA]
 
 
