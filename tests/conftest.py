@@ -35,9 +35,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The Hopper target runs whichever of the common tests its kernels serve. Its own tests must not be refused."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        may_skip = getattr(item.funcargs.get("target"), "backend", None) == "hopper" and item.path.stem != "test_hopper"
+        if may_skip and str(error).startswith("backend='hopper' does not take"):
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture(params=TARGETS)
 def target(request):
     """Each backend on each device that it can run on here."""
+    if request.param.backend == "hopper" and request.path.stem.startswith("test_staged"):
+        pytest.skip("the staged operations have no Hopper kernels")
     yield request.param
     if request.param.device == "cuda":
         torch.cuda.empty_cache()

@@ -67,7 +67,7 @@ HOPPER_CUDA = pytest.param(
 )
 # Too slow to be among TARGETS.
 HOPPER_INTERPRETED = pytest.param(Target("hopper", "cpu", torch.float16), id="hopper-interpreted", marks=_INTERPRETED)
-TARGETS = [TORCH_CPU, TRITON_INTERPRETED, TORCH_CUDA, TRITON_CUDA]
+TARGETS = [TORCH_CPU, TRITON_INTERPRETED, TORCH_CUDA, TRITON_CUDA, HOPPER_CUDA]
 
 
 def only_on(*targets):

@@ -10,7 +10,7 @@ import reference
 from memory import peak_tensor_bytes
 from processes import ROOT
 from random_specs import to_pattern
-from targets import TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
+from targets import HOPPER_CUDA, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
 
 SUITE = ROOT / "benchmarks" / "suite"
 MIB = 1 << 20
@@ -32,7 +32,7 @@ def assert_accurate_at(index, results, q, k, v, grad_out, mask):
     reference.assert_accurate(sampled, q[index], k[index], v[index], mask, grad_out[index])
 
 
-@only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA)
+@only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA, HOPPER_CUDA)
 @pytest.mark.parametrize("name", sorted({path.stem for path in SUITE.glob("*.yaml")} - {"documents"}))
 def test_the_benchmark_patterns_in_bfloat16(target, name):
     height, width = (20, 30) if target.device == "cpu" else (50, 60)
@@ -50,7 +50,7 @@ def test_a_batch_past_the_limit_of_a_grid_s_second_axis(target):
         assert_accurate_at(rows, results, *tensors, oracle.allowed("causal", 16))
 
 
-@only_on(TRITON_CUDA)
+@only_on(TRITON_CUDA, HOPPER_CUDA)
 def test_heads_past_the_limit_of_a_grid_s_second_axis(target):
     tensors = randn(target, 1, 65536, 16, 64, count=4)
     results = run(target, to_pattern(USUAL), *tensors)
@@ -73,7 +73,7 @@ def test_inputs_whose_offsets_pass_int32(target):
         reference.assert_accurate(results, *values[:3], oracle.allowed(USUAL, shape[2]), values[3])
 
 
-@only_on(TRITON_CUDA)
+@only_on(TRITON_CUDA, HOPPER_CUDA)
 def test_results_whose_offsets_pass_int32(target):
     if torch.cuda.mem_get_info()[0] < 24 << 30:
         pytest.skip("needs 24 GiB of free GPU memory")
@@ -84,7 +84,7 @@ def test_results_whose_offsets_pass_int32(target):
         assert_accurate_at(rows, results, x, x, x, x, oracle.allowed(USUAL, 256))
 
 
-@only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA)
+@only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA, HOPPER_CUDA)
 def test_the_last_rows_of_a_sequence_whose_square_passes_int32(target):
     """The last tokens of a causal window meet nothing before the tail, so dense attention on the tail checks them."""
     tokens, keys, dim = (50_000, 100, 16) if target.device == "cpu" else (2**20, 1024, 64)
@@ -99,7 +99,7 @@ def test_the_last_rows_of_a_sequence_whose_square_passes_int32(target):
     reference.assert_accurate(results, *inputs, oracle.allowed(spec, keys, tail), grad_out[:, :, -keys:])
 
 
-@only_on(TRITON_CUDA)
+@only_on(TRITON_CUDA, HOPPER_CUDA)
 @pytest.mark.parametrize("name", ["causal", "longformer", "bigbird"])
 def test_peak_memory_is_within_that_of_fused_dense_attention(target, name):
     tensors = randn(target, 2, 8, 8192, 64, count=4, dtype=torch.bfloat16)

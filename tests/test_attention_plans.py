@@ -8,7 +8,7 @@ import torch
 import plans
 import reference
 from random_specs import Case, random_case
-from targets import TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
+from targets import HOPPER_CUDA, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -93,13 +93,13 @@ def test_grouped_heads_with_unequal_numbers_of_passes(target):
     target.check(*inputs_for(target, case, kv_heads=1), case.spec, layout=layout)
 
 
-@only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA)
+@only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA, HOPPER_CUDA)
 def test_global_tokens_whose_rows_are_split(target):
     spec = {"any": [USUAL, {"global": {"first": 2}}]}
     target.check(*target.inputs(1, 1, 2500, 64), spec, return_lse=True)
 
 
-@only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA)
+@only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA, HOPPER_CUDA)
 def test_gradients_are_the_same_bits_on_every_run(target):
     """Many programs add to each key here. The interpreter runs them in turn, so it could show no race."""
     torch.use_deterministic_algorithms(False)

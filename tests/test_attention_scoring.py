@@ -10,7 +10,7 @@ import layoutc as lc
 import reference
 from plans import forced_layout
 from random_specs import Case, to_pattern
-from targets import TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
+from targets import HOPPER_CUDA, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
 
 TWO_PASSES = {"any": [{"chunks": {"size": 64}}, {"stride": {"every": 61}}]}
 
@@ -164,7 +164,7 @@ def test_recomputation_draws_the_same_mask(target, way):
     torch.testing.assert_close((v.grad * v).sum(2), (grad_out * out).sum(2), rtol=1e-3, atol=1e-4)
 
 
-@only_on(TRITON_CUDA)
+@only_on(TRITON_CUDA, HOPPER_CUDA)
 def test_heads_draw_different_masks_at_lengths_whose_square_passes_32_bits(target):
     q = torch.zeros(1, 2, 65536, 64, dtype=torch.float16, device="cuda")
     v = torch.eye(64, dtype=q.dtype, device="cuda").repeat(1, 2, 1024, 1).requires_grad_()

@@ -13,7 +13,7 @@ import reference
 from layoutc.backends import call
 from layoutc.layout import build, capacity
 from random_specs import to_pattern
-from targets import TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, USUAL, Target, only_on
+from targets import HOPPER_CUDA, TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, USUAL, Target, only_on
 
 SINKS = {"all": ["causal", {"any": [{"window": {"last": 70}}, {"columns": {"first": 3}}]}]}
 PER_HEAD = {"heads": [SINKS, {"any": [{"stride": {"every": 3}}, {"rows": {"first": 2}}]}]}
@@ -92,13 +92,13 @@ def test_few_documents(target, boundaries):
     check_packed(target, "causal", boundaries, *target.inputs(1, 2, 20, 32, kv_heads=1, dtype=torch.float16))
 
 
-@only_on(TORCH_CPU, TRITON_CUDA)
+@only_on(TORCH_CPU, TRITON_CUDA, HOPPER_CUDA)
 def test_thousands_of_short_documents(target):
     boundaries = [0, *np.random.default_rng(0).integers(0, 3, 1500).cumsum().tolist()]
     check_packed(target, "causal", boundaries, *target.inputs(1, 2, 1600, 32, kv_heads=1, dtype=torch.float16))
 
 
-@only_on(TRITON_CUDA)
+@only_on(TRITON_CUDA, HOPPER_CUDA)
 @pytest.mark.parametrize("dim", [64, 128])
 def test_long_packed_documents(target, dim):
     q, k, v = target.inputs(1, 2, 5000, dim, dtype=torch.bfloat16)
@@ -174,7 +174,7 @@ def test_new_boundaries_build_no_new_tables(target, builds):
     assert builds == [256]
 
 
-@only_on(TRITON_CUDA)
+@only_on(TRITON_CUDA, HOPPER_CUDA)
 def test_a_cuda_graph_follows_new_boundaries_and_draws_new_dropout(target):
     q, k, v = (x.requires_grad_() for x in target.inputs(1, 2, 400, 32))
     boundaries, pattern = indices([0, 100, 400], q), to_pattern(SINKS)

@@ -8,7 +8,7 @@ import oracle
 import reference
 from memory import peak_tensor_bytes
 from random_specs import to_pattern
-from targets import TRITON_CUDA, USUAL, only_on
+from targets import HOPPER_CUDA, TRITON_CUDA, USUAL, only_on
 
 
 def within_nan(x, *, before=(0, 0, 0, 0), step=(1, 1, 1, 1), axes=(0, 1, 2, 3), spare=16):
@@ -159,7 +159,7 @@ def test_a_one_head_layout_serves_any_number_of_heads(target):
         target.check(*target.inputs(1, heads, 30, 64, kv_heads=kv_heads), USUAL, layout=layout)
 
 
-@only_on(TRITON_CUDA)
+@only_on(TRITON_CUDA, HOPPER_CUDA)
 def test_a_stream_other_than_the_default(target):
     with torch.cuda.stream(torch.cuda.Stream()):
         target.check(*target.inputs(2, 2, target.tokens, 64), USUAL)
