@@ -9,6 +9,7 @@ import torch
 from layoutc.layout import cache
 
 HAS_GPU = torch.cuda.is_available()
+HOPPER_REFUSAL = "backend='hopper' does not take"
 
 # Triton reads this once, when it is first imported, and a process cannot switch afterwards.
 if not HAS_GPU:
@@ -40,10 +41,12 @@ def pytest_runtest_call(item):
     """The Hopper target runs whichever of the common tests its kernels serve. Its own tests must not be refused."""
     try:
         return (yield)
-    except NotImplementedError as error:
+    except Exception as error:
+        # `opcheck` wraps what it catches.
+        refusal = error.__cause__ or error
         may_skip = getattr(item.funcargs.get("target"), "backend", None) == "hopper" and item.path.stem != "test_hopper"
-        if may_skip and str(error).startswith("backend='hopper' does not take"):
-            pytest.skip(str(error))
+        if may_skip and isinstance(refusal, NotImplementedError) and str(refusal).startswith(HOPPER_REFUSAL):
+            pytest.skip(str(refusal))
         raise
 
 

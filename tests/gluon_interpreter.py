@@ -89,6 +89,7 @@ class _Barrier:
     arrivals: int = 0
     bytes_due: int = 0
     phase: int = 0
+    last_awaited: int = 0
     copies: list = field(default_factory=list)
 
     def update(self, arrivals=0, bytes_due=0, copies=()):
@@ -97,6 +98,8 @@ class _Barrier:
         self.copies += copies
         if self.arrivals > self.count:
             raise Fault(f"too many arrivals at {self}")
+        if self.last_awaited < self.phase:
+            raise Fault(f"nothing waited for the previous phase of {self}")
         if self.arrivals == self.count and self.bytes_due == 0:
             for destination, data in filter(None, (_program.in_flight.pop(copy, None) for copy in self.copies)):
                 destination.data[...] = data
@@ -197,7 +200,9 @@ def _arrive(memory, bytes_due=0):
 
 
 def _wait(memory, parity):
-    _program.pause((_program.barriers[memory.address], int(parity)))
+    barrier = _program.barriers[memory.address]
+    _program.pause((barrier, int(parity)))
+    barrier.last_awaited = barrier.phase
 
 
 def _copy_by_threads(destination, addresses, mask=None):
@@ -308,6 +313,9 @@ class _Function(interpreter.InterpretedFunction):
 
     def run(self, *arguments, **keywords):
         extents, builder = list(_extents((*arguments, *keywords.values()))), interpreter_builder
+        # A launch passes floats in 32 bits, where the interpreter would widen a subnormal one.
+        for name in (name for name, value in keywords.items() if isinstance(value, float)):
+            keywords[name] = tl.tensor(builder.get_fp32(keywords[name]), tl.float32)
 
         def start_program(*index):
             global _program
