@@ -65,6 +65,8 @@ def _accumulate(
     V: tl.constexpr,
     PARTIAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    # Delta is then read from shared memory before the products, which would otherwise leave that read no bandwidth.
+    starts_at_delta: tl.constexpr = V.slices == 1 and not (V.has_dropout or V.renormalises)
     item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
     for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         queries = walked_tokens(row, loop, step, V, PARTIAL)
@@ -73,7 +75,10 @@ def _accumulate(
         lse = _statistic(walked, 0, queries, V, PARTIAL)
         delta = _statistic(walked, 1, queries, V, PARTIAL)
         products = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q.head, queries, V)
-        d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out.head, queries, V)
+        if starts_at_delta:
+            d_weights = matmul(own.v_tile, d_out_tile.T, (-delta)[None, :].broadcast_to(V.height, V.width), V)
+        else:
+            d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out.head, queries, V)
         pairs = pairs_of(row, queries, V, not PARTIAL)
         weights = weights_of(products, score_scale, lse[None, :], row.scoring, pairs, V)
         if V.renormalises:
@@ -81,7 +86,9 @@ def _accumulate(
         if PARTIAL:
             weights = mask_tile(weights, 0.0, row, step, queries, FORMULA, V)
         dv = matmul(narrow(drop(weights, row.scoring, pairs, V), q_tile.dtype), d_out_tile, dv, V)
-        d_scores = weights * (undropped_gradient(d_weights, row.scoring, pairs, V) - delta[None, :])
+        if not starts_at_delta:
+            d_weights = undropped_gradient(d_weights, row.scoring, pairs, V) - delta[None, :]
+        d_scores = weights * d_weights
         dk = matmul(narrow(through_cap(d_scores, products, row.scoring, V), q_tile.dtype), q_tile, dk, V)
     return dk, dv
 

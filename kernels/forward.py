@@ -9,6 +9,7 @@ from layoutc.kernels.scores import kept_share, pairs_of, scores_of
 from layoutc.kernels.tiles import Head, Source, Tokens, head_of, load_tile, load_walked_tile, pair_products, store_tile
 from layoutc.kernels.work import (
     OF_BAD_BOUNDS,
+    PIECES_IN_FLIGHT,
     Item,
     Row,
     find_item,
@@ -148,7 +149,7 @@ def merge_forward_pieces(
     out_head = head_of(out, item.batch, item.head, V)
     first_query = head_index(item.batch, item.head, heads) * queries
     weighted, peak, total = _initial(out_head, earlier_lse + first_query, item, True, scoring, V)
-    for piece in tl.range(parts.begin, parts.end):
+    for piece in tl.range(parts.begin, parts.end, loop_unroll_factor=PIECES_IN_FLIGHT):
         rows = scratch_rows(item.batch, piece, pieces, V)
         part = resumed(tl.load(scratch_tile(piece_out, rows, item.first_dim, V)), tl.load(piece_lse + rows))
         new_peak = tl.maximum(peak, part.peak)

@@ -5,7 +5,16 @@ import triton.language as tl
 
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.tiles import Tokens, head_of, load_tile, store_tile
-from layoutc.kernels.work import Item, find_item, find_loop, find_walk, head_index, scratch_rows, scratch_tile
+from layoutc.kernels.work import (
+    PIECES_IN_FLIGHT,
+    Item,
+    find_item,
+    find_loop,
+    find_walk,
+    head_index,
+    scratch_rows,
+    scratch_tile,
+)
 
 
 @triton.jit
@@ -50,6 +59,8 @@ def finish_gradient(
 def sum_gradient_pieces(
     gradient: Strided,
     scratch: tl.tensor,
+    second_gradient: Strided,
+    second_scratch: tl.tensor,
     tables: Tables,
     batches: tl.tensor,
     items: tl.tensor,
@@ -58,10 +69,15 @@ def sum_gradient_pieces(
     order_batch_stride: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """Adds up the pieces of each split row, always in the same order."""
+    """Adds up the pieces of each split row, always in the same order. The second gradient may be None."""
     item = find_item(tables, batches, items, 0, 1, order_batch_stride, length, V)
     parts = find_loop(find_walk(item, 0, 0, 0, V).loops, False)
-    tile = tl.zeros([V.height, V.slice_dim], tl.float32)
-    for piece in tl.range(parts.begin, parts.end):
-        tile += tl.load(scratch_tile(scratch, scratch_rows(item.batch, piece, pieces, V), item.first_dim, V))
+    tile, second = tl.zeros([V.height, V.slice_dim], tl.float32), tl.zeros([V.height, V.slice_dim], tl.float32)
+    for piece in tl.range(parts.begin, parts.end, loop_unroll_factor=PIECES_IN_FLIGHT):
+        rows = scratch_rows(item.batch, piece, pieces, V)
+        tile += tl.load(scratch_tile(scratch, rows, item.first_dim, V))
+        if second_scratch is not None:
+            second += tl.load(scratch_tile(second_scratch, rows, item.first_dim, V))
     _write(gradient, item, length, tile, V)
+    if second_scratch is not None:
+        _write(second_gradient, item, length, second, V)

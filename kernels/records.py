@@ -104,3 +104,5 @@ class Crew(NamedTuple):
     early_dv: tl.constexpr
     member_registers: tl.constexpr
     loader_registers: tl.constexpr
+    # How many vectors come with each walked tile.
+    vectors: tl.constexpr

@@ -17,6 +17,8 @@ SPAN_FIELDS = tl.constexpr(len(schedule.SPAN_FIELDS))
 EDGE_FIELDS = tl.constexpr(len(schedule.EDGE_FIELDS))
 WHOLE = tl.constexpr(schedule.WHOLE)
 OF_BAD_BOUNDS = tl.constexpr(schedule.OF_BAD_BOUNDS)
+# The few programs that join pieces spend their time waiting for memory.
+PIECES_IN_FLIGHT = tl.constexpr(4)
 
 
 class Item(NamedTuple):
@@ -72,19 +74,6 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def in_launch_order(
-    nth: tl.tensor, batches: tl.tensor, items: tl.tensor, heavy_items: tl.tensor, V: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A batch row and an item. Heavy items come first, then the rest row by row, to share the L2 cache."""
-    if nth < heavy_items * batches:
-        batch, index = nth % batches, nth // batches
-    else:
-        light, light_items = nth - heavy_items * batches, items - heavy_items
-        batch, index = light // light_items, heavy_items + light % light_items
-    return batch, index + batch * items if V.has_sequences else index
-
-
-@triton.jit
 def find_item(
     tables: Tables,
     batches: tl.tensor,
@@ -95,8 +84,16 @@ def find_item(
     length: tl.tensor,
     V: tl.constexpr,
 ) -> Item:
-    batch, index = in_launch_order(tl.program_id(0) // V.slices, batches, items, heavy_items, V)
+    """The heavy items of all batch rows start first. The rest go batch row by batch row, to share the L2 cache."""
+    program = tl.program_id(0) // V.slices
     first_dim = 0 if V.slices == 1 else tl.program_id(0) % V.slices * V.slice_dim
+    if program < heavy_items * batches:
+        batch, index = program % batches, program // batches
+    else:
+        light, light_items = program - heavy_items * batches, items - heavy_items
+        batch, index = light // light_items, heavy_items + light % light_items
+    if V.has_sequences:
+        index += batch * items
     record = tables.items + index.to(tl.int64) * _fields_before(walks, V)
     head, order_start, row, piece = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
     order_start = start_of_order(order_start, batch, order_batch_stride, V)

@@ -21,6 +21,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
+from layoutc.backends import choice
+
 # Decides who runs when. Tests seed it.
 schedule = random.Random(0)
 
@@ -343,6 +345,7 @@ def _replace(module, **stand_ins):
 
 def install():
     """Before the kernels are imported. Whatever is not replaced here raises, as it does outside a compiled kernel."""
+    choice.why_gluon_cannot_run = lambda device: None
     gluon.jit = lambda function=None, **options: _Function(function) if function else _Function
     gluon.constexpr_function = lambda function: wraps(function)(lambda *given: function(*map(_plain, given)))
     # The interpreter swaps Triton's functions at each launch, so they are looked up late.

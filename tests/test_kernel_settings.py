@@ -67,7 +67,7 @@ def test_the_settings_of_ampere(target):
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_one_loop_for_full_and_partial_tiles(target, monkeypatch):
-    monkeypatch.setattr(stages, "_LONGEST_UNSPECIALISED", 0)
+    monkeypatch.setattr(stages, "LONGEST_UNSPECIALISED", 0)
     q, k, v = target.inputs(1, 1, 190, 32, dtype=torch.float16)
     settings = (Settings(64, 64, 4, 2, one_loop_from=0.5),)
     launches = check("causal", lc.compile(lc.causal(), 190), q, k, v, settings=lambda *_: settings)

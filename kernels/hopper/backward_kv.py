@@ -6,12 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from layoutc.kernels.hopper.crew import SIZES, own_factor, receive, run_crew
-from layoutc.kernels.hopper.dialect import DOWN
-from layoutc.kernels.hopper.gradients import finish_gradient, score_gradients
+from layoutc.kernels.hopper.crew import SIZES, receive, run_crew
+from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
+from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
 from layoutc.kernels.hopper.loader import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
-from layoutc.kernels.hopper.scores import OwnTerms, Step, across, drop, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.scores import OwnTerms, Step, across, drop, mask_tile, own_terms, scores_of, weights_of
 from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
 from layoutc.kernels.hopper.work import NO_ROW, Work, find_item, find_share, find_walk, mask_at, own_tokens, takes_step
 from layoutc.kernels.records import Strided, Tables
@@ -37,26 +37,45 @@ class Owned(NamedTuple):
 
 
 @gluon.jit
+def _negated_now(row: gl.tensor) -> gl.tensor:
+    """As a whole tile. Left to the compiler, it is made between two products, which then wait for each other."""
+    tile = gl.broadcast(row, gl.zeros([TILE, TILE], gl.float32, PAIRS))[0]
+    return gl.inline_asm_elementwise("neg.f32 $0, $1;", "=f,f", [tile], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def _accumulate(
     dk: gl.tensor, dv: gl.tensor, own: Owned, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The exponentials are taken during the second product, and the scores' gradients during the third."""
     q, d_out = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
-    products, d_weights = start_pair_products(own.k, q), start_pair_products(own.v, d_out)
-    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, work, step, V, C)
-    weights = weights_of(scores, given.score_scale, across(step, 0), V)
+    # Products of two shared tiles leave other reads of shared memory no bandwidth, so the statistics are read first.
+    # Delta then needs no registers of its own: it is where the second product's sums begin.
+    lse = across(step, 0)
+    less_delta = None if V.has_dropout else _negated_now(across(step, 1))
+    products = start_pair_products(own.k, q, None)
+    d_weights = start_pair_products(own.v, d_out, less_delta)
+    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, step, V)
+    weights = mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
     kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
     if C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
         d_weights = warpgroup_mma_wait(1, deps=[d_weights])
     else:
         d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
-    d_scores = as_factor(score_gradients(weights, d_weights, across(step, 1), given.scoring, own.terms, step, V), q)
+    if V.has_dropout:
+        d_weights = undropped_gradient(d_weights, given.scoring, own.terms, step, V) - across(step, 1)
+    d_scores = as_factor(weights * d_weights, q)
     if not C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
     dk = warpgroup_mma(d_scores, q, dk, is_async=True)
     dk, dv, kept, d_scores = warpgroup_mma_wait(0, deps=[dk, dv, kept, d_scores])
     return dk, dv
+
+
+@gluon.jit
+def _anew(slot: gl.tensor) -> gl.tensor:
+    """Keeps the compiler from working out the owned tiles' sixteen descriptors before the loop, and spilling them."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [slot], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -66,23 +85,20 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
         share = find_share(item, MEMBER)
-        k, v = own_factor(rings, own_slot, 0, C), own_factor(rings, own_slot, 1, C)
-        if C.own_in_registers:
-            release(rings.own, own_slot)
         dk, dv = no_sums(V), no_sums(V)
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
             mask = mask_at(work, walk.begin, MEMBER, C)
-            own = Owned(k, v, own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V))
+            terms = own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             for number in range(walk.begin, walk.end):
                 next_mask = mask_at(work, number + 1, MEMBER, C)
                 slot = wait_until_full(rings.walked, turn)
                 if takes_step(share, mask, V):
+                    own = Owned(tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms)
                     dk, dv = _accumulate(dk, dv, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
                 release(rings.walked, slot)
                 mask, turn = next_mask, turn + 1
-        if not C.own_in_registers:
-            release(rings.own, own_slot)
+        release(rings.own, own_slot)
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)
@@ -112,7 +128,6 @@ def hopper_backward_kv(
     tickets_taken: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
-    heavy_items: gl.tensor,
     walks: gl.tensor,
     pieces: gl.tensor,
     heads: gl.tensor,
@@ -133,7 +148,6 @@ def hopper_backward_kv(
         tickets_taken,
         batches,
         items,
-        heavy_items,
         walks,
         pieces,
         heads,

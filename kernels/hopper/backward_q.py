@@ -10,10 +10,10 @@ from layoutc.kernels.backward_q import less_d_lse
 from layoutc.kernels.gradients import statistics_row
 from layoutc.kernels.hopper.crew import SIZES, own_factor, receive, run_crew
 from layoutc.kernels.hopper.dialect import DOWN, TILE, left_factor
-from layoutc.kernels.hopper.gradients import finish_gradient, score_gradients
+from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
 from layoutc.kernels.hopper.loader import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import Ring, release, tile_in, vector_in, wait_until_full
-from layoutc.kernels.hopper.scores import OwnTerms, Step, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.scores import OwnTerms, Step, mask_tile, own_terms, scores_of, weights_of
 from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
 from layoutc.kernels.hopper.work import (
     NO_ROW,
@@ -89,11 +89,13 @@ def _accumulate(
     dq: gl.tensor, own: Owned, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     k, v = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
-    products, d_weights = start_pair_products(own.q, k), start_pair_products(own.d_out, v)
-    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, work, step, V, C)
-    weights = weights_of(scores, given.score_scale, own.lse[:, None], V)
+    products, d_weights = start_pair_products(own.q, k, None), start_pair_products(own.d_out, v, None)
+    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, step, V)
+    weights = mask_tile(weights_of(scores, given.score_scale, own.lse[:, None], V), 0.0, work, step, V, C)
     d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
-    d_scores = as_factor(score_gradients(weights, d_weights, own.delta[:, None], given.scoring, own.terms, step, V), k)
+    d_scores = as_factor(
+        weights * (undropped_gradient(d_weights, given.scoring, own.terms, step, V) - own.delta[:, None]), k
+    )
     return warpgroup_mma_wait(0, deps=[warpgroup_mma(d_scores, k, dq, is_async=True), d_scores])[0]
 
 
@@ -147,7 +149,6 @@ def hopper_backward_q(
     tickets_taken: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
-    heavy_items: gl.tensor,
     pieces: gl.tensor,
     heads: gl.tensor,
     queries: gl.tensor,
@@ -161,9 +162,7 @@ def hopper_backward_q(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work = Work(
-        tables, steps, tickets_taken, batches, items, heavy_items, 1, pieces, heads, queries, keys, order_batch_stride
-    )
+    work = Work(tables, steps, tickets_taken, batches, items, 1, pieces, heads, queries, keys, order_batch_stride)
     feed = Feed(
         (q, d_out) if V.continues else (q, d_out, out), (k, v), (k_descriptor, v_descriptor), lse, None, scoring
     )

@@ -11,12 +11,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from layoutc.kernels.hopper.dialect import IN_EVERY_WARP, TILE, UNSWIZZLED, WARPGROUP_THREADS, left_factor
 from layoutc.kernels.hopper.loader import Feed, Rings, feed_crew
 from layoutc.kernels.hopper.rings import make_ring, tile_in, wait_until_full
-from layoutc.kernels.hopper.scores import count_vectors
 from layoutc.kernels.hopper.work import Work
 from layoutc.kernels.records import Crew
 
 # For `gluon.jit`: new values of these must not build new kernels.
-SIZES = ("batches", "items", "heavy_items", "pieces", "heads", "passes", "queries", "keys")
+SIZES = ("batches", "items", "pieces", "heads", "passes", "queries", "keys")
 
 
 @gluon.jit
@@ -28,13 +27,12 @@ def run_crew(
     Pass variables. Assigning a tuple makes tensors of its constants, which Triton 3.6 would lose in nested ones.
     """
     dtype: gl.constexpr = feed.own[0].pointer.dtype.element_ty
-    vectors: gl.constexpr = count_vectors(V.owns_keys, V.bias_terms, V.has_dropout)
     by_engine: gl.constexpr = feed.descriptors[0] is not None
-    fillers: gl.constexpr = by_engine + (0 if by_engine and vectors == 0 else WARPGROUP_THREADS)
+    fillers: gl.constexpr = by_engine + (0 if by_engine and C.vectors == 0 else WARPGROUP_THREADS)
     rings = Rings(
         make_ring(dtype, C.own_slots, len(feed.own), feed.own_lse is not None, WARPGROUP_THREADS + 1, 1, V),
         gl.allocate_shared_memory(gl.int32, [C.own_slots, 1], UNSWIZZLED),
-        make_ring(dtype, C.walked_slots, 2, vectors, fillers, C.members, V),
+        make_ring(dtype, C.walked_slots, 2, C.vectors, fillers, C.members, V),
     )
     fence_async_shared()
     gl.warp_specialize(
@@ -82,5 +80,7 @@ def receive(rings: Rings, own_turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def own_factor(rings: Rings, slot: gl.tensor, NTH: gl.constexpr, C: gl.constexpr) -> gl.tensor:
     """An owned tile as the left factor of `start_pair_products`."""
+    # Where a loop's products all have one shape, ptxas 12.8 overwrites this factor's registers with the next one's.
+    gl.static_assert(not C.own_in_registers or rings.own.tiles.shape[2] != TILE)
     tile = tile_in(rings.own, slot, NTH)
     return tile.load(left_factor(TILE)) if C.own_in_registers else tile

@@ -7,10 +7,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from layoutc.kernels.hopper.crew import SIZES, own_factor, receive, run_crew
-from layoutc.kernels.hopper.dialect import DOWN, TILE
+from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
 from layoutc.kernels.hopper.loader import Feed, Rings
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
-from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, mask_tile, own_terms, scores_of, weights_of
 from layoutc.kernels.hopper.tiles import (
     as_factor,
     beside_sums,
@@ -55,6 +55,17 @@ def _lse_addresses(work: Work, item: Item, queries: Tokens, given: Arguments) ->
 
 
 @gluon.jit
+def _sum_in_threads(weights: gl.tensor) -> gl.tensor:
+    """[TILE, 4]: a row lies in four threads. Each keeps its own share of the total, and they meet only at the end."""
+    return gl.sum(gl.sum(weights.reshape([TILE, TILE // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def _beside(vector: gl.tensor, shares: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, shares.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
 def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Arguments, V: gl.constexpr) -> Softmax:
     if V.continues:
         resuming = Tokens(queries.first_slot, queries.index, queries.is_real & (share.piece < 0), queries.position)
@@ -63,7 +74,8 @@ def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Argum
         state = resumed(earlier / given.scoring[KEEP_SCALE] if V.has_dropout else earlier, lse)
     else:
         state = Softmax(no_sums(V), gl.full([TILE], NO_PEAK, gl.float32, DOWN), gl.zeros([TILE], gl.float32, DOWN))
-    return state
+    shares = _sum_in_threads(gl.zeros([TILE, TILE], gl.float32, PAIRS))
+    return Softmax(state.weighted, state.peak, shares + _beside(state.total / shares.shape[1], shares))
 
 
 @gluon.jit
@@ -78,14 +90,15 @@ def _absorb(
     C: gl.constexpr,
 ) -> Softmax:
     k, v = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
-    products = warpgroup_mma_wait(0, deps=[start_pair_products(q, k)])
-    scores = scores_of(products, given.score_scale, terms, work, step, V, C)
+    products = warpgroup_mma_wait(0, deps=[start_pair_products(q, k, None)])
+    scores = mask_tile(scores_of(products, given.score_scale, terms, step, V), MINUS_INFINITY, work, step, V, C)
     peak = gl.maximum(state.peak, gl.max(scores, 1) * (given.score_scale if V.scales_late else 1.0))
     weights = weights_of(scores, given.score_scale, peak[:, None], V)
     decay = gl.exp2(state.peak - peak)
     kept = as_factor(drop(weights, given.scoring, terms, step, V), v)
     weighted = warpgroup_mma(kept, v, state.weighted * beside_sums(decay, V), is_async=True)
-    total = state.total * decay + gl.sum(weights, 1)
+    shares = _sum_in_threads(weights)
+    total = state.total * _beside(decay, shares) + shares
     return Softmax(warpgroup_mma_wait(0, deps=[weighted, kept])[0], peak, total)
 
 
@@ -93,7 +106,8 @@ def _absorb(
 def _finish(
     state: Softmax, work: Work, item: Item, share: Share, queries: Tokens, given: Arguments, V: gl.constexpr
 ) -> None:
-    total, lse = normaliser(state, share.piece == OF_BAD_BOUNDS, V)
+    total = gl.convert_layout(gl.sum(state.total, 1), DOWN, assert_trivial=True)
+    total, lse = normaliser(Softmax(state.weighted, state.peak, total), share.piece == OF_BAD_BOUNDS, V)
     out = state.weighted * beside_sums(1.0 / total, V)
     if V.has_pieces and share.piece >= 0:
         rows = scratch_rows(work, item, share)
@@ -149,7 +163,6 @@ def hopper_forward(
     tickets_taken: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
-    heavy_items: gl.tensor,
     pieces: gl.tensor,
     heads: gl.tensor,
     queries: gl.tensor,
@@ -160,9 +173,7 @@ def hopper_forward(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work = Work(
-        tables, steps, tickets_taken, batches, items, heavy_items, 1, pieces, heads, queries, keys, order_batch_stride
-    )
+    work = Work(tables, steps, tickets_taken, batches, items, 1, pieces, heads, queries, keys, order_batch_stride)
     feed = Feed((q,), (k, v), (k_descriptor, v_descriptor), None, None, scoring)
     given = Arguments(out, lse, piece_out, piece_lse, score_scale, scoring)
     run_crew(_member, work, feed, given, V, C)

@@ -1,4 +1,4 @@
-"""What the Hopper backward kernels share: from a pair's weight to the gradient of its score, and writing a result."""
+"""What the Hopper backward kernels share: the gradient through dropout, and writing a result."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,16 +12,10 @@ from layoutc.kernels.tiles import Tokens, head_of
 
 
 @gluon.jit
-def score_gradients(
-    weights: gl.tensor,
-    d_weights: gl.tensor,
-    delta: gl.tensor,
-    scoring: gl.tuple,
-    terms: OwnTerms,
-    step: Step,
-    V: gl.constexpr,
+def undropped_gradient(
+    d_weights: gl.tensor, scoring: gl.tuple, terms: OwnTerms, step: Step, V: gl.constexpr
 ) -> gl.tensor:
-    return weights * (kept_share(drop(d_weights, scoring, terms, step, V), scoring, V) - delta)
+    return kept_share(drop(d_weights, scoring, terms, step, V), scoring, V)
 
 
 @gluon.jit

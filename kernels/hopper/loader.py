@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from layoutc.kernels.gradients import statistics_row
 from layoutc.kernels.hopper.dialect import COPIED, ONE_PER_THREAD, TILE, copy_async, copy_by_engine, sync_warpgroup
 from layoutc.kernels.hopper.rings import Ring, tile_in, vector_in, wait_until_empty
-from layoutc.kernels.hopper.scores import STATISTICS, count_vectors, term_addresses
+from layoutc.kernels.hopper.scores import STATISTICS, term_addresses
 from layoutc.kernels.hopper.tiles import addresses_of
 from layoutc.kernels.hopper.work import (
     NO_ROW,
@@ -49,7 +49,7 @@ class Feed(NamedTuple):
     walked: gl.tuple
     descriptors: gl.tuple
     own_lse: gl.tensor
-    walked_statistics: Statistics
+    walked_statistics: Statistics | None
     scoring: gl.tuple
 
 
@@ -131,8 +131,8 @@ def _fetch_walk(
             for nth in gl.static_range(2):
                 tile = tile_in(ring, slot, nth).reshape([1, 1, TILE, V.slice_dim])
                 copy_by_engine(feed.descriptors[nth], corner, ring.full.index(slot), tile)
-        _copy_vectors(work, item, walk, column, ring, slot, feed, V)
-        if feed.descriptors[0] is None or count_vectors(V.owns_keys, V.bias_terms, V.has_dropout) > 0:
+        _copy_vectors(work, item, walk, column, ring, slot, feed, V, C)
+        if feed.descriptors[0] is None or C.vectors > 0:
             async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
         column, turn = next_column, turn + 1
     return turn
@@ -140,11 +140,18 @@ def _fetch_walk(
 
 @gluon.jit
 def _copy_vectors(
-    work: Work, item: Item, walk: Walk, column: gl.tensor, ring: Ring, slot: gl.tensor, feed: Feed, V: gl.constexpr
+    work: Work,
+    item: Item,
+    walk: Walk,
+    column: gl.tensor,
+    ring: Ring,
+    slot: gl.tensor,
+    feed: Feed,
+    V: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
-    tokens = walked_tokens(work, walk, column, ONE_PER_THREAD, V)
-    if V.owns_keys:
-        statistics = feed.walked_statistics
+    tokens, statistics = walked_tokens(work, walk, column, ONE_PER_THREAD, V), feed.walked_statistics
+    if statistics is not None:
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, work.heads, statistics.passes, V)
         slots = tokens.first_slot + gl.arange(0, TILE, ONE_PER_THREAD)
         for nth in gl.static_range(STATISTICS):
@@ -156,5 +163,5 @@ def _copy_vectors(
             copy_async(vector_in(ring, slot, nth), bias, tokens.is_real)
     if V.has_dropout:
         words = term_addresses(feed.scoring, QUERY_WORDS if V.owns_keys else KEY_WORDS, item, walk, tokens, V)
-        vector = vector_in(ring, slot, count_vectors(V.owns_keys, V.bias_terms, False))
+        vector = vector_in(ring, slot, C.vectors - 1)
         copy_async(vector, words.to(gl.pointer_type(gl.float32)), tokens.is_real)

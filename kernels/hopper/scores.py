@@ -8,16 +8,16 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from layoutc.backends import settings
 from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE
 from layoutc.kernels.hopper.rings import Ring, vector_in
 from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, column_at, walked_tokens
-from layoutc.kernels.online_softmax import MINUS_INFINITY
 from layoutc.kernels.records import BIAS, FIELDS_PER_BIAS, KEY_WORDS, QUERY_WORDS
 from layoutc.kernels.scores import LOG2_E, multiply_add, where_kept
 from layoutc.kernels.tiles import Tokens
 from layoutc.kernels.work import where_bit_set
 
-STATISTICS = gl.constexpr(2)
+STATISTICS = gl.constexpr(settings.STATISTICS)
 
 
 class Step(NamedTuple):
@@ -35,11 +35,6 @@ class OwnTerms(NamedTuple):
 
     bias: gl.tensor
     words: gl.tensor
-
-
-@gluon.constexpr_function
-def count_vectors(owns_keys: bool, bias_terms: int, has_dropout: bool) -> int:
-    return (STATISTICS.value if owns_keys else bias_terms) + has_dropout
 
 
 @gluon.jit
@@ -70,16 +65,8 @@ def across(step: Step, NTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def scores_of(
-    products: gl.tensor,
-    score_scale: gl.tensor,
-    own: OwnTerms,
-    work: Work,
-    step: Step,
-    V: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tensor:
-    """In base-2 units, once multiplied by `score_scale` if `V.scales_late`. Forbidden pairs have -inf."""
+def scores_of(products: gl.tensor, score_scale: gl.tensor, own: OwnTerms, step: Step, V: gl.constexpr) -> gl.tensor:
+    """In base-2 units, once multiplied by `score_scale` if `V.scales_late`."""
     scores = products
     if V.bias_terms > 0:
         bias = own.bias if V.owns_keys else across(step, 0)
@@ -88,19 +75,30 @@ def scores_of(
         scores = multiply_add(scores, score_scale, bias * LOG2_E)
     elif not V.scales_late:
         scores *= score_scale
+    return scores
 
+
+@gluon.jit
+def mask_tile(
+    tile: gl.tensor, blocked_value: gl.constexpr, work: Work, step: Step, V: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    """Replaces the forbidden pairs. The branches also keep ptxas from delaying `tile` until after the next wait."""
     if step.mask != FULL:
         words = work.tables.masks + step.mask.to(gl.int64) * (2 * TILE) + gl.arange(0, TILE, DOWN)
         columns = gl.arange(0, TILE, ACROSS)[None, :]
         word = gl.where(columns < 32, gl.load(words)[:, None], gl.load(words + TILE)[:, None])
-        scores = where_bit_set(word, columns, scores, MINUS_INFINITY)
+        tile = where_bit_set(word, columns, tile, blocked_value)
     # The tables know nothing of a call's padding and bounds.
     if V.has_sequences or (V.has_padding and not V.owns_keys):
         column = column_at(work, step.number, C)
-        if gl.min(walked_tokens(work, step.walk, column, IN_EVERY_WARP, V).is_real.to(gl.int32), 0) == 0:
+        if work.tables.walk_orders is None:
+            is_cut = (column * TILE < step.walk.span.begin) | (column * TILE + TILE > step.walk.span.end)
+        else:
+            is_cut = gl.min(walked_tokens(work, step.walk, column, IN_EVERY_WARP, V).is_real.to(gl.int32), 0) == 0
+        if is_cut:
             is_real = walked_tokens(work, step.walk, column, ACROSS, V).is_real
-            scores = gl.where(is_real[None, :], scores, MINUS_INFINITY)
-    return scores
+            tile = gl.where(is_real[None, :], tile, blocked_value)
+    return tile
 
 
 @gluon.jit
@@ -111,6 +109,6 @@ def weights_of(scores: gl.tensor, score_scale: gl.tensor, lse: gl.tensor, V: gl.
 @gluon.jit
 def drop(tile: gl.tensor, scoring: gl.tuple, own: OwnTerms, step: Step, V: gl.constexpr) -> gl.tensor:
     if V.has_dropout:
-        walked_words = across(step, count_vectors(V.owns_keys, V.bias_terms, False)).to(gl.int32, bitcast=True)
+        walked_words = across(step, STATISTICS if V.owns_keys else V.bias_terms).to(gl.int32, bitcast=True)
         tile = where_kept(own.words * walked_words, tile, scoring)
     return tile

@@ -31,7 +31,7 @@ def load_sums(head: Head, tokens: Tokens, V: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def store_sums(head: Head, tokens: Tokens, sums: gl.tensor, V: gl.constexpr) -> None:
     dtype: gl.constexpr = head.pointer.dtype.element_ty
-    layout: gl.constexpr = stored(V.slice_dim, dtype.primitive_bitwidth)
+    layout: gl.constexpr = stored(V.slice_dim, 32 if V.own_all_real else dtype.primitive_bitwidth)
     addresses, exists = addresses_of(head, tokens, layout, V)
     gl.store(addresses, gl.convert_layout(sums.to(dtype), layout), exists)
 
@@ -60,10 +60,10 @@ def no_sums(V: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_pair_products(own: gl.tensor, walked: gl.shared_memory_descriptor) -> gl.tensor:
-    """[own, walked]: the dot product of every pair of tokens."""
-    unread = gl.zeros([TILE, TILE], gl.float32, PAIRS)
-    return warpgroup_mma(own, walked.permute((1, 0)), unread, use_acc=False, is_async=True)
+def start_pair_products(own: gl.tensor, walked: gl.shared_memory_descriptor, added: gl.tensor) -> gl.tensor:
+    """[own, walked]: the dot product of every pair of tokens, plus `added` if that is not None."""
+    sums = gl.zeros([TILE, TILE], gl.float32, PAIRS) if added is None else added
+    return warpgroup_mma(own, walked.permute((1, 0)), sums, use_acc=added is not None, is_async=True)
 
 
 @gluon.jit

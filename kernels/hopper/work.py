@@ -9,7 +9,7 @@ from layoutc.backends import crews
 from layoutc.kernels.hopper.dialect import TILE
 from layoutc.kernels.records import Tables
 from layoutc.kernels.tiles import HOLE_INDEX, Span, Tokens
-from layoutc.kernels.work import SPAN_FIELDS, in_launch_order, start_of_order
+from layoutc.kernels.work import SPAN_FIELDS, start_of_order
 
 HEADER_FIELDS = gl.constexpr(len(crews.HEADER_FIELDS))
 MEMBER_FIELDS = gl.constexpr(len(crews.MEMBER_FIELDS))
@@ -27,7 +27,6 @@ class Work(NamedTuple):
     tickets_taken: gl.tensor
     batches: gl.tensor
     items: gl.tensor
-    heavy_items: gl.tensor
     walks: gl.tensor
     pieces: gl.tensor
     heads: gl.tensor
@@ -62,9 +61,9 @@ class Walk(NamedTuple):
 
 @gluon.jit
 def find_item(work: Work, ticket: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Item:
-    batch, index = in_launch_order(ticket, work.batches, work.items, work.heavy_items, V)
+    index = ticket if V.has_sequences else ticket % work.items
     record = work.tables.items + index.to(gl.int64) * _fields_before(work.walks, V, C)
-    return Item(record, batch, gl.load(record))
+    return Item(record, ticket // work.items, gl.load(record))
 
 
 @gluon.jit

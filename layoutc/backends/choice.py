@@ -20,10 +20,12 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backe
     if name == "torch" or (name == "auto" and (device.type != "cuda" or dtype == torch.float64)):
         return gathered_sequences
     obstacle = _why_triton_cannot_run(device, dtype)
+    if name == "hopper":
+        obstacle = obstacle or why_gluon_cannot_run(device)
     if obstacle is None:
         return cast(Backend, importlib.import_module("layoutc.backends.fused"))
-    if name == "triton":
-        raise ValueError(f"backend='triton' cannot run: {obstacle}. backend='torch' runs anywhere.")
+    if name != "auto":
+        raise ValueError(f"backend={name!r} cannot run: {obstacle}. backend='torch' runs anywhere.")
     _announce_torch_backend(obstacle)
     return gathered_sequences
 
@@ -48,3 +50,13 @@ def _why_triton_cannot_run(device: torch.device, dtype: torch.dtype) -> str | No
         return "its kernels have been validated on NVIDIA GPUs only"
     major, minor = torch.cuda.get_device_capability(device)
     return None if major >= 8 else f"it needs sm_80 or later, and this GPU is sm_{major}{minor}"
+
+
+def why_gluon_cannot_run(device: torch.device) -> str | None:
+    """On a device where Triton can."""
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        return "Triton's interpreter does not run Gluon kernels"
+    major, minor = torch.cuda.get_device_capability(device)
+    return None if (major, minor) == (9, 0) else f"it needs sm_90, and this GPU is sm_{major}{minor}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from layoutc.backends.call import Call
-from layoutc.backends.crew_stages import CrewStage
+from layoutc.backends.crew_stages import CrewStage, count_vectors
 from layoutc.backends.fused_launch import Launch
 from layoutc.backends.sequence_stages import fit_crews_to_sequences
 from layoutc.backends.settings import CrewSettings, Kernel, crew_slice_dim
@@ -38,7 +38,11 @@ class CrewLaunch(Launch):
 
     def _tile_constants(self) -> dict[str, Any]:
         portable_only = dict.fromkeys(("has_full", "full_stages", "partial_stages", "own_all_real"), False)
-        return {"height": TILE, "width": TILE, "slice_dim": crew_slice_dim(self.call.q.shape[3])} | portable_only
+        return (
+            {"height": TILE, "width": TILE, "slice_dim": crew_slice_dim(self.call.q.shape[3])}
+            | portable_only
+            | {"own_all_real": self.stage.settings.direct}
+        )
 
     def walk_over(self, **tensors: Tensor) -> None:
         """One barrier counts both tiles of a step, so the copy engine takes both or neither. It knows of no bounds."""
@@ -51,11 +55,12 @@ class CrewLaunch(Launch):
     def run(self) -> None:
         settings, steps = self.stage.settings, self.stage.steps
         tickets_taken = self.target.make(Tensor.new_zeros, steps, ())
-        arguments = self.arguments | {"steps": steps, "tickets_taken": tickets_taken, "C": _crew(settings)}
+        crew = _crew(settings, count_vectors(self.kernel, self.call))
+        arguments = self.arguments | {"steps": steps, "tickets_taken": tickets_taken, "C": crew}
         options = {"num_warps": 4, "maxnreg": settings.starting_registers}
-        self._start(self.KERNELS[self.kernel], arguments, self.target.multiprocessors, **options)
+        self._start(self.KERNELS[self.kernel], arguments, self.target.multiprocessors * settings.programs, **options)
 
 
 @functools.cache
-def _crew(settings: CrewSettings) -> Crew:
-    return Crew(*(tl.constexpr(getattr(settings, name)) for name in Crew._fields))
+def _crew(settings: CrewSettings, vectors: int) -> Crew:
+    return Crew(*(tl.constexpr(vectors if name == "vectors" else getattr(settings, name)) for name in Crew._fields))

@@ -5,20 +5,21 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from layoutc.backends import crews, schedule, uploads
-from layoutc.backends.call import Call
+from layoutc.backends.call import Call, Scoring
 from layoutc.backends.schedule import Stint, Tiling
-from layoutc.backends.settings import CrewSettings, Kernel, crew_slice_dim
+from layoutc.backends.settings import STATISTICS, CrewSettings, Kernel, crew_slice_dim
 from layoutc.backends.stages import Stage, Stages, total_bytes, upload
 from layoutc.backends.target import Target
 from layoutc.compiler.table import TILE
 from layoutc.kernels.records import Tables
 from layoutc.layout.layout import Layout
 
-# A heavy item is cut once it has more tiles than this share of what each multiprocessor computes.
+# A heavy item is cut once it has more tiles than this share of what each program computes.
 _LARGEST_SHARE = 0.5
 
 
@@ -39,13 +40,37 @@ class _Work:
     nbytes: int
 
 
+@dataclass(frozen=True)
+class TileCount:
+    """Over a layout's distinct passes."""
+
+    distinct: int
+    per_row: float
+    nbytes: int = 0
+
+
+def count_tiles(layout: Layout) -> TileCount:
+    def count() -> TileCount:
+        lengths = np.concatenate([crews.tiles_per_row(part, False) for plan in layout.contents.plans for part in plan])
+        return TileCount(int(lengths.sum()), lengths.sum() / max(np.count_nonzero(lengths), 1))
+
+    return layout.derived("tile count", count)
+
+
+def count_vectors(kernel: Kernel, call: Call) -> int:
+    """That come with each walked tile."""
+    scoring = call.scoring or Scoring()
+    return (STATISTICS if kernel == "dkv" else len(scoring.bias)) + (scoring.dropout is not None)
+
+
 def crew_stages_for(kernel: Kernel, call: Call, target: Target) -> list[Stage]:
     """For `call.sequences`, the items are every crew of every head in order, for `fit_to_sequences` to choose from."""
     batch, heads, _, head_dim = call.q.shape
     for_sequences = call.sequences is not None
     has_padding = call.key_padding_mask is not None and not for_sequences
     tiling = Tiling(TILE, TILE, kernel == "dkv", has_padding, keeps_rows_in_order=for_sequences)
-    choices = target.crew_settings(kernel, crew_slice_dim(head_dim))
+    slice_dim, vectors = crew_slice_dim(head_dim), count_vectors(kernel, call)
+    choices = tuple(choice.fitted(kernel, slice_dim, vectors) for choice in target.crew_settings(kernel, slice_dim))
     shape = (heads, heads // call.k.shape[1], call.q.device)
     # Batch sizes within a factor of two share their work lists.
     request = (tiling, choices, 1 << batch.bit_length() - 1, target.multiprocessors, *shape)
@@ -75,9 +100,10 @@ def _build_stages(
         if tiling.keeps_rows_in_order:
             balanced = schedule.Schedule(listed.items, heavy_items=0, merges=listed.items[:0], pieces=0)
         else:
-            most_tiles = int(listed.tiles.sum() * batch / multiprocessors * _LARGEST_SHARE)
+            programs = multiprocessors * work.settings.programs
+            most_tiles = int(listed.tiles.sum() * batch / programs * _LARGEST_SHARE)
             fewest_tiles = crews.FEWEST_TILES_PER_PIECE * listed.members
-            balanced = crews.balance(listed, max(most_tiles, fewest_tiles), multiprocessors)
+            balanced = crews.balance(listed, max(most_tiles, fewest_tiles), programs)
         stages.append(
             CrewStage(
                 settings=work.settings,

@@ -33,6 +33,10 @@ SKIPPED, FULL = -1, 0
 _BEGIN, _END = WALK_FIELDS.index("begin"), WALK_FIELDS.index("end")
 # Fewer tiles than this for each member are not worth a launch that joins pieces.
 FEWEST_TILES_PER_PIECE = 16
+# A dealt row reads its whole head, so it must end while the L2 cache still holds that.
+_MOST_DEALT_TILES = 32
+# An item starts while the others still have this many times its own duration to run.
+_MARGIN = 1.5
 _MOST_STEP_FIELDS = np.iinfo(np.int32).max
 
 
@@ -146,21 +150,25 @@ def _list_steps(table: TileTable, rows: np.ndarray, first_mask: int, ascending: 
 
 
 def balance(work: CrewWork, most_tiles: int, programs: int) -> Schedule:
-    """Puts the heavy items first, having cut any with more than `most_tiles` tiles into pieces."""
+    """Cuts the heavy items with more than `most_tiles` tiles into pieces. All stay beside their head's other items."""
     members, tiles = work.members, work.tiles
-    is_heavy = (tiles * len(tiles) > HEAVY * tiles.sum()) | _is_dealt(_shares(work.items, members)[..., 0])
-    heavy, light = np.flatnonzero(is_heavy), np.flatnonzero(~is_heavy)
-    heavy = heavy[np.argsort(-tiles[heavy], kind="stable")]
-    counts = np.maximum(-(-tiles[heavy] // most_tiles), 1)
+    is_dealt = _is_dealt(_shares(work.items, members)[..., 0])
+    most = np.where(is_dealt, min(most_tiles, _MOST_DEALT_TILES * members), most_tiles)
+    counts = np.where(is_dealt | (tiles * len(tiles) > HEAVY * tiles.sum()), -(-tiles // most), 1)
     source, nth = expand_ranges(np.zeros_like(counts), counts)
-    first, count = work.items[heavy[source]], counts[source]
-    walks = _walks(first, members)
+    items, count = work.items[source], counts[source]
+    walks = _walks(items, members)
     walks[..., _BEGIN], walks[..., _END] = schedule.equal_parts(
         walks[..., _BEGIN], walks[..., _END], nth[:, None], count[:, None]
     )
-    merges, pieces = _number_pieces(first, members, (count > 1) | _is_dealt(_shares(first, members)[..., 0]))
-    light = light[schedule.in_time(tiles[light], programs)]
-    return Schedule(np.concatenate([first, work.items[light]]), len(first), merges, pieces)
+    merges, pieces = _number_pieces(items, members, (count > 1) | is_dealt[source])
+    return Schedule(items[_in_time(tiles[source] // count, programs)], 0, merges, pieces)
+
+
+def _in_time(tiles: np.ndarray, programs: int) -> np.ndarray:
+    """Keeps the items' order, but brings forward those that would still be running after the rest have ended."""
+    starts = tiles.cumsum() - tiles
+    return np.argsort(np.minimum(starts, tiles.sum() - _MARGIN * programs * tiles), kind="stable")
 
 
 def _number_pieces(items: np.ndarray, members: int, is_cut: np.ndarray) -> tuple[np.ndarray, int]:

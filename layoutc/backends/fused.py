@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from dataclasses import replace
+
 import torch
+import triton
 from torch import Tensor
 
 from layoutc.backends import replay
+from layoutc.backends.building import build_side_by_side
 from layoutc.backends.call import Call, empty_lse, is_exact_float32
 from layoutc.backends.decoding import decode
+from layoutc.backends.fused_launch import Launch
 from layoutc.backends.launching import strided_of
-from layoutc.backends.paths import path_for
+from layoutc.backends.paths import has_aligned_vectors, path_for
 from layoutc.backends.settings import TALLEST_TILE
 from layoutc.backends.stages import stages_for
-from layoutc.backends.target import Target
+from layoutc.backends.target import Target, target_of
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
 from layoutc.kernels.forward import merge_forward_pieces
@@ -20,8 +26,16 @@ from layoutc.kernels.gradients import sum_gradient_pieces
 
 __all__ = ["backward", "decode", "forward"]
 
+_compiled_ahead: set[Hashable] = set()
+
 
 def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
+    if target is None:
+        trains = call.q.requires_grad or call.k.requires_grad or call.v.requires_grad
+        kind = (call.backend, call.q.device, call.q.dtype, call.q.shape[3], trains)
+        if kind not in _compiled_ahead:
+            _compiled_ahead.add(kind)
+            compile_ahead(call, target_of(call.q.device), with_backward=trains)
     return replay.run(_forward, call, target=target)
 
 
@@ -29,6 +43,20 @@ def backward(
     call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, target: Target | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     return replay.run(_backward, call, out, lse, grad_out, grad_lse, target=target)
+
+
+def compile_ahead(call: Call, target: Target, with_backward: bool) -> None:
+    """The first call of a process would otherwise compile its kernels one after another."""
+    bias = call.scoring.bias if call.scoring else ()
+
+    def launch_all(target: Target) -> None:
+        out, lse = _forward(call, target)
+        if with_backward and not any(term.requires_grad for term in bias):
+            scoring = call.scoring and replace(call.scoring, bias_gradients=(None,) * len(bias))
+            _backward(replace(call, scoring=scoring), out, lse, out, None, target)
+
+    if not triton.knobs.runtime.interpret:
+        build_side_by_side(launch_all, target, call.q.device)
 
 
 def _forward(call: Call, target: Target) -> tuple[Tensor, Tensor]:
@@ -51,14 +79,15 @@ def _forward(call: Call, target: Target) -> tuple[Tensor, Tensor]:
 def _backward(
     call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, target: Target
 ) -> tuple[Tensor, Tensor, Tensor]:
-    new_q_launch, q_stages = path_for("dq", call, target, out, grad_out)
-    new_kv_launch, kv_stages = path_for("dkv", call, target, grad_out)
-    make = target.make
+    q_path, kv_path, make = path_for("dq", call, target), path_for("dkv", call, target), target.make
+    (new_q_launch, q_stages), (new_kv_launch, kv_stages) = q_path, kv_path
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
     assert min(stage.height for stage in q_stages) >= max(stage.width for stage in kv_stages)
     dq = make(_accumulator, call.q, len(q_stages))
     dk, dv = (make(_accumulator, tensor, len(kv_stages)) for tensor in (call.k, call.v))
     lse, d_out = make(Tensor.contiguous, lse), make(_with_vectors_in_memory, grad_out)
+    if q_path.is_hopper or kv_path.is_hopper:
+        out, d_out = make(_aligned, out), make(_aligned, d_out)
     statistics = make(Tensor.new_empty, lse, _statistics_shape(call))
     row_sums = make(Tensor.new_zeros, lse, (*lse.shape, 2)) if is_exact_float32(call.q) else None
     sweeps = [(stage, False) for stage in q_stages]
@@ -74,16 +103,32 @@ def _backward(
         launch.walk_over(k=call.k, v=call.v)
         launch.arguments.update(shared, d_lse=d_lse, delta=delta, row_sums=row_sums, piece_dq=scratch)
         launch.run()
-        launch.join_pieces(sum_gradient_pieces, gradient=strided_of(dq), scratch=scratch, length=dq.shape[2])
+        _sum_pieces(launch, dq, scratch)
     for stage in kv_stages:
         launch = new_kv_launch("dkv", call, stage, target, lse, inputs | {"dk": dk, "dv": dv})
         piece_dk, piece_dv = (launch.scratch(launch.slices * launch.slice_dim) for _ in range(2))
         launch.walk_over(q=call.q, d_out=d_out)
         launch.arguments.update(shared, piece_dk=piece_dk, piece_dv=piece_dv)
         launch.run()
-        for gradient, scratch in ((dk, piece_dk), (dv, piece_dv)):
-            launch.join_pieces(sum_gradient_pieces, gradient=strided_of(gradient), scratch=scratch, length=dk.shape[2])
+        _sum_pieces(launch, dk, piece_dk, dv, piece_dv)
     return make(Tensor.to, dq, call.q.dtype), make(Tensor.to, dk, call.k.dtype), make(Tensor.to, dv, call.v.dtype)
+
+
+def _sum_pieces(
+    launch: Launch,
+    gradient: Tensor,
+    scratch: Tensor | None,
+    second_gradient: Tensor | None = None,
+    second_scratch: Tensor | None = None,
+) -> None:
+    launch.join_pieces(
+        sum_gradient_pieces,
+        gradient=strided_of(gradient),
+        scratch=scratch,
+        second_gradient=None if second_gradient is None else strided_of(second_gradient),
+        second_scratch=second_scratch,
+        length=gradient.shape[2],
+    )
 
 
 def _accumulator(like: Tensor, launches: int) -> Tensor:
@@ -108,3 +153,8 @@ def _with_vectors_in_memory(gradient: Tensor) -> Tensor:
         return gradient
     distinct = gradient[tuple(slice(None if stride else 1) for stride in gradient.stride()[:-1])]
     return distinct.contiguous().expand_as(gradient)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Autograd, not the caller, lays out what a backward pass is given."""
+    return tensor if has_aligned_vectors(tensor) else tensor.clone(memory_format=torch.contiguous_format)

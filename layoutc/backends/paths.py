@@ -2,26 +2,92 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from typing import NamedTuple
 
 from torch import Tensor
 
-from layoutc.backends.call import Call
-from layoutc.backends.crew_stages import crew_stages_for
+from layoutc.backends import trust
+from layoutc.backends.call import Call, Scoring
+from layoutc.backends.crew_stages import count_tiles, crew_stages_for
 from layoutc.backends.fused_launch import Launch
-from layoutc.backends.settings import Kernel
-from layoutc.backends.stages import Stage, stages_for
+from layoutc.backends.launching import strided_of
+from layoutc.backends.settings import Kernel, fewest_tiles_per_row
+from layoutc.backends.stages import LONGEST_UNSPECIALISED, Stage, stages_for
 from layoutc.backends.target import Target
+from layoutc.backends.variants import VECTOR_BYTES
+
+LARGEST_HEAD = 128
+# The Hopper kernels' lists name every tile, where the portable ones name runs. This many take a second to list.
+_MOST_LISTED_TILES = 1 << 23
+_VECTOR = VECTOR_BYTES // 2
 
 
 class Path(NamedTuple):
     new_launch: type[Launch]
     stages: list[Stage]
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.new_launch is not Launch
 
-def path_for(kernel: Kernel, call: Call, target: Target, *tensors: Tensor) -> Path:
+
+def path_for(kernel: Kernel, call: Call, target: Target) -> Path:
+    if not _takes_hopper(kernel, call, target):
+        return Path(Launch, stages_for(kernel, call, target))
+    from layoutc.backends.crew_launch import CrewLaunch
+
+    return Path(CrewLaunch, crew_stages_for(kernel, call, target))
+
+
+def _takes_hopper(kernel: Kernel, call: Call, target: Target) -> bool:
     if call.backend == "hopper":
-        from layoutc.backends.crew_launch import CrewLaunch
+        if feature := unserved_by_hopper(call):
+            raise NotImplementedError(f"backend='hopper' does not take {feature}. backend='auto' does.")
+        if fault := trust.fault_of(call, target):
+            raise RuntimeError(f"backend='hopper' cannot be trusted here: {fault}. backend='auto' does without it.")
+        return True
+    if call.backend != "auto" or not target.runs_gluon or unserved_by_hopper(call) or not _is_quicker(kernel, call):
+        return False
+    if fault := trust.fault_of(call, target):
+        _announce(fault)
+    return fault is None
 
-        return Path(CrewLaunch, crew_stages_for(kernel, call, target))
-    return Path(Launch, stages_for(kernel, call, target))
+
+@functools.cache
+def _announce(fault: str) -> None:
+    warnings.warn(f"layoutc is using its portable kernels, not the Hopper ones: {fault}", RuntimeWarning, stacklevel=2)
+
+
+def _is_quicker(kernel: Kernel, call: Call) -> bool:
+    if max(call.q.shape[2], call.k.shape[2]) <= LONGEST_UNSPECIALISED:
+        return False
+    count = count_tiles(call.layout)
+    fewest = fewest_tiles_per_row(kernel, call.q.shape[3], call.key_padding_mask is not None)
+    return count.per_row >= fewest and count.distinct <= _MOST_LISTED_TILES
+
+
+def unserved_by_hopper(call: Call) -> str | None:
+    """What the call has that the Hopper kernels do not serve."""
+    head_dim, scoring = call.q.shape[3], call.scoring or Scoring()
+    if call.q.element_size() != 2:
+        return str(call.q.dtype).removeprefix("torch.")
+    if head_dim > LARGEST_HEAD or head_dim % _VECTOR:
+        return f"a head size of {head_dim}, only multiples of {_VECTOR} up to {LARGEST_HEAD}"
+    if not all(map(has_aligned_vectors, (call.q, call.k, call.v))):
+        return f"tensors whose tokens are not contiguous and aligned to {VECTOR_BYTES} bytes"
+    if scoring.softcap is not None:
+        return "softcap"
+    if scoring.alibi_slopes is not None:
+        return "alibi_slopes"
+    if any(strided_of(term).token_stride or term.element_size() > 4 for term in scoring.bias):
+        return "a bias that varies along the queries, or is float64"
+    if any(gradient is not None for gradient in scoring.bias_gradients):
+        return "a bias that needs a gradient"
+    return None
+
+
+def has_aligned_vectors(tensor: Tensor) -> bool:
+    _, *strides, dim_stride = strided_of(tensor)
+    return dim_stride == 1 and not tensor.data_ptr() % VECTOR_BYTES and not any(stride % _VECTOR for stride in strides)

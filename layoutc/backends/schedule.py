@@ -37,8 +37,6 @@ _ENDS = slice(len(WALK_HEADER_FIELDS) + 1, None, LOOP_FIELDS)
 HEAVY = 4
 # Within a head, items of about the same length stay in order, since neighbours read the same tiles.
 _STEPS_OF_A_LENGTH_CLASS = 8
-# An item starts while the others still have this many times its own duration to run.
-_MARGIN = 1.5
 
 
 class Visit(NamedTuple):
@@ -160,28 +158,17 @@ def _sorted_and_needed(items: np.ndarray, continues: bool) -> np.ndarray:
     return items[order[steps[order] > 0] if continues else order]
 
 
-def in_time(steps: np.ndarray, programs: int) -> np.ndarray:
-    """Keeps the items' order, but brings forward those that would still be running after the rest have ended.
-
-    Under `causal`, the last head's long rows would otherwise leave most of the card idle for a tenth of the time.
-    """
-    starts = steps.cumsum() - steps
-    return np.argsort(np.minimum(starts, steps.sum() - _MARGIN * programs * steps), kind="stable")
-
-
-def balance(items: np.ndarray, most_steps: int, programs: int) -> Schedule:
+def balance(items: np.ndarray, most_steps: int) -> Schedule:
     """Puts the heavy items first, having cut any with more than `most_steps` steps into pieces."""
     steps = count_steps(items)
-    is_heavy = steps * len(steps) > HEAVY * steps.sum()
-    heavy, light = np.flatnonzero(is_heavy), np.flatnonzero(~is_heavy)
+    heavy = np.flatnonzero(steps * len(steps) > HEAVY * steps.sum())
     heavy = heavy[np.argsort(-steps[heavy], kind="stable")]
     cut, whole = heavy[steps[heavy] > most_steps], heavy[steps[heavy] <= most_steps]
     counts = -(-steps[cut] // most_steps)
     pieces = _cut(items[cut], counts)
     first = np.concatenate([pieces, items[whole]])
     merges = list_merges(items[cut, : HEADER_FIELDS.index("piece")], counts)
-    light = light[in_time(steps[light], programs)]
-    return Schedule(np.concatenate([first, items[light]]), len(first), merges, len(pieces))
+    return Schedule(np.concatenate([first, np.delete(items, heavy, axis=0)]), len(first), merges, len(pieces))
 
 
 def list_merges(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:

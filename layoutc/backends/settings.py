@@ -5,7 +5,8 @@ docs/performance.md says where the present values come from.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from layoutc.compiler.table import TILE
@@ -18,6 +19,10 @@ _REGISTERS_PER_LANE = 512
 
 # Shared memory that one program may use, in bytes, by compute capability. Other cards get the smallest's settings.
 SHARED_MEMORY = {90: 232_448, 80: 166_912, 86: 101_376}
+# What the system keeps for each program, and a bound on a crew's barriers and tickets.
+_RESERVED, _BOOKKEEPING = 1024, 768
+# The vectors that dK/dV needs of the walked queries: lse and delta.
+STATISTICS = 2
 
 
 @dataclass(frozen=True)
@@ -47,14 +52,18 @@ class CrewSettings:
     """For the Hopper kernels: `members` warpgroups each own a tile, and one more loads for them."""
 
     members: int
-    # How many owned and how many walked tiles are in shared memory at once.
-    own_slots: int
+    # How many items' owned tiles, and how many steps' walked tiles, are in shared memory at once.
+    own_buffers: int
     walked_slots: int
     # A member moves its tiles to registers, which frees their slot and halves what its products read.
     own_in_registers: bool = False
-    early_dv: bool = True
+    # dK/dV starts on dV before the scores' gradients are ready, which takes more registers.
+    early_dv: bool = False
+    # How many crews share a multiprocessor.
+    programs: int = 1
     descriptors: bool = True
     loader_registers: int = 32
+    direct: bool = False
     # The relative time of a computed tile, and of a fetched one.
     tile_cost: float = 1.0
     fetch_cost: float = 0.0
@@ -63,13 +72,24 @@ class CrewSettings:
     width: ClassVar[int] = TILE
 
     @property
+    def own_slots(self) -> int:
+        return self.own_buffers * self.members
+
+    @property
     def starting_registers(self) -> int:
         """Each thread's, before the loader hands some of its own to the members."""
-        return _REGISTERS_PER_LANE // (self.members + 1) // 8 * 8
+        return _REGISTERS_PER_LANE // self.programs // (self.members + 1) // 8 * 8
 
     @property
     def member_registers(self) -> int:
         return (self.starting_registers * (self.members + 1) - self.loader_registers) // self.members // 8 * 8
+
+    def fitted(self, kernel: Kernel, slice_dim: int, vectors: int) -> CrewSettings:
+        """With no more walked slots than fit, given how many vectors come with each."""
+        tile, vector = TILE * slice_dim * 2, TILE * 4
+        own_slot = {"forward": tile, "dq": 3 * tile + vector, "dkv": 2 * tile}[kernel]
+        room = (SHARED_MEMORY[90] + _RESERVED) // self.programs - _RESERVED - _BOOKKEEPING - self.own_slots * own_slot
+        return replace(self, walked_slots=min(self.walked_slots, room // (2 * tile + vectors * vector)))
 
     def time(self, tiles: int, fetches: int) -> float:
         return tiles * self.tile_cost + fetches * self.fetch_cost
@@ -100,16 +120,25 @@ def recorded_crews(kernel: Kernel, slice_dim: int) -> tuple[CrewSettings, ...]:
     return _CREWS[slice_dim][kernel]
 
 
+def fewest_tiles_per_row(kernel: Kernel, head_dim: int, has_padding: bool) -> float:
+    """From this mean length of a row on, the Hopper kernel is quicker than the portable one."""
+    if head_dim <= 32:
+        return math.inf  # Half of each product would be zeros.
+    if head_dim > 64 or kernel == "dkv" or has_padding:
+        return 0
+    return 4 if kernel == "forward" else math.inf
+
+
 _CREWS: dict[int, dict[Kernel, tuple[CrewSettings, ...]]] = {
     64: {
-        "forward": (CrewSettings(4, 8, 9),),
-        "dq": (CrewSettings(3, 5, 6),),
-        "dkv": (CrewSettings(3, 6, 7),),
+        "forward": (CrewSettings(4, 2, 8),),
+        "dq": (CrewSettings(3, 2, 5),),
+        "dkv": (CrewSettings(3, 2, 7),),
     },
     128: {
-        "forward": (CrewSettings(3, 6, 4),),
-        "dq": (CrewSettings(2, 2, 4, True, loader_registers=40),),
-        "dkv": (CrewSettings(2, 3, 4, loader_registers=40),),
+        "forward": (CrewSettings(3, 1, 5, own_in_registers=True),),
+        "dq": (CrewSettings(2, 1, 4, own_in_registers=True, loader_registers=40),),
+        "dkv": (CrewSettings(2, 2, 3, early_dv=True, loader_registers=40),),
     },
 }
 

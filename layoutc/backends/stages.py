@@ -27,7 +27,7 @@ from layoutc.layout.layout import Layout
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _FEWEST_KEYS_PER_PIECE = 16 * TILE
 # Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
-_LONGEST_UNSPECIALISED = 1024
+LONGEST_UNSPECIALISED = 1024
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,12 @@ def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True)
     """For `call.sequences`, the items are every row of every head in order, for `fit_to_sequences` to choose from."""
     batch, heads, _, _ = call.q.shape
     # Batch sizes within a factor of two share their work lists.
-    programs = target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
-    rows_per_program = (1 << batch.bit_length() - 1) / programs
+    rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
     for_sequences = call.sequences is not None
     has_padding = call.key_padding_mask is not None and not for_sequences
     shape = (heads, heads // call.k.shape[1], has_padding, for_sequences, call.q.device)
     cutting = rows_per_program if may_cut and not for_sequences else None
-    request = (kernel == "dkv", _choices(kernel, call, target), cutting, programs, *shape)
+    request = (kernel == "dkv", _choices(kernel, call, target), cutting, *shape)
     built = call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request))
     uploads.keep_if_captured(built, call.q.device)
     return built.stages
@@ -120,7 +119,6 @@ def _build_stages(
     transposed: bool,
     choices: tuple[Settings, ...],
     rows_per_program: float | None,
-    programs: int,
     heads: int,
     group: int,
     has_padding: bool,
@@ -128,7 +126,7 @@ def _build_stages(
     device: torch.device,
 ) -> Stages:
     launches = (schedule.key_launches if transposed else schedule.query_launches)(layout.contents, heads, group)
-    is_long = max(layout.seq_len, layout.kv_len) > _LONGEST_UNSPECIALISED and not for_sequences
+    is_long = max(layout.seq_len, layout.kv_len) > LONGEST_UNSPECIALISED and not for_sequences
     stages: list[Stage] = []
     for nth, stints in enumerate(launches):
         settings, partial_share = _cheapest(choices if is_long else choices[:1], stints, transposed)
@@ -146,7 +144,7 @@ def _build_stages(
             balanced = schedule.Schedule(work.items, heavy_items=0, merges=work.items[:0], pieces=0)
         else:
             most_steps = max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width)
-            balanced = schedule.balance(work.items, most_steps, programs)
+            balanced = schedule.balance(work.items, most_steps)
         formula = layout.formula
         uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons
         stages.append(

@@ -25,6 +25,9 @@ class Target:
 
     capability: int
     multiprocessors: int
+    # The name of a real card, and whether it can run the Hopper kernels.
+    card: str | None = None
+    runs_gluon: bool = False
     settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = recorded_settings
     crew_settings: Callable[[Kernel, int], tuple[CrewSettings, ...]] = recorded_crews
     launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
@@ -38,7 +41,8 @@ def target_of(device: torch.device) -> Target:
         _mend_interpreter()
         return Target(capability=90, multiprocessors=1)
     card = torch.cuda.get_device_properties(device)
-    return Target(card.major * 10 + card.minor, card.multi_processor_count)
+    capability = card.major * 10 + card.minor
+    return Target(capability, card.multi_processor_count, card.name, runs_gluon=capability == 90)
 
 
 @functools.cache

@@ -28,7 +28,8 @@ from layoutc.lru import LruCache
 
 _ENTRY_SUFFIX = ".layout"
 _SOURCE_SUFFIX = ".py"
-_SUFFIX_OF_FOLDER = {"layouts": _ENTRY_SUFFIX, "sources": _SOURCE_SUFFIX}
+_VERDICTS_SUFFIX = ".json"
+_SUFFIX_OF_FOLDER = {"layouts": _ENTRY_SUFFIX, "sources": _SOURCE_SUFFIX, "verdicts": _VERDICTS_SUFFIX}
 _ABANDONED_AFTER_SECONDS = 3600
 
 _memory = LruCache(limits.MAX_LAYOUTS_IN_MEMORY, limits.MAX_LAYOUT_BYTES_IN_MEMORY)
@@ -73,6 +74,15 @@ def store_source(source: str) -> Path:
             return path
     _store(path, len(source), lambda: write_atomically(path, source.encode(), durable=False))
     return path
+
+
+def verdicts_path(name: str) -> Path:
+    return cache_folder() / "verdicts" / (name + _VERDICTS_SUFFIX)
+
+
+def store_verdicts(name: str, text: str) -> None:
+    path = verdicts_path(name)
+    _store(path, len(text), lambda: write_atomically(path, text.encode(), durable=False))
 
 
 def entry_path(request: Request) -> Path:

@@ -1,0 +1,32 @@
+"""Compiles the kernels of a call side by side. Most of a compile runs outside the interpreter's lock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from layoutc.backends.launching import on_device
+from layoutc.backends.target import Target
+
+_MOST_THREADS = 8
+
+
+def build_side_by_side(launcher: Callable[[Target], object], target: Target, device: torch.device) -> None:
+    """Runs `launcher` on a target that launches nothing. A kernel that fails here raises when it is really launched."""
+
+    def build(kernel: Any, arguments: dict[str, Any]) -> None:
+        with on_device(device):
+            # Asking for a grid also builds the kernel's launcher, and loads it.
+            kernel.run(grid=(1,), warmup=True, **arguments)[(1, 1, 1)]
+
+    with on_device(device), ThreadPoolExecutor(_MOST_THREADS) as threads:
+
+        def start_building(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
+            hash(kernel)  # Hashes its source here, so that no thread is left with half a hash.
+            threads.submit(build, kernel, arguments)
+
+        launcher(replace(target, launch=start_building))

@@ -1,0 +1,115 @@
+"""Whether the Hopper kernels give right results with this Triton on this card.
+
+Gluon changes with every release, and ptxas has miscompiled such kernels at one head size alone. So wherever the GPU
+tests have not been run, each kind of call is first compared with the portable kernels, and the verdict is kept on disk.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+
+from layoutc.backends.call import Call, Scoring
+from layoutc.backends.target import Target
+from layoutc.layout import cache
+
+
+class Machine(NamedTuple):
+    card: str
+    triton: str
+    ptxas: str
+
+    def __str__(self) -> str:
+        return f"Triton {self.triton} with ptxas {self.ptxas} on {self.card}"
+
+
+VALIDATED = (Machine("NVIDIA H100 80GB HBM3", "3.6.0", "12.8"),)
+
+
+class Kind(NamedTuple):
+    """What decides the inner loops of a call's kernels."""
+
+    dtype: torch.dtype
+    head_dim: int
+    is_reordered: bool
+    has_padding: bool
+    has_sequences: bool
+    has_dropout: bool
+    bias_terms: int
+
+    def __str__(self) -> str:
+        features = {
+            "reordered tokens": self.is_reordered,
+            "padding": self.has_padding,
+            "sequences": self.has_sequences,
+            "dropout": self.has_dropout,
+            f"bias terms: {self.bias_terms}": self.bias_terms,
+        }
+        basics = (str(self.dtype).removeprefix("torch."), f"head size {self.head_dim}")
+        return ", ".join((*basics, *(name for name, is_used in features.items() if is_used)))
+
+
+def fault_of(call: Call, target: Target) -> str | None:
+    """None if the call's Hopper kernels can be trusted. A target without a card launches nothing on one."""
+    if target.card is None or (machine := machine_of(target.card)) in VALIDATED:
+        return None
+    return _fault(machine, _kind_of(call), call.q.device)
+
+
+@functools.cache
+def machine_of(card: str) -> Machine:
+    return Machine(card, triton.__version__, triton.knobs.nvidia.ptxas.version)
+
+
+def _kind_of(call: Call) -> Kind:
+    scoring, plans = call.scoring or Scoring(), call.layout.contents.plans
+    return Kind(
+        call.q.dtype,
+        call.q.shape[3],
+        is_reordered=any(order is not None for plan in plans for part in plan for order in part.orders()),
+        has_padding=call.key_padding_mask is not None,
+        has_sequences=call.sequences is not None,
+        has_dropout=scoring.dropout is not None,
+        bias_terms=len(scoring.bias),
+    )
+
+
+@functools.cache
+def _fault(machine: Machine, kind: Kind, device: torch.device) -> str | None:
+    from layoutc.backends.trial import Unbuilt, compare_paths
+
+    if str(kind) in (known := verdicts(machine)):
+        fault = known[str(kind)]
+    else:
+        try:
+            fault = compare_paths(kind, device)
+        except Unbuilt as error:
+            # Not kept: the cause may be a full disk, or a missing C compiler.
+            fault = str(error)
+        else:
+            cache.store_verdicts(_name(machine), json.dumps(verdicts(machine) | {str(kind): fault}))
+    return fault and f"under {machine} ({kind}), {fault}"
+
+
+def verdicts(machine: Machine) -> dict[str, str | None]:
+    """The kinds of call that have been compared, each with its fault or None."""
+    try:
+        stored = json.loads(cache.verdicts_path(_name(machine)).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return stored if isinstance(stored, dict) else {}
+
+
+@functools.cache
+def _name(machine: Machine) -> str:
+    package, digest = Path(__file__).parent.parent, hashlib.sha256(str(machine).encode())
+    for folder in ("backends", "kernels", "kernels/hopper"):
+        for path in sorted((package / folder).glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
