@@ -29,7 +29,11 @@ schedule = random.Random(0)
 _THREADS = 128
 # Repeated, it is NaN in every floating type, and an integer too large to be an index.
 _POISON = 0x7FFF
-_AS_IN_TRITON = "atomic_add exp2 load max maximum min minimum num_programs program_id static_range store sum where"
+_AS_IN_TRITON = (
+    "atomic_add broadcast exp2 load max maximum min minimum num_programs program_id static_assert static_range store "
+    "sum where"
+)
+_PTX = {"mov.b32 $0, $1;": lambda value: value, "neg.f32 $0, $1;": lambda value: -value}
 _program = None
 
 
@@ -355,6 +359,8 @@ def install():
     gl.zeros = lambda shape, dtype, layout=None: _full(shape, 0, dtype)
     gl.arange = lambda start, end, layout=None: tl.arange(start, end)
     gl.convert_layout = lambda value, layout, assert_trivial=False: value
+    tl.block_type.layout = None
+    gl.inline_asm_elementwise = lambda ptx, constraints, operands, dtype, is_pure, pack: _PTX[ptx](*operands)
     gl.warp_specialize = lambda *arguments: _program.specialize(*arguments)
     _replace(hopper, warpgroup_mma=_Product, warpgroup_mma_wait=_wait_for_products, fence_async_shared=lambda: None)
     _replace(hopper.mbarrier, init=_init_barrier, arrive=_arrive, expect=_arrive, wait=_wait)
