@@ -85,7 +85,14 @@ class _Shared:
 
 
 def _allocate(dtype, shape, layout):
-    return _Shared(np.empty([int(size) for size in shape], interpreter._get_np_dtype(dtype)), dtype).poisoned()
+    """The compiler adds a few hundred bytes of its own."""
+    from layoutc.backends.settings import SHARED_MEMORY
+
+    data = np.empty([int(size) for size in shape], interpreter._get_np_dtype(dtype))
+    _program.shared_bytes += data.nbytes
+    if _program.shared_bytes > SHARED_MEMORY[90]:
+        raise Fault(f"the program needs {_program.shared_bytes:,} bytes of shared memory or more")
+    return _Shared(data, dtype).poisoned()
 
 
 @dataclass
@@ -132,7 +139,7 @@ class _Program:
 
     def __init__(self):
         self.running = _Partition(0)
-        self.partitions, self.barriers, self.in_flight = [self.running], {}, {}
+        self.partitions, self.barriers, self.in_flight, self.shared_bytes = [self.running], {}, {}, 0
         self.signals, self.speeds, self.error = {"threads": [], "engine": []}, {}, None
 
     def specialize(self, functions, worker_warps, worker_registers):
