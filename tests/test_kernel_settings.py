@@ -83,7 +83,7 @@ def test_global_rows_in_pieces_with_grouped_heads_and_padding(target, dtype, mon
     q, k, v = target.inputs(1, 2, 1000, 16, kv_heads=1, dtype=dtype)
     padding = (torch.arange(1000, device=q.device) // 300 == 1)[None]
     launches = check(GLOBALS, lc.compile(to_pattern(GLOBALS), 1000), q, k, v, padding, **changes)
-    assert sum("FORMULA" not in launch for launch in launches) == 4
+    assert sum("FORMULA" not in launch for launch in launches) == 3
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)

@@ -60,7 +60,7 @@ def refuse_launchers(monkeypatch):
     def refuse(*_):
         raise RuntimeError("the launcher ran")
 
-    monkeypatch.setattr(fused, "stages_for", refuse)
+    monkeypatch.setattr(fused, "path_for", refuse)
     monkeypatch.setattr(decoding, "decoding_width", refuse)
 
 

@@ -30,7 +30,7 @@ _compiled_ahead: set[Hashable] = set()
 
 
 def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
-    if target is None:
+    if target is None and call.q.is_cuda:
         trains = call.q.requires_grad or call.k.requires_grad or call.v.requires_grad
         kind = (call.backend, call.q.device, call.q.dtype, call.q.shape[3], trains)
         if kind not in _compiled_ahead:

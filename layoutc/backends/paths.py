@@ -81,8 +81,8 @@ def unserved_by_hopper(call: Call) -> str | None:
         return "softcap"
     if scoring.alibi_slopes is not None:
         return "alibi_slopes"
-    if any(strided_of(term).token_stride or term.element_size() > 4 for term in scoring.bias):
-        return "a bias that varies along the queries, or is float64"
+    if any(strided_of(term).token_stride for term in scoring.bias):
+        return "a bias that varies along the queries"
     if any(gradient is not None for gradient in scoring.bias_gradients):
         return "a bias that needs a gradient"
     return None

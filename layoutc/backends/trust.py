@@ -59,7 +59,7 @@ def fault_of(call: Call, target: Target) -> str | None:
     """None if the call's Hopper kernels can be trusted. A target without a card launches nothing on one."""
     if target.card is None or (machine := machine_of(target.card)) in VALIDATED:
         return None
-    return _fault(machine, _kind_of(call), call.q.device)
+    return _fault(machine, kind_of(call), call.q.device)
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def machine_of(card: str) -> Machine:
     return Machine(card, triton.__version__, triton.knobs.nvidia.ptxas.version)
 
 
-def _kind_of(call: Call) -> Kind:
+def kind_of(call: Call) -> Kind:
     scoring, plans = call.scoring or Scoring(), call.layout.contents.plans
     return Kind(
         call.q.dtype,
@@ -103,7 +103,8 @@ def verdicts(machine: Machine) -> dict[str, str | None]:
         stored = json.loads(cache.verdicts_path(_name(machine)).read_bytes())
     except (OSError, ValueError):
         return {}
-    return stored if isinstance(stored, dict) else {}
+    entries = stored.items() if isinstance(stored, dict) else ()
+    return {kind: fault for kind, fault in entries if fault is None or (isinstance(fault, str) and fault)}
 
 
 @functools.cache

@@ -62,21 +62,21 @@ def score_scale(call: Call) -> float:
 def scoring_record(call: Call, target: Target) -> tuple[Any, ...] | None:
     if (scoring := call.scoring) is None:
         return None
-    dropout, bias = scoring.dropout, [target.make(_widened_if_vector, term) for term in scoring.bias]
+    dropout, bias = scoring.dropout, [target.make(_float32_if_vector, term) for term in scoring.bias]
     numbers = (
         scoring.softcap and call.scale / scoring.softcap,
         dropout and dropout.threshold,
         dropout and dropout.keep_scale,
     )
-    slopes = None if scoring.alibi_slopes is None else target.make(_widened_if_vector, scoring.alibi_slopes)
+    slopes = None if scoring.alibi_slopes is None else target.make(_float32_if_vector, scoring.alibi_slopes)
     terms = [slopes, *((None, None) if dropout is None else (dropout.query_words, dropout.key_words))]
     terms += itertools.chain.from_iterable(itertools.zip_longest(bias, scoring.bias_gradients))
     return (*numbers, *(field for term in terms for field in (_UNUSED if term is None else term_record(term))))
 
 
-def _widened_if_vector(term: Tensor) -> Tensor:
-    """Neither asynchronous copies nor float64 products take narrower values. A vector is small enough to convert."""
-    if term.element_size() >= 4 or _is_matrix(term):
+def _float32_if_vector(term: Tensor) -> Tensor:
+    """Asynchronous copies and float64 products take no narrower values, and shared memory holds no wider ones."""
+    if term.dtype == torch.float32 or _is_matrix(term):
         return term
     return term[tuple(slice(None if stride else 1) for stride in term.stride())].float()
 
