@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.tiles import Tokens, head_of, load_tile, store_tile
+from layoutc.kernels.tiles import head_of, load_tile, store_tile, with_padded_keys
 from layoutc.kernels.work import (
     PIECES_IN_FLIGHT,
     Item,
@@ -32,8 +32,7 @@ def _write(gradient: Strided, item: Item, length: tl.tensor, tile: tl.tensor, V:
     if V.has_padding and V.owns_keys:
         # A padded key took no part, and its rows of the tile may hold anything. Its gradient is still written: zero.
         tile = tl.where(tokens.is_real[:, None], tile, 0.0)
-        index = tl.where(tokens.index < 0, ~tokens.index, tokens.index)
-        tokens = Tokens(tokens.first_slot, index, index < length, tokens.position)
+        tokens = with_padded_keys(tokens, length)
     if V.continues:
         tile += load_tile(head, tokens, item.first_dim, V).to(tl.float32)
     store_tile(head, tokens, item.first_dim, tile, V)

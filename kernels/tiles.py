@@ -91,6 +91,13 @@ def tokens_at(
 
 
 @triton.jit
+def with_padded_keys(keys: Tokens, length: tl.tensor) -> Tokens:
+    """Counts them as real, since their gradients are written too."""
+    index = tl.where(keys.index < 0, ~keys.index, keys.index)
+    return Tokens(keys.first_slot, index, index < length, keys.position)
+
+
+@triton.jit
 def token_offsets(head: Head, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
     # Triton hands over a stride of 1 as a constant, which the sum makes a tensor again.
     stride = tl.cast(0, tl.int32) + head.token_stride

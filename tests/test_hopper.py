@@ -22,7 +22,7 @@ from test_attention_sequences import BAD_BOUNDS, SINKS, as_tensors, check_packed
 pytest.importorskip("triton")
 
 from layoutc.backends import crews, fused, replay
-from layoutc.backends.settings import recorded_crews
+from layoutc.backends.settings import recorded_crew
 from layoutc.backends.target import target_of
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
@@ -94,7 +94,7 @@ def test_views_of_grouped_heads_with_unequal_lengths_and_empty_rows(target, card
 @EACH_SLICE
 def test_rings_that_wrap_several_times(target, card, dim, dtype):
     card.multiprocessors = 1
-    settings = [each for kernel in KERNELS for each in recorded_crews(kernel, dim)]
+    settings = [recorded_crew(kernel, dim) for kernel in KERNELS]
     slots = max(max(each.own_slots, each.walked_slots) for each in settings)
     target.check(*target.inputs(1, 1, 3 * slots * TILE - 5, dim, dtype=dtype), {"window": {"last": 20}})
 

@@ -80,6 +80,7 @@ def _anew(slot: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V: gl.constexpr, C: gl.constexpr) -> None:
+    gl.static_assert(not C.own_in_registers)
     own_turn, turn = gl.to_tensor(MEMBER), 0
     own_slot, ticket = receive(rings, own_turn)
     while ticket < work.batches * work.items:
@@ -98,14 +99,14 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
                     dk, dv = _accumulate(dk, dv, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
                 release(rings.walked, slot)
                 mask, turn = next_mask, turn + 1
-        release(rings.own, own_slot)
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)
             share = find_share(item, MEMBER)
-            keys = own_tokens(work, item, share.row, DOWN, V, C)
-            finish_gradient(given.dk, given.piece_dk, dk * given.scale, work, item, share, keys, V)
-            finish_gradient(given.dv, given.piece_dv, kept_share(dv, given.scoring, V), work, item, share, keys, V)
+            dk, dv = dk * given.scale, kept_share(dv, given.scoring, V)
+            finish_gradient(given.dk, given.piece_dk, dk, tile_in(rings.own, own_slot, 0), work, item, share, V, C)
+            finish_gradient(given.dv, given.piece_dv, dv, tile_in(rings.own, own_slot, 1), work, item, share, V, C)
+        release(rings.own, own_slot)
         own_turn += C.members
         own_slot, ticket = receive(rings, own_turn)
 

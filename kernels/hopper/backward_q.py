@@ -120,11 +120,12 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
                 dq = _accumulate(dq, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
             release(rings.walked, slot)
             mask, turn = next_mask, turn + 1
-        if not C.own_in_registers:
-            release(rings.own, own_slot)
         if share.row != NO_ROW:
             _leave_statistics(own, work, item, walk, queries, given.statistics, V)
-            finish_gradient(given.dq, given.piece_dq, dq * given.scale, work, item, share, queries, V)
+            spent = tile_in(rings.own, own_slot, 0)
+            finish_gradient(given.dq, given.piece_dq, dq * given.scale, spent, work, item, share, V, C)
+        if not C.own_in_registers:
+            release(rings.own, own_slot)
         own_turn += C.members
         own_slot, ticket = receive(rings, own_turn)
 

@@ -15,6 +15,7 @@ WARPGROUP_THREADS = gl.constexpr(128)
 
 # Eight threads copy 128 bytes of a token.
 COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+COPIED_ROWS = gl.constexpr(gl.SliceLayout(1, COPIED.value))
 ONE_PER_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 # Every warp holds the whole vector, so reducing it needs no shared memory.
 IN_EVERY_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))

@@ -104,7 +104,15 @@ def _absorb(
 
 @gluon.jit
 def _finish(
-    state: Softmax, work: Work, item: Item, share: Share, queries: Tokens, given: Arguments, V: gl.constexpr
+    state: Softmax,
+    spent: gl.shared_memory_descriptor,
+    work: Work,
+    item: Item,
+    share: Share,
+    queries: Tokens,
+    given: Arguments,
+    V: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     total = gl.convert_layout(gl.sum(state.total, 1), DOWN, assert_trivial=True)
     total, lse = normaliser(Softmax(state.weighted, state.peak, total), share.piece == OF_BAD_BOUNDS, V)
@@ -114,7 +122,8 @@ def _finish(
         store_piece(given.piece_out, rows, out, V)
         gl.store(given.piece_lse + rows, lse)
     else:
-        store_sums(head_of(given.out, item.batch, item.head, V), queries, kept_share(out, given.scoring, V), V)
+        head = head_of(given.out, item.batch, item.head, V)
+        store_sums(head, kept_share(out, given.scoring, V), spent, work, item, share, V, C)
         gl.store(_lse_addresses(work, item, queries, given), lse, queries.is_real)
 
 
@@ -139,10 +148,10 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
                 state = _absorb(state, q, terms, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
             release(rings.walked, slot)
             mask, turn = next_mask, turn + 1
+        if share.row != NO_ROW:
+            _finish(state, tile_in(rings.own, own_slot, 0), work, item, share, queries, given, V, C)
         if not C.own_in_registers:
             release(rings.own, own_slot)
-        if share.row != NO_ROW:
-            _finish(state, work, item, share, queries, given, V)
         own_turn += C.members
         own_slot, ticket = receive(rings, own_turn)
 

@@ -3,12 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from layoutc.kernels.hopper.dialect import DOWN
 from layoutc.kernels.hopper.scores import OwnTerms, Step, drop
 from layoutc.kernels.hopper.tiles import beside_sums, load_sums, scratch_rows, store_piece, store_sums
-from layoutc.kernels.hopper.work import Item, Share, Work
+from layoutc.kernels.hopper.work import Item, Share, Work, own_tokens, written_tokens
 from layoutc.kernels.records import Strided
 from layoutc.kernels.scores import kept_share
-from layoutc.kernels.tiles import Tokens, head_of
+from layoutc.kernels.tiles import head_of
 
 
 @gluon.jit
@@ -23,21 +24,20 @@ def finish_gradient(
     gradient: Strided,
     scratch: gl.tensor,
     sums: gl.tensor,
+    spent: gl.shared_memory_descriptor,
     work: Work,
     item: Item,
     share: Share,
-    tokens: Tokens,
     V: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     if V.has_pieces and share.piece >= 0:
         store_piece(scratch, scratch_rows(work, item, share), sums, V)
     else:
-        head, written = head_of(gradient, item.batch, item.head, V), tokens
+        head = head_of(gradient, item.batch, item.head, V)
         if V.has_padding and V.owns_keys:
-            # A padded key took no part, and its row may hold anything. Its gradient is still written: zero.
-            sums = gl.where(beside_sums(tokens.is_real, V), sums, 0.0)
-            index = gl.where(tokens.index < 0, ~tokens.index, tokens.index)
-            written = Tokens(tokens.first_slot, index, index < work.own_length, tokens.position)
+            # A padded key took no part, and its row may hold anything.
+            sums = gl.where(beside_sums(own_tokens(work, item, share.row, DOWN, V, C).is_real, V), sums, 0.0)
         if V.continues:
-            sums += load_sums(head, written, V)
-        store_sums(head, written, sums, V)
+            sums += load_sums(head, written_tokens(work, item, share, DOWN, V, C), V)
+        store_sums(head, sums, spent, work, item, share, V, C)

@@ -11,7 +11,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from layoutc.kernels.gradients import statistics_row
-from layoutc.kernels.hopper.dialect import COPIED, ONE_PER_THREAD, TILE, copy_async, copy_by_engine, sync_warpgroup
+from layoutc.kernels.hopper.dialect import (
+    COPIED,
+    COPIED_ROWS,
+    ONE_PER_THREAD,
+    TILE,
+    copy_async,
+    copy_by_engine,
+    sync_warpgroup,
+)
 from layoutc.kernels.hopper.rings import Ring, tile_in, vector_in, wait_until_empty
 from layoutc.kernels.hopper.scores import STATISTICS, term_addresses
 from layoutc.kernels.hopper.tiles import addresses_of
@@ -30,8 +38,6 @@ from layoutc.kernels.hopper.work import (
 from layoutc.kernels.records import BIAS, FIELDS_PER_BIAS, KEY_WORDS, QUERY_WORDS, Strided
 from layoutc.kernels.tiles import Tokens, head_of
 from layoutc.kernels.work import head_index
-
-_COPIED_ROWS = gl.constexpr(gl.SliceLayout(1, COPIED.value))
 
 
 class Statistics(NamedTuple):
@@ -90,7 +96,7 @@ def _hand_over(rings: Rings, slot: gl.tensor, ticket: gl.tensor) -> None:
 def _fetch_own(
     work: Work, item: Item, row: gl.tensor, ring: Ring, slot: gl.tensor, feed: Feed, V: gl.constexpr, C: gl.constexpr
 ) -> None:
-    tokens = own_tokens(work, item, row, _COPIED_ROWS, V, C)
+    tokens = own_tokens(work, item, row, COPIED_ROWS, V, C)
     for nth in gl.static_range(len(feed.own)):
         _copy_tile(tile_in(ring, slot, nth), feed.own[nth], item.batch, item.head, tokens, V)
     if feed.own_lse is not None:
@@ -120,7 +126,7 @@ def _fetch_walk(
     for step in range(walk.begin, walk.end):
         # The lookups go ahead of the wait, which hides them.
         next_column = column_at(work, step + 1, C)
-        tokens = walked_tokens(work, walk, column, _COPIED_ROWS, V)
+        tokens = walked_tokens(work, walk, column, COPIED_ROWS, V)
         slot = wait_until_empty(ring, turn)
         if feed.descriptors[0] is None:
             for nth in gl.static_range(2):

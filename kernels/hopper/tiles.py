@@ -4,8 +4,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, left_factor, stored, summed
-from layoutc.kernels.hopper.work import Item, Share, Work
+from layoutc.kernels.hopper.dialect import (
+    COPIED,
+    COPIED_ROWS,
+    DOWN,
+    PAIRS,
+    TILE,
+    left_factor,
+    stored,
+    summed,
+    sync_warpgroup,
+)
+from layoutc.kernels.hopper.work import Item, Share, Work, written_tokens
 from layoutc.kernels.tiles import Head, Tokens, token_offsets
 
 
@@ -29,11 +39,28 @@ def load_sums(head: Head, tokens: Tokens, V: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def store_sums(head: Head, tokens: Tokens, sums: gl.tensor, V: gl.constexpr) -> None:
+def store_sums(
+    head: Head,
+    sums: gl.tensor,
+    spent: gl.shared_memory_descriptor,
+    work: Work,
+    item: Item,
+    share: Share,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """Stores of whole cache lines are much the quickest. An owned tile that is `spent` lets the threads regroup."""
     dtype: gl.constexpr = head.pointer.dtype.element_ty
-    layout: gl.constexpr = stored(V.slice_dim, 32 if V.own_all_real else dtype.primitive_bitwidth)
-    addresses, exists = addresses_of(head, tokens, layout, V)
-    gl.store(addresses, gl.convert_layout(sums.to(dtype), layout), exists)
+    if C.own_in_registers or dtype != spent.dtype:
+        layout: gl.constexpr = stored(V.slice_dim, dtype.primitive_bitwidth)
+        addresses, exists = addresses_of(head, written_tokens(work, item, share, DOWN, V, C), layout, V)
+        gl.store(addresses, gl.convert_layout(sums.to(dtype), layout), exists)
+    else:
+        tokens = written_tokens(work, item, share, COPIED_ROWS, V, C)
+        spent.store(sums.to(dtype))
+        sync_warpgroup()
+        addresses, exists = addresses_of(head, tokens, COPIED, V)
+        gl.store(addresses, spent.load(COPIED), exists)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from layoutc.backends import crews
 from layoutc.kernels.hopper.dialect import TILE
 from layoutc.kernels.records import Tables
-from layoutc.kernels.tiles import HOLE_INDEX, Span, Tokens
+from layoutc.kernels.tiles import HOLE_INDEX, Span, Tokens, with_padded_keys
 from layoutc.kernels.work import SPAN_FIELDS, start_of_order
 
 HEADER_FIELDS = gl.constexpr(len(crews.HEADER_FIELDS))
@@ -119,6 +119,14 @@ def own_tokens(
     span = _span(item, 0, work.own_length, V, C)
     span = Span(span.shift, span.begin, gl.where(row == NO_ROW, 0, span.end))
     return _tokens_at(work.tables.own_orders, order_start, gl.maximum(row, 0) * TILE, span, LAYOUT, V)
+
+
+@gluon.jit
+def written_tokens(
+    work: Work, item: Item, share: Share, LAYOUT: gl.constexpr, V: gl.constexpr, C: gl.constexpr
+) -> Tokens:
+    tokens = own_tokens(work, item, share.row, LAYOUT, V, C)
+    return with_padded_keys(tokens, work.own_length) if V.has_padding and V.owns_keys else tokens
 
 
 @gluon.jit

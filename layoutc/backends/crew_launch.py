@@ -38,11 +38,7 @@ class CrewLaunch(Launch):
 
     def _tile_constants(self) -> dict[str, Any]:
         portable_only = dict.fromkeys(("has_full", "full_stages", "partial_stages", "own_all_real"), False)
-        return (
-            {"height": TILE, "width": TILE, "slice_dim": crew_slice_dim(self.call.q.shape[3])}
-            | portable_only
-            | {"own_all_real": self.stage.settings.direct}
-        )
+        return portable_only | {"height": TILE, "width": TILE, "slice_dim": crew_slice_dim(self.call.q.shape[3])}
 
     def walk_over(self, **tensors: Tensor) -> None:
         """One barrier counts both tiles of a step, so the copy engine takes both or neither. It knows of no bounds."""

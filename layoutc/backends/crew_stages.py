@@ -1,11 +1,10 @@
-"""Readies a layout for the Hopper kernels: picks each launch's crew, and keeps its tables on the device."""
+"""Readies a layout for the Hopper kernels: lists each launch's crews, and keeps their tables on the device."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +32,6 @@ class CrewStage(Stage):
 class _Work:
     """What a launch needs whatever the batch size."""
 
-    settings: CrewSettings
     listed: crews.CrewWork
     tables: Tables
     steps: Tensor
@@ -41,20 +39,15 @@ class _Work:
 
 
 @dataclass(frozen=True)
-class TileCount:
-    """Over a layout's distinct passes."""
-
-    distinct: int
-    per_row: float
+class _Count:
+    tiles: int
     nbytes: int = 0
 
 
-def count_tiles(layout: Layout) -> TileCount:
-    def count() -> TileCount:
-        lengths = np.concatenate([crews.tiles_per_row(part, False) for plan in layout.contents.plans for part in plan])
-        return TileCount(int(lengths.sum()), lengths.sum() / max(np.count_nonzero(lengths), 1))
-
-    return layout.derived("tile count", count)
+def count_tiles(layout: Layout) -> int:
+    """Of the layout's distinct passes."""
+    parts = (part for plan in layout.contents.plans for part in plan)
+    return layout.derived("tiles", lambda: _Count(sum(int(crews.tiles_per_row(x, False).sum()) for x in parts))).tiles
 
 
 def count_vectors(kernel: Kernel, call: Call) -> int:
@@ -69,11 +62,11 @@ def crew_stages_for(kernel: Kernel, call: Call, target: Target) -> list[Stage]:
     for_sequences = call.sequences is not None
     has_padding = call.key_padding_mask is not None and not for_sequences
     tiling = Tiling(TILE, TILE, kernel == "dkv", has_padding, keeps_rows_in_order=for_sequences)
-    slice_dim, vectors = crew_slice_dim(head_dim), count_vectors(kernel, call)
-    choices = tuple(choice.fitted(kernel, slice_dim, vectors) for choice in target.crew_settings(kernel, slice_dim))
+    slice_dim = crew_slice_dim(head_dim)
+    settings = target.crew(kernel, slice_dim).fitted(kernel, slice_dim, count_vectors(kernel, call))
     shape = (heads, heads // call.k.shape[1], call.q.device)
     # Batch sizes within a factor of two share their work lists.
-    request = (tiling, choices, 1 << batch.bit_length() - 1, target.multiprocessors, *shape)
+    request = (tiling, settings, 1 << batch.bit_length() - 1, target.multiprocessors, *shape)
     built = call.layout.derived(("crew stages", *request), lambda: _build_stages(call.layout, *request))
     uploads.keep_if_captured(built, call.q.device)
     return built.stages
@@ -82,7 +75,7 @@ def crew_stages_for(kernel: Kernel, call: Call, target: Target) -> list[Stage]:
 def _build_stages(
     layout: Layout,
     tiling: Tiling,
-    choices: tuple[CrewSettings, ...],
+    settings: CrewSettings,
     batch: int,
     multiprocessors: int,
     heads: int,
@@ -92,21 +85,21 @@ def _build_stages(
     launches = (schedule.key_launches if tiling.transposed else schedule.query_launches)(layout.contents, heads, group)
     stages: list[Stage] = []
     for nth, stints in enumerate(launches):
-        build = functools.partial(_upload_work, layout, stints, tiling, choices, nth > 0, device)
-        work = layout.derived(("crew work", nth, tiling, choices, heads, group, device), build)
+        build = functools.partial(_upload_work, layout, stints, tiling, settings.members, nth > 0, device)
+        work = layout.derived(("crew work", nth, tiling, settings.members, heads, group, device), build)
         listed = work.listed
         if len(listed.items) == 0:
             continue
         if tiling.keeps_rows_in_order:
             balanced = schedule.Schedule(listed.items, heavy_items=0, merges=listed.items[:0], pieces=0)
         else:
-            programs = multiprocessors * work.settings.programs
+            programs = multiprocessors * settings.programs
             most_tiles = int(listed.tiles.sum() * batch / programs * _LARGEST_SHARE)
             fewest_tiles = crews.FEWEST_TILES_PER_PIECE * listed.members
             balanced = crews.balance(listed, max(most_tiles, fewest_tiles), programs)
         stages.append(
             CrewStage(
-                settings=work.settings,
+                settings=settings,
                 tables=work.tables._replace(items=upload(balanced.items, device)),
                 steps=work.steps,
                 continues=nth > 0,
@@ -124,16 +117,12 @@ def _upload_work(
     layout: Layout,
     stints: list[Stint],
     tiling: Tiling,
-    choices: tuple[CrewSettings, ...],
+    members: int,
     continues: bool,
     device: torch.device,
 ) -> _Work:
-    listings = {
-        choice: crews.list_work(stints, layout.contents, tiling, choice.members, continues) for choice in choices
-    }
-    settings = min(choices, key=lambda choice: choice.time(int(listings[choice].tiles.sum()), listings[choice].fetches))
-    listed = listings[settings]
+    listed = crews.list_work(stints, layout.contents, tiling, members, continues)
     unused = dict.fromkeys(Tables._fields)
     tables = Tables(**unused | {name: upload(table, device) for name, table in listed.tables.items()})
     nbytes = listed.items.nbytes + 2 * (listed.steps.nbytes + total_bytes(tables))
-    return _Work(settings, listed, tables, uploads.upload(listed.steps, device), nbytes)
+    return _Work(listed, tables, uploads.upload(listed.steps, device), nbytes)

@@ -50,11 +50,6 @@ class CrewWork:
     steps: np.ndarray
     tables: dict[str, np.ndarray | None]
 
-    @property
-    def fetches(self) -> int:
-        walks = _walks(self.items, self.members)
-        return int((walks[..., _END] - walks[..., _BEGIN]).sum(dtype=np.int64))
-
 
 def tiles_per_row(part: Pass, transposed: bool) -> np.ndarray:
     table = part.tiles(TILE, TILE, transposed)

@@ -13,7 +13,7 @@ from layoutc.backends.call import Call, Scoring
 from layoutc.backends.crew_stages import count_tiles, crew_stages_for
 from layoutc.backends.fused_launch import Launch
 from layoutc.backends.launching import strided_of
-from layoutc.backends.settings import Kernel, fewest_tiles_per_row
+from layoutc.backends.settings import Kernel, crew_is_quicker
 from layoutc.backends.stages import LONGEST_UNSPECIALISED, Stage, stages_for
 from layoutc.backends.target import Target
 from layoutc.backends.variants import VECTOR_BYTES
@@ -63,9 +63,8 @@ def _announce(fault: str) -> None:
 def _is_quicker(kernel: Kernel, call: Call) -> bool:
     if max(call.q.shape[2], call.k.shape[2]) <= LONGEST_UNSPECIALISED:
         return False
-    count = count_tiles(call.layout)
-    fewest = fewest_tiles_per_row(kernel, call.q.shape[3], call.key_padding_mask is not None)
-    return count.per_row >= fewest and count.distinct <= _MOST_LISTED_TILES
+    is_quicker = crew_is_quicker(kernel, call.q.shape[3], call.key_padding_mask is not None)
+    return is_quicker and count_tiles(call.layout) <= _MOST_LISTED_TILES
 
 
 def unserved_by_hopper(call: Call) -> str | None:

@@ -5,7 +5,6 @@ docs/performance.md says where the present values come from.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
@@ -63,10 +62,6 @@ class CrewSettings:
     programs: int = 1
     descriptors: bool = True
     loader_registers: int = 32
-    direct: bool = False
-    # The relative time of a computed tile, and of a fetched one.
-    tile_cost: float = 1.0
-    fetch_cost: float = 0.0
 
     height: ClassVar[int] = TILE
     width: ClassVar[int] = TILE
@@ -91,9 +86,6 @@ class CrewSettings:
         room = (SHARED_MEMORY[90] + _RESERVED) // self.programs - _RESERVED - _BOOKKEEPING - self.own_slots * own_slot
         return replace(self, walked_slots=min(self.walked_slots, room // (2 * tile + vectors * vector)))
 
-    def time(self, tiles: int, fetches: int) -> float:
-        return tiles * self.tile_cost + fetches * self.fetch_cost
-
 
 def slice_dim_for(head_dim: int, itemsize: int) -> int:
     """A power of two that tensor cores take, and small enough for a tile's operands to fit every card."""
@@ -116,29 +108,23 @@ def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
     return table[max(slice_dim, 64)][kernel]
 
 
-def recorded_crews(kernel: Kernel, slice_dim: int) -> tuple[CrewSettings, ...]:
+def recorded_crew(kernel: Kernel, slice_dim: int) -> CrewSettings:
     return _CREWS[slice_dim][kernel]
 
 
-def fewest_tiles_per_row(kernel: Kernel, head_dim: int, has_padding: bool) -> float:
-    """From this mean length of a row on, the Hopper kernel is quicker than the portable one."""
+def crew_is_quicker(kernel: Kernel, head_dim: int, has_padding: bool) -> bool:
+    """Than the portable kernel."""
     if head_dim <= 32:
-        return math.inf  # Half of each product would be zeros.
-    if head_dim > 64 or kernel == "dkv" or has_padding:
-        return 0
-    return 4 if kernel == "forward" else math.inf
+        return False  # Half of each product would be zeros.
+    return head_dim > 64 or kernel != "dq" or has_padding
 
 
-_CREWS: dict[int, dict[Kernel, tuple[CrewSettings, ...]]] = {
-    64: {
-        "forward": (CrewSettings(4, 2, 8),),
-        "dq": (CrewSettings(3, 2, 5),),
-        "dkv": (CrewSettings(3, 2, 7),),
-    },
+_CREWS: dict[int, dict[Kernel, CrewSettings]] = {
+    64: {"forward": CrewSettings(2, 2, 5, programs=2), "dq": CrewSettings(3, 2, 5), "dkv": CrewSettings(3, 2, 7)},
     128: {
-        "forward": (CrewSettings(3, 1, 5, own_in_registers=True),),
-        "dq": (CrewSettings(2, 1, 4, own_in_registers=True, loader_registers=40),),
-        "dkv": (CrewSettings(2, 2, 3, early_dv=True, loader_registers=40),),
+        "forward": CrewSettings(3, 1, 5, own_in_registers=True),
+        "dq": CrewSettings(2, 1, 4, own_in_registers=True, loader_registers=40),
+        "dkv": CrewSettings(2, 2, 3, early_dv=True, loader_registers=40),
     },
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton
 
-from layoutc.backends.settings import CrewSettings, Kernel, Settings, recorded_crews, recorded_settings
+from layoutc.backends.settings import CrewSettings, Kernel, Settings, recorded_crew, recorded_settings
 
 
 def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
@@ -29,7 +29,7 @@ class Target:
     card: str | None = None
     runs_gluon: bool = False
     settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = recorded_settings
-    crew_settings: Callable[[Kernel, int], tuple[CrewSettings, ...]] = recorded_crews
+    crew: Callable[[Kernel, int], CrewSettings] = recorded_crew
     launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
     # `make(function, *arguments)` returns `function(*arguments)`, a tensor. `replay` says why launchers go through it.
     make: Callable[..., Any] = operator.call
