@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from layoutc.backends.call import Call, Scoring
 from layoutc.backends.target import Target
@@ -64,7 +65,7 @@ def fault_of(call: Call, target: Target) -> str | None:
 
 @functools.cache
 def machine_of(card: str) -> Machine:
-    return Machine(card, triton.__version__, triton.knobs.nvidia.ptxas.version)
+    return Machine(card, triton.__version__, get_ptxas(90).version)
 
 
 def kind_of(call: Call) -> Kind:
