@@ -47,8 +47,7 @@ class _Attention(nn.Module):
         backend: str,
     ) -> None:
         super().__init__()
-        if backend not in BACKEND_NAMES:
-            raise ValueError(f"backend must be one of {', '.join(map(repr, BACKEND_NAMES))}, got {backend!r}")
+        inputs.check_choice("backend", backend, BACKEND_NAMES)
         self._choose(pattern, layer)
         self.scale = None if scale is None else inputs.checked_scale(scale, head_dim=1)
         self.dropout = inputs.checked_dropout(dropout)

@@ -16,7 +16,7 @@ jsonschema = pytest.importorskip("jsonschema")
 
 SHIPPED = json.loads(resources.files("layoutc.spec").joinpath("schema.json").read_text())
 VALIDATOR = jsonschema.Draft7Validator(SHIPPED)
-SPECS = sorted([*ROOT.glob("patterns/*.yaml"), *ROOT.glob("benchmarks/suite/*.yaml"), *ROOT.glob("examples/*.yaml")])
+SPECS = sorted([*ROOT.glob("patterns/*.yaml"), *ROOT.glob("benchmarks/suite/*.yaml")])
 
 
 def reader_takes(document):

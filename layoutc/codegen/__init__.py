@@ -1,1 +1,1 @@
-"""Stage 3: the Triton source that is generated for a layout."""
+"""The Triton source that is generated for a layout."""

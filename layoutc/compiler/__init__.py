@@ -1,1 +1,1 @@
-"""Stage 2: lowers a pattern to a predicate, plans token orders for it and builds its tile tables."""
+"""Lowers a pattern to a predicate, plans token orders for it and builds its tile tables."""

@@ -22,7 +22,6 @@ from layoutc.lru import LruCache
 from layoutc.ops import inputs
 from layoutc.ops.attention import attention as attention_on_one_rank
 
-_CHOICES = ("auto", *EXCHANGES)
 _slots = LruCache(limits.MAX_LAYOUTS_IN_MEMORY, limits.MAX_LAYOUT_BYTES_IN_MEMORY)
 
 
@@ -101,8 +100,7 @@ def _check_choices(pattern: object, exchange: object) -> None:
         raise TypeError("each rank compiles its own share, so this takes a Pattern, not a Layout. Pass layout.pattern.")
     if not isinstance(pattern, Pattern):
         raise not_a_pattern(pattern, "a Pattern")
-    if not isinstance(exchange, str) or exchange not in _CHOICES:
-        raise ValueError(f"exchange must be one of {', '.join(map(repr, _CHOICES))}, got {exchange!r}")
+    inputs.check_choice("exchange", exchange, ("auto", *EXCHANGES))
 
 
 def _whole_call(q: Tensor, k: Tensor, pattern: Pattern, layer: int | None, ranks: int) -> tuple[Request, Workload]:

@@ -19,6 +19,7 @@ from layoutc.hf.masks import outline_mask
 from layoutc.hf.rows import Pass
 from layoutc.language.nodes import Pattern
 from layoutc.layout.request import not_a_pattern
+from layoutc.ops import inputs
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -48,8 +49,7 @@ def apply(model: _Model, pattern: Pattern, *, backend: str = "auto") -> _Model:
     _check_module(model)
     if not isinstance(pattern, Pattern):
         raise not_a_pattern(pattern, "a Pattern")
-    if backend not in BACKEND_NAMES:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKEND_NAMES))}, got {backend!r}")
+    inputs.check_choice("backend", backend, BACKEND_NAMES)
     modules = dict(model.named_modules())
     stacks = _find_stacks(modules)
     tags = {path: _tags(modules, path, layers, pattern, backend) for path, layers in stacks.items()}

@@ -1,1 +1,1 @@
-"""Stage 1: patterns, the immutable trees that each mean one predicate `allowed(head, query, key)`."""
+"""Patterns: the immutable trees that each mean one predicate `allowed(head, query, key)`."""

@@ -1,1 +1,1 @@
-"""Stage 4: the functions that users call on tensors, as custom ops with autograd."""
+"""The functions that users call on tensors, as custom ops with autograd."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -20,7 +19,7 @@ class _PackedOp:
     """A packed tensor is [batch, blocks, block, block]: the layout's blocks in order of head, row and column."""
 
     def __init__(self, layout: Layout | Tensor | ArrayLike, block: int, backend: str, token_exact: bool) -> None:
-        _check_choice("backend", backend, ("auto", "triton", "torch"))
+        inputs.check_choice("backend", backend, ("auto", "triton", "torch"))
         array_or_layout = layout.detach().cpu() if isinstance(layout, Tensor) else layout
         self._blocks = blocks_of(array_or_layout, block, token_exact)
         self._backend = backend
@@ -64,7 +63,7 @@ class MatMul(_PackedOp):
         *,
         backend: str = "auto",
     ) -> None:
-        _check_choice("mode", mode, ("sdd", "dsd", "dds"))
+        inputs.check_choice("mode", mode, ("sdd", "dsd", "dds"))
         for name, flag in (("trans_a", trans_a), ("trans_b", trans_b)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be a bool, got {type(flag).__name__}")
@@ -151,8 +150,8 @@ class Softmax(_PackedOp):
         """
         inputs.check_operand("x", x)
         self._check_packed("x", x)
-        _check_choice("key_padding_mask_mode", key_padding_mask_mode, ("add", "mul"))
-        _check_choice("attn_mask_mode", attn_mask_mode, ("add", "mul"))
+        inputs.check_choice("key_padding_mask_mode", key_padding_mask_mode, ("add", "mul"))
+        inputs.check_choice("attn_mask_mode", attn_mask_mode, ("add", "mul"))
         forbids = [False, key_padding_mask_mode == "mul", attn_mask_mode == "mul"]
         return staged_library.softmax(
             x,
@@ -181,11 +180,6 @@ class Softmax(_PackedOp):
             warn_of_zeros_and_ones(name, term, self._masks_looked_at)
         term = term[tuple(slice(None) if axis in axes else None for axis in range(4))]
         return term.detach() if forbids else term
-
-
-def _check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def _check_shape(

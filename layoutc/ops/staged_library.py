@@ -21,8 +21,7 @@ from layoutc.backends import packing
 from layoutc.backends.call import accumulator_dtype
 from layoutc.backends.staged_passes import empty_packed, ops_for
 from layoutc.layout.blocks import Blocks
-
-_library = torch.library.Library("layoutc", "FRAGMENT")
+from layoutc.ops.registration import define, no_second_derivative
 
 
 def _blocks(digest: str) -> Blocks:
@@ -129,67 +128,48 @@ def _softmax_backward(y: Tensor, grad: Tensor, dtype: torch.dtype, scale: float,
     return _filled(_fake_softmax_backward(y, grad, dtype), backend, (y,), "softmax_backward", digest, y, grad, scale)
 
 
-def _refuse_second_derivative(ctx: Any, grad: Tensor) -> None:
-    raise NotImplementedError("layoutc.Softmax has no second derivative")
-
-
 def _save_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape, ctx.blocks = inputs[0].shape, _blocks(inputs[-1])
 
 
-def _define(
-    schema: str,
-    run: Callable[..., Tensor],
-    fake: Callable[..., Tensor],
-    gradients: Callable[..., Any],
-    save: Any = None,
-) -> Callable[..., Tensor]:
-    name = _library.define(f"{schema} -> Tensor")
-    op = getattr(torch.ops.layoutc, name).default
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_autograd(op, gradients, setup_context=save, lib=_library)
-    return op
-
-
 _SOURCE = "str digest, str backend"
-sampled_product = _define(
-    f"sampled_product(Tensor left, Tensor right, {_SOURCE})",
+sampled_product = define(
+    f"sampled_product(Tensor left, Tensor right, {_SOURCE}) -> Tensor",
     _sampled,
     _fake_sampled,
     _sampled_gradients,
     _save_operands,
 )
-sparse_product = _define(
-    f"sparse_product(Tensor packed, Tensor dense, bool transposed, bool transposes_out, {_SOURCE})",
+sparse_product = define(
+    f"sparse_product(Tensor packed, Tensor dense, bool transposed, bool transposes_out, {_SOURCE}) -> Tensor",
     _sparse,
     _fake_sparse,
     _sparse_gradients,
     _save_operands,
 )
-softmax = _define(
+softmax = define(
     "block_softmax(Tensor x, Tensor? rpe, Tensor? key_padding_mask, Tensor? attn_mask, bool[] forbids, float scale, "
-    f"{_SOURCE})",
+    f"{_SOURCE}) -> Tensor",
     _softmax,
     _fake_softmax,
     _softmax_gradients,
     _save_weights,
 )
-_softmax_backward_op = _define(
-    f"block_softmax_backward(Tensor y, Tensor grad, ScalarType dtype, float scale, {_SOURCE})",
+_softmax_backward_op = define(
+    f"block_softmax_backward(Tensor y, Tensor grad, ScalarType dtype, float scale, {_SOURCE}) -> Tensor",
     _softmax_backward,
     _fake_softmax_backward,
-    _refuse_second_derivative,
+    no_second_derivative("Softmax"),
 )
-pack = _define(
-    "pack(Tensor dense, str digest)",
+pack = define(
+    "pack(Tensor dense, str digest) -> Tensor",
     lambda dense, digest: packing.pack(_blocks(digest), dense),
     _empty_packed,
     lambda ctx, grad: (unpack(grad, ctx.shape, ctx.blocks.digest), None),
     _save_shape,
 )
-unpack: Callable[..., Tensor] = _define(
-    "unpack(Tensor packed, SymInt[] shape, str digest)",
+unpack: Callable[..., Tensor] = define(
+    "unpack(Tensor packed, SymInt[] shape, str digest) -> Tensor",
     lambda packed, shape, digest: packing.unpack(_blocks(digest), packed, shape),
     lambda packed, shape, digest: packed.new_empty(shape),
     lambda ctx, grad: (pack(grad, ctx.blocks.digest).expand(ctx.shape), None, None),

@@ -16,8 +16,6 @@ from layoutc.layout.request import checked_layer, not_a_pattern
 from layoutc.ops import inputs, staged_library
 from layoutc.ops.request import exact_layout
 
-__all__ = ["AttentionWeights", "attention_weights"]
-
 
 class AttentionWeights:
     """The blocks of the attention matrix that hold any allowed pair.
