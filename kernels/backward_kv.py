@@ -135,7 +135,7 @@ def attention_backward_kv(
     total_dk = tl.zeros([V.height, V.slice_dim], tl.float32)
     total_dv = tl.zeros([V.height, V.slice_dim], tl.float32)
     for nth in tl.range(walks):
-        walk = find_walk(item, nth, 0, queries, V)
+        walk = find_walk(item, nth, order_batch_stride, queries, V)
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes, V)
         q_source = Source(head_of(q, item.batch, walk.head, V), q_descriptor, walk.span)
         d_out_source = Source(head_of(d_out, item.batch, walk.head, V), d_out_descriptor, walk.span)

@@ -155,7 +155,7 @@ def attention_backward_q(
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    item = find_item(tables, batches, items, heavy_items, 1, 0, queries, V)
+    item = find_item(tables, batches, items, heavy_items, 1, order_batch_stride, queries, V)
     walk = find_walk(item, 0, order_batch_stride, keys, V)
     row = Row(tables, item, walk, q_offset, scoring)
     q_head = head_of(q, item.batch, item.head, V)

@@ -96,7 +96,7 @@ def find_item(
         index += batch * items
     record = tables.items + index.to(tl.int64) * _fields_before(walks, V)
     head, order_start, row, piece = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
-    order_start = start_of_order(order_start, batch, order_batch_stride, V)
+    order_start = start_of_order(order_start, batch, order_batch_stride, V.owns_keys, V)
     tokens = tokens_at(tables.own_orders, order_start, row * V.height, _span(record, 0, length, V), V.height, V)
     return Item(record, batch, head, first_dim, piece, tokens)
 
@@ -115,7 +115,7 @@ def _span(record: tl.tensor, nth: tl.constexpr, length: tl.tensor, V: tl.constex
 @triton.jit
 def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
     record = item.record + _fields_before(nth, V)
-    order_start = start_of_order(tl.load(record + 1), item.batch, order_batch_stride, V)
+    order_start = start_of_order(tl.load(record + 1), item.batch, order_batch_stride, not V.owns_keys, V)
     at = record + WALK_FIELDS
     edges = Edges(tl.load(at), tl.load(at + 1), tl.load(at + 2)) if V.has_sequences else Edges(0, 0, 0)
     span = _span(item.record, 1, length, V)
@@ -137,8 +137,11 @@ def find_loop(loops: tl.tensor, PARTIAL: tl.constexpr) -> Loop:
 
 
 @triton.jit
-def start_of_order(start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if V.has_padding:
+def start_of_order(
+    start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, OF_KEYS: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    """Padding is marked in the keys' orders, so they alone differ between batch rows."""
+    if V.has_padding and OF_KEYS:
         start += batch.to(tl.int64) * batch_stride
     return start if V.has_sequences else tl.multiple_of(start, 64)
 

@@ -14,11 +14,11 @@ from layoutc.backends.call import Call
 from layoutc.backends.settings import Settings, recorded_settings
 from plans import forced_layout
 from random_specs import Case, to_pattern
-from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
+from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 pytest.importorskip("triton")
 
-from layoutc.backends import fused, stages
+from layoutc.backends import crews, fused, replay, stages
 from layoutc.backends.target import target_of
 
 GLOBALS = {"any": [{"window": {"last": 20}}, {"global": {"at": [3]}}]}
@@ -124,3 +124,27 @@ def test_a_warm_call_from_a_new_thread(target):
     thread.start()
     thread.join()
     assert torch.equal(results[0], expected)
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_INTERPRETED, HOPPER_CUDA)
+def test_reordered_rows_in_pieces_with_padding_in_several_batch_rows(target, monkeypatch, poisoned_memory):
+    """Padding gives each batch row its own order of the keys, and must leave that of the queries alone."""
+    monkeypatch.setattr(stages, "_FEWEST_KEYS_PER_PIECE", 128)
+    monkeypatch.setattr(crews, "FEWEST_TILES_PER_PIECE", 2)
+    joined = []
+
+    def card(device):
+        def launch(kernel, programs, arguments):
+            if kernel.__name__ == "sum_gradient_pieces" and arguments["tables"].own_orders is not None:
+                joined.append(bool(arguments["V"].owns_keys))
+            return target_of(device).launch(kernel, programs, arguments)
+
+        return replace(target_of(device), multiprocessors=132, launch=launch)
+
+    monkeypatch.setattr(replay, "target_of", card)
+    case = Case({"global": {"every": 37}}, 600)
+    layout = forced_layout(case, passes=1, reordered=True)
+    q, k, v = target.inputs(2, 1, 600, 16, dtype=torch.float16)
+    padding = torch.stack([torch.arange(600) % 5 == 1, torch.arange(600) >= 450]).to(q.device)
+    target.check(q, k, v, case.spec, layout=layout, key_padding_mask=padding)
+    assert set(joined) == {False, True}

@@ -19,8 +19,9 @@ from layoutc.layout import cache
 KERNELS = ("forward", "dq", "dkv")
 VALIDATED = Target(90, 132, runs_gluon=True)
 UNTRIED = replace(VALIDATED, card="a card of next year")
-PLAIN = trust.Kind(torch.float16, 64, False, False, False, False, 0)
-EVERYTHING = trust.Kind(torch.bfloat16, 128, True, True, False, True, 2)
+PLAIN = trust.Kind(torch.float16, 64, False, False, False, False, False, 0)
+EVERYTHING = trust.Kind(torch.bfloat16, 128, True, True, True, False, True, 2)
+PACKED = PLAIN._replace(has_sequences=True)
 WINDOW = lc.window(last=512)
 
 
@@ -75,6 +76,7 @@ def _unserved():
         "a head size of 256": call_for(head_dim=256),
         "a head size of 100": call_for(head_dim=100),
         "tensors whose tokens are not": replace(plain, k=shifted),
+        "tensors whose tokens": replace(plain, q=plain.q.as_strided(plain.q.shape, (1, 1, 0, 1))),
         "softcap": replace(plain, scoring=Scoring(softcap=30.0)),
         "alibi_slopes": replace(plain, scoring=Scoring(alibi_slopes=torch.ones(1, 1, 1, 1))),
         "a bias that varies along the queries": replace(plain, scoring=Scoring(bias=(pairs,))),
@@ -138,7 +140,7 @@ def test_damaged_verdicts_are_compared_again(trials, cache_folder, damage):
     assert json.loads(stored.read_text()) == {"float16, head size 128": None}
 
 
-@pytest.mark.parametrize("kind", [PLAIN, EVERYTHING, PLAIN._replace(has_sequences=True)], ids=str)
+@pytest.mark.parametrize("kind", [PLAIN, EVERYTHING, PACKED, PLAIN._replace(is_reordered=True)], ids=str)
 def test_the_made_up_call_is_of_its_kind_and_draws_nothing(kind):
     state = torch.get_rng_state()
     assert trust.kind_of(trial.made_up_call(kind, torch.device("cpu"))[0]) == kind
@@ -153,7 +155,7 @@ def device(target, monkeypatch):
 
 
 @only_on(HOPPER_CUDA)
-@pytest.mark.parametrize("kind", [PLAIN, EVERYTHING, PLAIN._replace(has_sequences=True)], ids=str)
+@pytest.mark.parametrize("kind", [PLAIN, EVERYTHING, PACKED], ids=str)
 def test_right_kernels_pass_the_comparison(target, device, kind):
     assert trial.compare_paths(kind, device) is None
 

@@ -86,9 +86,7 @@ def find_share(item: Item, member: gl.tensor) -> Share:
 @gluon.jit
 def find_walk(work: Work, item: Item, nth: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Walk:
     at = item.record + _fields_before(nth, V, C)
-    order_start = gl.load(at + 1)
-    if not V.owns_keys:
-        order_start = start_of_order(order_start, item.batch, work.order_batch_stride, V)
+    order_start = start_of_order(gl.load(at + 1), item.batch, work.order_batch_stride, not V.owns_keys, V)
     span = _span(item, 1, work.walk_length, V, C)
     return Walk(gl.load(at), order_start, gl.load(at + 2), gl.load(at + 3), gl.load(at + 4), span)
 
@@ -113,9 +111,7 @@ def takes_step(share: Share, mask: gl.tensor, V: gl.constexpr) -> gl.tensor:
 def own_tokens(
     work: Work, item: Item, row: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr, C: gl.constexpr
 ) -> Tokens:
-    order_start = gl.load(item.record + 1)
-    if V.owns_keys:
-        order_start = start_of_order(order_start, item.batch, work.order_batch_stride, V)
+    order_start = start_of_order(gl.load(item.record + 1), item.batch, work.order_batch_stride, V.owns_keys, V)
     span = _span(item, 0, work.own_length, V, C)
     span = Span(span.shift, span.begin, gl.where(row == NO_ROW, 0, span.end))
     return _tokens_at(work.tables.own_orders, order_start, gl.maximum(row, 0) * TILE, span, LAYOUT, V)

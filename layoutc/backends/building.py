@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from layoutc.backends.launching import on_device
-from layoutc.backends.target import Target
+from layoutc.backends.target import COMPILER_OPTIONS, Target
 
 _MOST_THREADS = 8
 
@@ -21,7 +21,7 @@ def build_side_by_side(launcher: Callable[[Target], object], target: Target, dev
     def build(kernel: Any, arguments: dict[str, Any]) -> None:
         with on_device(device):
             # Asking for a grid also builds the kernel's launcher, and loads it.
-            kernel.run(grid=(1,), warmup=True, **arguments)[(1, 1, 1)]
+            kernel.run(grid=(1,), warmup=True, **arguments, **COMPILER_OPTIONS)[(1, 1, 1)]
 
     with on_device(device), ThreadPoolExecutor(_MOST_THREADS) as threads:
 

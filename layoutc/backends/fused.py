@@ -33,7 +33,7 @@ def forward(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
     if target is None and call.q.is_cuda:
         trains = call.q.requires_grad or call.k.requires_grad or call.v.requires_grad
         kind = (call.backend, call.q.device, call.q.dtype, call.q.shape[3], trains)
-        if kind not in _compiled_ahead:
+        if kind not in _compiled_ahead and not torch.cuda.is_current_stream_capturing():
             _compiled_ahead.add(kind)
             compile_ahead(call, target_of(call.q.device), with_backward=trains)
     return replay.run(_forward, call, target=target)

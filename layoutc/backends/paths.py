@@ -19,8 +19,8 @@ from layoutc.backends.target import Target
 from layoutc.backends.variants import VECTOR_BYTES
 
 LARGEST_HEAD = 128
-# The Hopper kernels' lists name every tile, where the portable ones name runs. This many take a second to list.
-_MOST_LISTED_TILES = 1 << 23
+# The Hopper kernels' lists name every tile, where the portable ones name runs. This many take seconds to list.
+_MOST_LISTED_TILES = 1 << 22
 _VECTOR = VECTOR_BYTES // 2
 
 
@@ -88,5 +88,8 @@ def unserved_by_hopper(call: Call) -> str | None:
 
 
 def has_aligned_vectors(tensor: Tensor) -> bool:
+    """And so do the results that are made like it."""
+    if {0, 1} <= set(tensor.stride()[:3]):
+        return False  # `empty_like` may then put another axis innermost.
     _, *strides, dim_stride = strided_of(tensor)
     return dim_stride == 1 and not tensor.data_ptr() % VECTOR_BYTES and not any(stride % _VECTOR for stride in strides)

@@ -13,10 +13,13 @@ import triton
 
 from layoutc.backends.settings import CrewSettings, Kernel, Settings, recorded_crew, recorded_settings
 
+# Triton 3.9 warns that it will stop fusing multiplications and additions by default.
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
+
 
 def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
     """Returns the compiled kernel."""
-    return kernel[(programs,)](**arguments)
+    return kernel[(programs,)](**arguments, **COMPILER_OPTIONS)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from layoutc.backends import fused
 from layoutc.backends.call import Call, Dropout, Scoring, Sequences
 from layoutc.backends.target import Target, target_of
 from layoutc.backends.trust import Kind
-from layoutc.language.constructors import stride, window
+from layoutc.language.constructors import chunks, stride, window
 from layoutc.layout.build import compile
 from layoutc.layout.capacity import natural_layout
 
@@ -63,6 +63,8 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
 
     q, k, v, grad_out = (random(1, heads, TOKENS, kind.head_dim) for heads in (_HEADS, _KV_HEADS, _KV_HEADS, _HEADS))
     pattern = stride(4) if kind.is_reordered else window(before=300, after=70)
+    if kind.has_passes:
+        pattern = chunks(128) | stride(16)
     padding = random(1, TOKENS) > 1 if kind.has_padding else None
     sequences = scoring = dropout = None
     if kind.has_sequences:

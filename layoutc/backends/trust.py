@@ -39,6 +39,7 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     head_dim: int
     is_reordered: bool
+    has_passes: bool
     has_padding: bool
     has_sequences: bool
     has_dropout: bool
@@ -47,6 +48,7 @@ class Kind(NamedTuple):
     def __str__(self) -> str:
         features = {
             "reordered tokens": self.is_reordered,
+            "several passes": self.has_passes,
             "padding": self.has_padding,
             "sequences": self.has_sequences,
             "dropout": self.has_dropout,
@@ -74,6 +76,7 @@ def kind_of(call: Call) -> Kind:
         call.q.dtype,
         call.q.shape[3],
         is_reordered=any(order is not None for plan in plans for part in plan for order in part.orders()),
+        has_passes=any(len(plan) > 1 for plan in plans),
         has_padding=call.key_padding_mask is not None,
         has_sequences=call.sequences is not None,
         has_dropout=scoring.dropout is not None,

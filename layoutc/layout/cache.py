@@ -38,7 +38,7 @@ _troubled_folders: set[Path] = set()
 
 @dataclass(frozen=True)
 class CacheFile:
-    """`kind` is "layout", "source", or "abandoned" for what a killed writer left."""
+    """`kind` is "layout", "source", "verdict", or "abandoned" for what a killed writer left."""
 
     path: Path
     kind: str

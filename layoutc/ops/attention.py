@@ -98,7 +98,7 @@ def attention(
         alibi_slopes: [heads] or [batch, heads]. Subtracts slope * |query's position - key's| from each score.
         softcap: turns each scaled product s into softcap * tanh(s / softcap), before anything is added.
         return_lse: also return the natural log of each query's normaliser, [batch, heads, queries].
-        backend: "triton", "staged", "torch", or "auto" for the fastest that applies.
+        backend: "hopper", "triton", "staged", "torch", or "auto" for the fastest that applies.
     """
     if not isinstance(pattern, (Pattern, Layout)):
         raise not_a_pattern(pattern, "a Pattern or a Layout")
