@@ -1,0 +1,28 @@
+# Each node with each of its options, one to a layer so that none hides another.
+version: 1
+name: every node
+description: For 60 tokens and 2 heads.
+params: {keys: 7, grid: [6, 10]}
+pattern:
+  layers:
+    - full
+    - causal
+    - {block: 8, causal: {}}
+    - {block: 8, all: [{causal: {tokens: true}}, {window: {last: 2}}]}
+    - window: {last: $keys}
+    - window: {before: 3, after: 2, dilation: 4}
+    - chunks: {size: $keys + 2}
+    - stride: {every: 7}
+    - columns: {first: 3}
+    - columns: {every: 9, offset: 2, width: 3, shift_per_head: -4}
+    - rows: {at: [0, 17, -1, 900]}
+    - {block: 8, global: {at: [-1]}}
+    - random: {per_row: 3}
+    - random: {per_row: 40, seed: 18446744073709551615, per_head: true}
+    - {block: 4, random: {per_row: 2, seed: 5, among: past}}
+    - neighborhood: {grid: $grid, size: [3, 5]}
+    - neighborhood: {grid: $grid, size: [3, 3], dilation: [1, 2], edges: clip}
+    - {block: 16, matrix: {file: blocks.npy}}
+    - any: [{stride: {every: 11}}, {not: {window: {before: 30, after: 30}}}]
+    - heads: [{chunks: {size: 20}}, {rows: {first: 5}}]
+    - {use: streaming, with: {keys: $keys - 2}}
