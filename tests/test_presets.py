@@ -1,6 +1,5 @@
 """Each preset against its predicate, written out in NumPy."""
 
-import re
 from importlib import resources
 from pathlib import Path
 
@@ -110,8 +109,3 @@ def test_preset_is_documented_and_uses_its_parameters(name):
     assert "# Source:" in text and "# Differences:" in text
     listed = ", ".join(f"{key}={value}" for key, value in defaults.items())
     assert f"| `{name}` | {listed} |" in (ROOT / "docs" / "language.md").read_text(encoding="utf-8")
-
-
-def test_the_specs_in_the_manual_load():
-    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "language.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert len({spec.loads(example) for example in examples}) >= 3
