@@ -96,26 +96,37 @@ def test_a_random_tenth_of_the_pairs_fills_every_tile_and_saves_nothing():
 
 
 # SDPA's cuDNN backend on an H100 with torch 2.11: peak bytes in training, and forward + backward milliseconds.
-# Last, how many times faster layoutc was in the same run.
+# Last, the milliseconds of the three kernels that `auto` takes there, each timed alone.
 MEASURED = {
-    "causal": (674_235_392, 6.49, 0.85),
-    "window": (1_346_373_120, 12.82, 5.22),
-    "phi3": (674_235_392, 6.47, 2.83),
-    "longformer": (1_350_567_424, 31.46, 15.30),
-    "ds_fixed": (675_284_480, 4.16, 2.59),
-    "strided": (1_350_567_424, 16.45, 8.52),
-    "video": (1_428_620_800, 34.49, 8.76),
+    "causal": (674_235_392, 6.49, 1.699 + 2.132 + 2.923),
+    "window": (1_346_373_120, 12.82, 0.499 + 0.649 + 0.843),
+    "phi3": (674_235_392, 6.47, 0.425 + 0.536 + 0.790),
+    "longformer": (1_350_567_424, 31.46, 0.486 + 0.598 + 0.716),
+    "ds_fixed": (675_284_480, 4.16, 0.375 + 0.488 + 0.531),
+    "strided": (1_350_567_424, 16.45, 0.462 + 0.641 + 0.802),
+    "natten": (1_350_567_424, 31.26, 0.440 + 0.554 + 0.701),
 }
 
 
 @pytest.mark.parametrize("name", MEASURED)
 def test_predictions_follow_an_h100(name):
-    case, (peak, milliseconds, speedup) = CASES[name], MEASURED[name]
+    case, (peak, milliseconds, ours) = CASES[name], MEASURED[name]
+    speedup = milliseconds / ours
     report = lc.estimate(case.pattern(), case.tokens, case.batch, case.heads, case.head_dim)
     assert report.peak_bytes["dense_fused"] == pytest.approx(peak, rel=0.005)
     assert report.seconds["dense_fused"] * 1e3 == pytest.approx(milliseconds, rel=0.05)
     assert report.speedup["fused"] == pytest.approx(speedup, rel=0.15)
     assert [type(warning) for warning in report.warnings] == [lc.SparseSpeedWarning] * (speedup < 1)
+
+
+def test_a_call_that_the_hopper_kernels_do_not_take_is_priced_as_portable(monkeypatch):
+    # As measured with the portable kernels, in the same run as dense attention.
+    monkeypatch.setattr("layoutc.backends.settings.MOST_LISTED_TILES", 0)
+    case = CASES["video"]
+    report = lc.estimate(case.pattern(), case.tokens, case.batch, case.heads, case.head_dim)
+    assert report.peak_bytes["dense_fused"] == pytest.approx(1_428_620_800, rel=0.005)
+    assert report.seconds["dense_fused"] * 1e3 == pytest.approx(34.49, rel=0.05)
+    assert report.speedup["fused"] == pytest.approx(8.76, rel=0.15)
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -7,12 +7,18 @@ import pytest
 import torch
 
 import layoutc as lc
+from benchmarks.cases import SUITE
 from benchmarks.estimator import MODES, naive_attention, step
+from layoutc.backends.call import Call
 from layoutc.bench.memory import peak_bytes
 from layoutc.bench.reference import Inputs
+from layoutc.estimator.census import Census
+from layoutc.estimator.launches import crew_for
+from layoutc.estimator.workload import Workload
 from layoutc.ops.staged_attention import staged_attention
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FUSED_BACKEND = "layoutc.backends.fused"
 LONGFORMER = lc.window(before=128, after=128) | lc.global_(first=8)
 THREE_PASSES = lc.window(last=64) | (lc.stride(61) & lc.causal()) | (lc.stride(64) & lc.causal())
 
@@ -23,7 +29,9 @@ def without_launches(monkeypatch, cache_folder):
     pytest.importorskip("triton")
     from layoutc.backends.target import Target
 
-    h100 = Target(90, 132, launch=lambda *_: None)
+    h100 = Target(90, 132, runs_gluon=True, launch=lambda *_: None)
+    # On a CPU, `auto` would be the torch backend.
+    monkeypatch.setattr("layoutc.ops.library.choose_backend", lambda *_: importlib.import_module(FUSED_BACKEND))
     for module in ("replay", "staged_triton"):
         monkeypatch.setattr(importlib.import_module(f"layoutc.backends.{module}"), "target_of", lambda device: h100)
 
@@ -44,6 +52,9 @@ FUSED = {
     "a band": (lc.window(last=300), {"tokens": 3000, "batch": 2}),
     "global rows, cut into pieces": (LONGFORMER, {"tokens": 16384}),
     "pieces at a batch of 3": (LONGFORMER, {"tokens": 8192, "batch": 3, "heads": 2, "head_dim": 80}),
+    "portable pieces": (LONGFORMER, {"tokens": 16384, "head_dim": 32}),
+    "long rows that share a crew's pieces": (LONGFORMER | lc.global_(first=448), {"tokens": 16384, "heads": 1}),
+    "lists that outweigh one small head": (lc.causal(), {"tokens": 65536, "heads": 1, "head_dim": 40}),
     "two passes": (lc.load("strided"), {"tokens": 8192, "head_dim": 32}),
     "three passes, summed in float32": (THREE_PASSES, {"tokens": 16384, "heads": 2}),
     "a mask for each tile": (lc.random(40), {"tokens": 4096, "heads": 1}),
@@ -53,16 +64,42 @@ FUSED = {
 }
 
 
+def by_default(layout):
+    return partial(lc.attention, pattern=layout)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", FUSED)
 def test_fused(name, mode, without_launches):
     pattern, sizes = FUSED[name]
-    measured, items = measured_and_predicted(
-        "fused", lambda layout: partial(lc.attention, pattern=layout, backend="triton"), pattern, mode, **sizes
-    )
+    measured, items = measured_and_predicted("fused", by_default, pattern, mode, **sizes)
     assert sum(items.values()) == pytest.approx(measured, rel=0.015), items
     if "pieces" in name or "summed" in name:
         assert items["scratch"] > 0.02 * measured
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ["window", "random128", "phi3", "longformer", "bigbird", "fixed", "strided"])
+def test_the_suite(name, mode, without_launches):
+    case = SUITE[name]
+    sizes = {"tokens": case.tokens, "batch": case.batch, "head_dim": case.head_dim}
+    measured, items = measured_and_predicted("fused", by_default, case.pattern(), mode, **sizes)
+    assert sum(items.values()) == pytest.approx(measured, rel=0.003), items
+
+
+@pytest.mark.parametrize("head_dim", [32, 40, 64, 100, 128, 136])
+@pytest.mark.parametrize(("tokens", "dtype"), [(1024, "float16"), (1025, "float16"), (1025, "float32")])
+def test_each_kernel_is_expected_on_the_path_that_it_takes(tokens, dtype, head_dim):
+    pytest.importorskip("triton")
+    from layoutc.backends.paths import path_for
+    from layoutc.backends.target import Target
+
+    layout, q = lc.compile(lc.causal(), tokens), torch.empty(1, 1, tokens, head_dim, dtype=getattr(torch, dtype))
+    call = Call(q, q, q, None, layout, 1.0, backend="auto")
+    workload = Workload(1, 1, 1, tokens, tokens, head_dim, dtype, training=True)
+    for kernel in ("forward", "dq", "dkv"):
+        expected = crew_for(kernel, workload, Census(layout.contents.request, 1))
+        assert path_for(kernel, call, Target(90, 132, runs_gluon=True)).is_hopper == (expected is not None)
 
 
 STAGED = {

@@ -11,15 +11,12 @@ from torch import Tensor
 from layoutc.backends import crews, schedule, uploads
 from layoutc.backends.call import Call, Scoring
 from layoutc.backends.schedule import Stint, Tiling
-from layoutc.backends.settings import STATISTICS, CrewSettings, Kernel, crew_slice_dim
+from layoutc.backends.settings import LARGEST_CREW_SHARE, STATISTICS, CrewSettings, Kernel, crew_slice_dim
 from layoutc.backends.stages import Stage, Stages, total_bytes, upload
 from layoutc.backends.target import Target
 from layoutc.compiler.table import TILE
 from layoutc.kernels.records import Tables
 from layoutc.layout.layout import Layout
-
-# A heavy item is cut once it has more tiles than this share of what each program computes.
-_LARGEST_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,7 @@ def _build_stages(
             balanced = schedule.Schedule(listed.items, heavy_items=0, merges=listed.items[:0], pieces=0)
         else:
             programs = multiprocessors * settings.programs
-            most_tiles = int(listed.tiles.sum() * batch / programs * _LARGEST_SHARE)
+            most_tiles = int(listed.tiles.sum() * batch / programs * LARGEST_CREW_SHARE)
             fewest_tiles = crews.FEWEST_TILES_PER_PIECE * listed.members
             balanced = crews.balance(listed, max(most_tiles, fewest_tiles), programs)
         stages.append(

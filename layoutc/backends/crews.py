@@ -19,6 +19,7 @@ from layoutc import limits
 from layoutc.backends import schedule
 from layoutc.backends.lookups import join_masks
 from layoutc.backends.schedule import HEAVY, WHOLE, Schedule, Stint, Tiling
+from layoutc.backends.settings import MOST_DEALT_TILES
 from layoutc.compiler.arrays import expand_ranges
 from layoutc.compiler.table import TILE, TileTable
 from layoutc.layout.contents import Contents
@@ -33,8 +34,6 @@ SKIPPED, FULL = -1, 0
 _BEGIN, _END = WALK_FIELDS.index("begin"), WALK_FIELDS.index("end")
 # Fewer tiles than this for each member are not worth a launch that joins pieces.
 FEWEST_TILES_PER_PIECE = 16
-# A dealt row reads its whole head, so it must end while the L2 cache still holds that.
-_MOST_DEALT_TILES = 32
 # An item starts while the others still have this many times its own duration to run.
 _MARGIN = 1.5
 _MOST_STEP_FIELDS = np.iinfo(np.int32).max
@@ -148,7 +147,7 @@ def balance(work: CrewWork, most_tiles: int, programs: int) -> Schedule:
     """Cuts the heavy items with more than `most_tiles` tiles into pieces. All stay beside their head's other items."""
     members, tiles = work.members, work.tiles
     is_dealt = _is_dealt(_shares(work.items, members)[..., 0])
-    most = np.where(is_dealt, min(most_tiles, _MOST_DEALT_TILES * members), most_tiles)
+    most = np.where(is_dealt, min(most_tiles, MOST_DEALT_TILES * members), most_tiles)
     counts = np.where(is_dealt | (tiles * len(tiles) > HEAVY * tiles.sum()), -(-tiles // most), 1)
     source, nth = expand_ranges(np.zeros_like(counts), counts)
     items, count = work.items[source], counts[source]

@@ -13,15 +13,18 @@ from layoutc.backends.call import Call, Scoring
 from layoutc.backends.crew_stages import count_tiles, crew_stages_for
 from layoutc.backends.fused_launch import Launch
 from layoutc.backends.launching import strided_of
-from layoutc.backends.settings import Kernel, crew_is_quicker
-from layoutc.backends.stages import LONGEST_UNSPECIALISED, Stage, stages_for
+from layoutc.backends.settings import (
+    CREW_VECTOR,
+    LARGEST_CREW_HEAD,
+    LONGEST_UNSPECIALISED,
+    MOST_LISTED_TILES,
+    Kernel,
+    crew_is_quicker,
+    crew_takes_head,
+)
+from layoutc.backends.stages import Stage, stages_for
 from layoutc.backends.target import Target
 from layoutc.backends.variants import VECTOR_BYTES
-
-LARGEST_HEAD = 128
-# The Hopper kernels' lists name every tile, where the portable ones name runs. This many take seconds to list.
-_MOST_LISTED_TILES = 1 << 22
-_VECTOR = VECTOR_BYTES // 2
 
 
 class Path(NamedTuple):
@@ -64,7 +67,7 @@ def _is_quicker(kernel: Kernel, call: Call) -> bool:
     if max(call.q.shape[2], call.k.shape[2]) <= LONGEST_UNSPECIALISED:
         return False
     is_quicker = crew_is_quicker(kernel, call.q.shape[3], call.key_padding_mask is not None)
-    return is_quicker and count_tiles(call.layout) <= _MOST_LISTED_TILES
+    return is_quicker and count_tiles(call.layout) <= MOST_LISTED_TILES
 
 
 def unserved_by_hopper(call: Call) -> str | None:
@@ -72,8 +75,8 @@ def unserved_by_hopper(call: Call) -> str | None:
     head_dim, scoring = call.q.shape[3], call.scoring or Scoring()
     if call.q.element_size() != 2:
         return str(call.q.dtype).removeprefix("torch.")
-    if head_dim > LARGEST_HEAD or head_dim % _VECTOR:
-        return f"a head size of {head_dim}, only multiples of {_VECTOR} up to {LARGEST_HEAD}"
+    if not crew_takes_head(head_dim):
+        return f"a head size of {head_dim}, only multiples of {CREW_VECTOR} up to {LARGEST_CREW_HEAD}"
     if not all(map(has_aligned_vectors, (call.q, call.k, call.v))):
         return f"tensors whose tokens are not contiguous and aligned to {VECTOR_BYTES} bytes"
     if scoring.softcap is not None:
@@ -92,4 +95,5 @@ def has_aligned_vectors(tensor: Tensor) -> bool:
     if {0, 1} <= set(tensor.stride()[:3]):
         return False  # `empty_like` may then put another axis innermost.
     _, *strides, dim_stride = strided_of(tensor)
-    return dim_stride == 1 and not tensor.data_ptr() % VECTOR_BYTES and not any(stride % _VECTOR for stride in strides)
+    is_aligned = not tensor.data_ptr() % VECTOR_BYTES and not any(stride % CREW_VECTOR for stride in strides)
+    return dim_stride == 1 and is_aligned

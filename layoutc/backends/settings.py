@@ -23,6 +23,22 @@ _RESERVED, _BOOKKEEPING = 1024, 768
 # The vectors that dK/dV needs of the walked queries: lse and delta.
 STATISTICS = 2
 
+# Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
+LONGEST_UNSPECIALISED = 1024
+# A heavy row is cut once it has more steps than each of this many programs per multiprocessor would take if the
+# work were spread evenly, but never into pieces so short that their start and end outweigh their steps.
+PROGRAMS_PER_MULTIPROCESSOR = 4
+FEWEST_KEYS_PER_PIECE = 16 * TILE
+
+# The Hopper kernels take head sizes that are multiples of the second, up to the first.
+LARGEST_CREW_HEAD, CREW_VECTOR = 128, 8
+# Their lists name every tile, where the portable ones name runs. This many take seconds to list.
+MOST_LISTED_TILES = 1 << 22
+# A crew's heavy item is cut once it has more tiles than this share of what each program computes.
+LARGEST_CREW_SHARE = 0.5
+# For each member. A dealt row reads its whole head, so it must end while the L2 cache still holds that.
+MOST_DEALT_TILES = 32
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -110,6 +126,10 @@ def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
 
 def recorded_crew(kernel: Kernel, slice_dim: int) -> CrewSettings:
     return _CREWS[slice_dim][kernel]
+
+
+def crew_takes_head(head_dim: int) -> bool:
+    return head_dim <= LARGEST_CREW_HEAD and not head_dim % CREW_VECTOR
 
 
 def crew_is_quicker(kernel: Kernel, head_dim: int, has_padding: bool) -> bool:

@@ -14,20 +14,20 @@ from torch import Tensor
 from layoutc.backends import schedule, uploads
 from layoutc.backends.call import Call, Scoring
 from layoutc.backends.schedule import Stint, Tiling
-from layoutc.backends.settings import CrewSettings, Kernel, Settings, slice_dim_for
+from layoutc.backends.settings import (
+    FEWEST_KEYS_PER_PIECE,
+    LONGEST_UNSPECIALISED,
+    PROGRAMS_PER_MULTIPROCESSOR,
+    CrewSettings,
+    Kernel,
+    Settings,
+    slice_dim_for,
+)
 from layoutc.backends.target import Target
 from layoutc.backends.variants import count_matrices
 from layoutc.codegen.formula import comparisons, jitted_formula
-from layoutc.compiler.table import TILE
 from layoutc.kernels.records import Tables
 from layoutc.layout.layout import Layout
-
-# A heavy row is cut once it has more steps than each of this many programs per multiprocessor would take if the
-# work were spread evenly, but never into pieces so short that their start and end outweigh their steps.
-_PROGRAMS_PER_MULTIPROCESSOR = 4
-_FEWEST_KEYS_PER_PIECE = 16 * TILE
-# Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
-LONGEST_UNSPECIALISED = 1024
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True)
     """For `call.sequences`, the items are every row of every head in order, for `fit_to_sequences` to choose from."""
     batch, heads, _, _ = call.q.shape
     # Batch sizes within a factor of two share their work lists.
-    rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
+    rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR)
     for_sequences = call.sequences is not None
     has_padding = call.key_padding_mask is not None and not for_sequences
     shape = (heads, heads // call.k.shape[1], has_padding, for_sequences, call.q.device)
@@ -143,7 +143,7 @@ def _build_stages(
         if for_sequences:
             balanced = schedule.Schedule(work.items, heavy_items=0, merges=work.items[:0], pieces=0)
         else:
-            most_steps = max(even_share, _FEWEST_KEYS_PER_PIECE // settings.width)
+            most_steps = max(even_share, FEWEST_KEYS_PER_PIECE // settings.width)
             balanced = schedule.balance(work.items, most_steps)
         formula = layout.formula
         uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons

@@ -120,6 +120,6 @@ def _why_slow(path: str, census: Census) -> str:
         )
     call = "scaled_dot_product_attention(q, k, v" + (", is_causal=True)" if census.is_causal else ")")
     return (
-        f"The pattern fills {visited}, and dense kernels are quicker for each tile. "
+        f"The pattern fills {visited}, and dense kernels are about as quick for each tile, or quicker. "
         f"Make the pattern sparser, or if the model can do without it, use {call}."
     )

@@ -99,6 +99,11 @@ class Census:
         """How many patterns each one that was counted stands for."""
         return len(set(self._lowered)) / len(self._distinct) if self._layout is None else 1
 
+    @cached_property
+    def distinct_tiles(self) -> float:
+        """Heads with equal patterns count once."""
+        return self.copies * sum(part.tiles.count for plan in set(self.plans) for part in plan)
+
     @property
     def grid_tiles(self) -> int:
         """Of one head, empty ones included."""

@@ -6,12 +6,13 @@ the visited pair: a fixed part for the softmax, and a part for each of the head'
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from layoutc.backends.settings import slice_dim_for
+from layoutc.backends.settings import crew_slice_dim, slice_dim_for
 from layoutc.compiler.cost import CostModel
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
+from layoutc.estimator.launches import crew_for
 from layoutc.estimator.workload import Workload
 
 _PICOSECOND = 1e-12
@@ -32,8 +33,12 @@ class _Rate:
         return (self.softmax + self.dimension * head_dim * (_FLOAT32_SLOWDOWN if itemsize > 2 else 1)) * _PICOSECOND
 
 
-# Forward, then forward and backward together. Fitted to the times of `python -m benchmarks.estimator`.
-_FUSED = _Rate(0.12, 0.0070), _Rate(0.40, 0.0260)
+# Forward, then forward and backward together. Fitted to the times of the suite's cases.
+_PORTABLE = _Rate(0.12, 0.0070), _Rate(0.40, 0.0260)
+# Where forward is a Hopper kernel. At head sizes up to 64, the sum includes the portable dQ.
+_HOPPER = _Rate(0.21, 0.0042), _Rate(0.66, 0.0177)
+# A row's start and end, in tiles. Masks and token orders cost these kernels too little to fit.
+_HOPPER_ROW = 5.5
 _DENSE = _Rate(0.26, 0.0039), _Rate(0.75, 0.0168)
 # The staged products read their dense operands from the L2 cache for each tile, and the packed ones from memory.
 _STAGED_PRODUCT = _Rate(0, 0.0038)
@@ -41,17 +46,20 @@ _STAGED_PRODUCT = _Rate(0, 0.0038)
 
 def fused(workload: Workload, census: Census, tile_density: float | None = None) -> float:
     """With `tile_density`, for a pattern that is like this one but for the share of tiles that it visits."""
-    model = CostModel(launch=0)
-    rows = census.over_passes(lambda part: part.work.rows) * model.row
-    steps = census.over_passes(lambda part: replace(model, row=0)(part.work))
+    tiles = census.over_passes(lambda part: part.tiles.count)
+    if crew_for("forward", workload, census):
+        rates, row, steps, dimensions = _HOPPER, _HOPPER_ROW, tiles, crew_slice_dim(workload.head_dim)
+    else:
+        walk = CostModel(launch=0, row=0)
+        rates, row, steps = _PORTABLE, CostModel().row, census.over_passes(lambda part: walk(part.work))
+        slice_dim = slice_dim_for(workload.head_dim, workload.itemsize)
+        slices = -(-workload.head_dim // slice_dim)
+        # Each slice of a wide head repeats the score products, which are half of the work.
+        dimensions = slices * slice_dim * (slices + 1) // 2
     if tile_density is not None:
-        tiles = census.over_passes(lambda part: part.tiles.count)
         steps = tile_density * census.heads * census.grid_tiles * (steps / tiles if tiles else 1)
-    slice_dim = slice_dim_for(workload.head_dim, workload.itemsize)
-    slices = -(-workload.head_dim // slice_dim)
-    # Each slice of a wide head repeats the score products, which are half of the work.
-    dimensions = slices * slice_dim * (slices + 1) // 2
-    per_pair = _FUSED[workload.training].seconds_per_pair(dimensions, workload.itemsize)
+    rows = census.over_passes(lambda part: part.work.rows) * row
+    per_pair = rates[workload.training].seconds_per_pair(dimensions, workload.itemsize)
     return max(
         workload.batch * (rows + steps) * TILE * TILE * per_pair,
         _one_pass_over_tensors(workload, _share_of_keys(workload, census)),

@@ -142,6 +142,18 @@ class Tiles:
             most = max(most, int(np.bincount(begins[depth > 0] // pitch).max(initial=0)))
         return most
 
+    def crew_steps(self, members: int, transposed: bool) -> float:
+        """How many tiles are fetched if so many neighbouring rows, or columns, fetch each of theirs once."""
+        row, begin, end = np.concatenate([self.runs, triples(self.row, self.column, self.column + 1)]).T
+        listed, pitch = int((end - begin).sum()), np.int64(self.columns + 1)
+        # Sampled rows lack their neighbours, so the columns stand in for them.
+        if transposed or self.row_weights.max() > 1:
+            begin, end = begin // members, (end - 1) // members + 1
+        else:
+            row = row // members
+        begins, ends, depth = coverage(row * pitch + begin, row * pitch + end, np.ones(len(row), np.int8))
+        return self.count * int((ends - begins)[depth > 0].sum()) / max(listed, 1)
+
     @cached_property
     def _weights(self) -> np.ndarray:
         return self.row_weights[self.row] * self.share
