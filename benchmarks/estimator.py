@@ -41,7 +41,7 @@ MEMORY_TOLERANCE, CLEAR_DIFFERENCE = 0.05, 1.2
 _ROUNDS, _TRIES, _SECONDS_AT_MOST = 3, 15, 300
 _SPARE_BYTES = 1 << 30
 
-# The suite has one case that loses to dense attention. These lose too, or come close.
+# The suite has one case that is level with dense attention. These are too, or come close.
 _DENSER: dict[str, tuple[Case, Callable[[int], lc.Pattern]]] = {
     "full": (Case("full", tokens=4096), lambda tokens: lc.full()),
     "scattered": (Case("scattered", batch=8, tokens=2048), lambda tokens: lc.random(tokens // 10)),
@@ -63,8 +63,8 @@ def naive_attention(q: Tensor, k: Tensor, v: Tensor, forbidden: Tensor) -> Tenso
 
 def step(attend: Attend, inputs: Inputs, mode: str) -> list[Tensor]:
     """The output, and in training the gradients."""
-    with torch.set_grad_enabled(mode == "training"):
-        out = attend(*inputs[:3])
+    # A first call on tensors that require gradients readies the backward kernels too, and uploads their tables.
+    out = attend(*(tensor if mode == "training" else tensor.detach() for tensor in inputs[:3]))
     return [out.detach(), *(torch.autograd.grad(out, inputs[:3], inputs.grad_out) if mode == "training" else ())]
 
 
@@ -118,7 +118,10 @@ class Trial:
                 self.problems.append(f"the fused and the staged {name} differ by {error:.1e}")
 
     def _first_run(self, path: str, inputs: Inputs) -> list[Tensor]:
-        """Notes the tables that stay on the device, and returns the results of the first batch row."""
+        """Notes the tables that stay on the device, and returns the results of the first batch row.
+
+        Only once for each mode: from its third run on a call is replayed, and frees some scratch sooner.
+        """
         before = allocated_bytes()
         for mode in MODES:
             results = _once_there_is_room(lambda mode=mode: [x[:1].cpu() for x in step(self.paths[path], inputs, mode)])

@@ -37,8 +37,8 @@ class _Rate:
 _PORTABLE = _Rate(0.12, 0.0070), _Rate(0.40, 0.0260)
 # Where forward is a Hopper kernel. At head sizes up to 64, the sum includes the portable dQ.
 _HOPPER = _Rate(0.21, 0.0042), _Rate(0.66, 0.0177)
-# A row's start and end, in tiles. Masks and token orders cost these kernels too little to fit.
-_HOPPER_ROW = 5.5
+# In full tiles: a row's start and end, and what a mask adds. A token order adds too little to fit.
+_HOPPER_ROW, _HOPPER_MASK = 5.5, 0.04
 _DENSE = _Rate(0.26, 0.0039), _Rate(0.75, 0.0168)
 # The staged products read their dense operands from the L2 cache for each tile, and the packed ones from memory.
 _STAGED_PRODUCT = _Rate(0, 0.0038)
@@ -48,7 +48,8 @@ def fused(workload: Workload, census: Census, tile_density: float | None = None)
     """With `tile_density`, for a pattern that is like this one but for the share of tiles that it visits."""
     tiles = census.over_passes(lambda part: part.tiles.count)
     if crew_for("forward", workload, census):
-        rates, row, steps, dimensions = _HOPPER, _HOPPER_ROW, tiles, crew_slice_dim(workload.head_dim)
+        rates, row, dimensions = _HOPPER, _HOPPER_ROW, crew_slice_dim(workload.head_dim)
+        steps = tiles + _HOPPER_MASK * census.over_passes(lambda part: part.work.partial_tiles)
     else:
         walk = CostModel(launch=0, row=0)
         rates, row, steps = _PORTABLE, CostModel().row, census.over_passes(lambda part: walk(part.work))
