@@ -1,10 +1,13 @@
 """What all commands share: options, errors, safe output and a light start."""
 
+import importlib
+import json
 import re
 import subprocess
 import sys
 import warnings
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +15,10 @@ import typer
 
 import layoutc as lc
 from command_line import facts, fails, run, succeeds
+from layoutc.backends import choice
 from layoutc.cli import options, output
 from layoutc.cli.app import app
+from layoutc.layout import cache
 from layoutc.spec import preset_names
 from processes import ROOT, run_python
 
@@ -172,6 +177,50 @@ def test_info_agrees_with_what_attention_does():
         for backend, state in device["backends"].items():
             with nullcontext() if state["available"] else pytest.raises(ValueError, match=re.escape(state["reason"])):
                 lc.attention(x, x, x, lc.causal(), backend=backend)
+
+
+@pytest.fixture
+def card(monkeypatch, cache_folder):
+    """The properties of a GPU that PyTorch reports. Nothing can run on it, so neither can a comparison."""
+    triton = pytest.importorskip("triton")
+    importlib.import_module("layoutc.backends.fused")
+    card = SimpleNamespace(name="a card", major=9, minor=0, total_memory=1 << 30)
+    # What is found out about a device is remembered, so each kind of card gets an index that no real one has.
+    monkeypatch.setattr("layoutc.cli.info._device_names", lambda: [f"cuda:{100 + card.major}", "cpu"])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (card.major, card.minor))
+    monkeypatch.setattr(triton.knobs, "runtime", SimpleNamespace(interpret=False))
+    monkeypatch.setattr(choice, "choose_backend", choice.choose_backend.__wrapped__)
+    # The stand-in for Gluon runs on any device.
+    monkeypatch.setattr(choice, "why_gluon_cannot_run", lambda device: None if card.major == 9 else "it needs sm_90")
+    return card
+
+
+@pytest.mark.parametrize(
+    ("major", "backends"), [(9, ["hopper", "triton", "torch"]), (8, ["triton", "torch"]), (7, ["torch"])]
+)
+def test_info_says_what_auto_takes(card, major, backends):
+    card.major = major
+    gpu, cpu = facts("info")["devices"]
+    assert [entry["backend"] for entry in gpu["auto"]] == backends
+    assert (gpu["trust"] is None) == (major != 9)
+    assert (cpu["auto"], cpu["trust"]) == ([{"backend": "torch", "calls": "every call"}], None)
+    assert ("sizes 40 to 128 in steps of 8 (dQ from 72," in " ".join(succeeds("info").split())) == (major == 9)
+
+
+def test_info_says_whether_the_hopper_kernels_are_trusted(card, monkeypatch):
+    from layoutc.backends import trust
+
+    machine, verdicts = trust.machine_of(card.name), {"one kind": None, "another": "their dQ differs"}
+    assert "on first use verdicts none yet" in " ".join(succeeds("info").split())
+    cache.store_verdicts(trust._name(machine), json.dumps(verdicts))
+    expected = {"triton": machine.triton, "ptxas": machine.ptxas, "validated": False, "verdicts": verdicts}
+    assert facts("info")["devices"][0]["trust"] == expected
+    assert "one kind: agrees another: stays portable, as their dQ differs" in " ".join(succeeds("info").split())
+    assert [entry["kind"] for entry in facts("cache", "list")] == ["verdict"]
+    assert facts("cache", "clear")["files"] == 1 and not trust.verdicts(machine)
+    monkeypatch.setattr(trust, "VALIDATED", (machine,))
+    assert "is validated" in " ".join(succeeds("info").split())
 
 
 def test_info_says_why_a_backend_cannot_run():

@@ -22,7 +22,7 @@ _REQUEST_KEYS = ("seq_len", "kv_len", "q_offset", "heads", "layer", "pattern_dig
 
 @commands.command("list")
 def list_entries(as_json: Json = False) -> None:
-    """List the cached layouts and generated sources, the most recently used first."""
+    """List the cached layouts, generated sources and verdicts on the Hopper kernels, the most recently used first."""
     entries = [_facts(entry) for entry in own_files(cache_folder())]
     if as_json:
         output.print_json(entries)
@@ -45,7 +45,10 @@ def size(as_json: Json = False) -> None:
 
 @commands.command()
 def clear(as_json: Json = False) -> None:
-    """Remove layoutc's own files from the cache. Anything else in its folder stays."""
+    """Remove layoutc's own files from the cache. Anything else in its folder stays.
+
+    Verdicts go too, so Hopper kernels that had been compared with the portable ones are compared again.
+    """
     entries = own_files(cache_folder())
     for entry in entries:
         entry.path.unlink(missing_ok=True)

@@ -55,14 +55,16 @@ def emit(
         int | None,
         typer.Option(metavar="N", help="For sdd, softmax and dsd: 16, 32, 64 or 128. By default the size that suits."),
     ] = None,
-    arch: Annotated[Architecture, typer.Option(case_sensitive=False, help="The GPU.")] = Architecture.sm_90,
+    arch: Annotated[
+        Architecture, typer.Option(case_sensitive=False, help="The GPU whose settings are used.")
+    ] = Architecture.sm_90,
     inference: Annotated[bool, typer.Option("--inference", help="Leave out the backward kernels.")] = False,
     path: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help="Write a file.")] = None,
 ) -> None:
-    """Print the Triton source that a layout runs.
+    """Print the portable Triton kernels that a layout runs.
 
     One module holds the generated mask, the kernels with their helpers, and each launch's constants. It needs PyTorch
-    and Triton, but no GPU.
+    and Triton, but no GPU. The Hopper kernels, which `auto` prefers on sm_90, are not printed.
     """
     ops = list(dict.fromkeys(op or [Op.attention]))
     kv_heads = kv_heads or heads
@@ -82,7 +84,7 @@ def emit(
 
         layout = compile(pattern, seq_len, heads, kv_len, layer=layer)
         notes = [
-            " ".join([f"layoutc {layoutc.__version__}, for {arch}. Spec: {spec}", *(settings or ())]),
+            " ".join([f"layoutc {layoutc.__version__}, portable kernels for {arch}. Spec: {spec}", *(settings or ())]),
             f"q is {[batch, heads, seq_len, head_dim]}, and k and v {[batch, kv_heads, layout.kv_len, head_dim]}, "
             f"in {dtype}. {layout}",
         ]

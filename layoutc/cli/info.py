@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
 import layoutc
+from layoutc.backends import settings
 from layoutc.cli import output
 from layoutc.cli.options import Json
 from layoutc.layout.cache import cache_folder
@@ -14,7 +16,7 @@ from layoutc.text import readable_bytes
 
 
 def info(as_json: Json = False) -> None:
-    """Print versions, devices, and which backends can run on each."""
+    """Print versions, devices, which backends can run on each, and which kernels `auto` takes there."""
     versions: dict[str, str | None] = {"layoutc": layoutc.__version__, "python": platform.python_version()}
     versions |= {name: _version(name) for name in ("torch", "triton", "numpy", "scipy")}
     try:
@@ -37,10 +39,27 @@ def info(as_json: Json = False) -> None:
         if device["capability"]:
             details += f", {device['capability']}, {readable_bytes(device['memory_bytes'])}"
         output.say(f"\n{device['device']}: {details}", "bold")
-        output.print_facts(
-            (f"  {name}", "can run" if state["available"] else f"cannot run: {state['reason']}")
-            for name, state in device["backends"].items()
-        )
+        output.print_facts((f"  {label}", text) for label, text in _device_lines(device))
+
+
+def _device_lines(device: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, state in device["backends"].items():
+        yield name, "can run" if state["available"] else f"cannot run: {state['reason']}"
+    for nth, choice in enumerate(device["auto"]):
+        yield "" if nth else "auto", f"{choice['backend']} for {choice['calls']}"
+    if (trust := device["trust"]) is None:
+        return
+    machine = f"Triton {trust['triton']} with ptxas {trust['ptxas']} on this card"
+    if trust["validated"]:
+        yield "trust", f"{machine} is validated, so nothing is compared"
+        return
+    yield (
+        "trust",
+        f"{machine} is not validated: each kind of call is compared with the portable kernels on first use",
+    )
+    verdicts = [f"{kind}: {f'stays portable, as {x}' if x else 'agrees'}" for kind, x in trust["verdicts"].items()]
+    for nth, verdict in enumerate(verdicts or ["none yet"]):
+        yield "" if nth else "verdicts", verdict
 
 
 def _version(distribution: str) -> str | None:
@@ -76,4 +95,41 @@ def _device_facts(name: str) -> dict[str, Any]:
             return {"available": False, "reason": reason}
         return {"available": True, "reason": None}
 
-    return facts | {"backends": {backend: state(backend) for backend in BACKEND_NAMES if backend != "auto"}}
+    backends = {backend: state(backend) for backend in BACKEND_NAMES if backend != "auto"}
+    # Triton's interpreter runs on a CPU, but only when asked for by name.
+    is_fused = device.type == "cuda" and bool(backends["triton"]["available"])
+    has_hopper = is_fused and bool(backends["hopper"]["available"])
+    auto = [{"backend": backend, "calls": calls} for backend, calls in _auto_choices(is_fused, has_hopper)]
+    return facts | {"backends": backends, "auto": auto, "trust": _trust(facts["name"]) if has_hopper else None}
+
+
+def _auto_choices(is_fused: bool, has_hopper: bool) -> Iterator[tuple[str, str]]:
+    """Each backend with the calls that it gets, in order of preference."""
+    if has_hopper:
+        yield "hopper", _hopper_calls()
+    if is_fused:
+        yield "triton", f"{'all else' if has_hopper else 'every call'} in float16, bfloat16 and float32"
+    yield "torch", "float64" if is_fused else "every call"
+
+
+def _hopper_calls() -> str:
+    def smallest_head(kernel: settings.Kernel) -> int:
+        sizes = filter(settings.crew_takes_head, range(1, settings.LARGEST_CREW_HEAD + 1))
+        return min(size for size in sizes if settings.crew_is_quicker(kernel, size, has_padding=False))
+
+    return (
+        f"float16 and bfloat16 calls of over {settings.LONGEST_UNSPECIALISED:,} tokens and at most "
+        f"{settings.MOST_LISTED_TILES:,} tiles, at head sizes {smallest_head('forward')} to "
+        f"{settings.LARGEST_CREW_HEAD} in steps of {settings.CREW_VECTOR} (dQ from {smallest_head('dq')}, or with "
+        "key_padding_mask), on aligned tensors. Not for decoding, softcap, alibi_slopes, or a bias that varies along "
+        "the queries or needs a gradient"
+    )
+
+
+def _trust(card: str) -> dict[str, Any]:
+    """Reads what earlier calls found, and compares nothing."""
+    from layoutc.backends import trust
+
+    machine = trust.machine_of(card)
+    versions = {"triton": machine.triton, "ptxas": machine.ptxas}
+    return versions | {"validated": machine in trust.VALIDATED, "verdicts": trust.verdicts(machine)}
