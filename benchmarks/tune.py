@@ -1,4 +1,4 @@
-"""Times each fused kernel under many launch settings: `python -m benchmarks.tune [CASE ...]`. Needs a GPU.
+"""Times each portable and Hopper kernel under many settings: `python -m benchmarks.tune [CASE ...]`. Needs a GPU.
 
 Its winners are recorded in `layoutc.backends.settings`. Workers compile and check side by side, then time in turn.
 """
@@ -13,26 +13,32 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
+from torch import Tensor
 from triton.runtime.errors import OutOfResources, PTXASError
 
 import layoutc as lc
-from benchmarks.cases import CASES, SUITE
-from benchmarks.tune_grid import settings_to_try
+from benchmarks.cases import CASES, SUITE, Case
+from benchmarks.tune_grid import crews_to_try, settings_to_try
 from layoutc.backends import fused, gathered
 from layoutc.backends.call import Call
-from layoutc.backends.settings import Kernel, Settings, recorded_settings
-from layoutc.backends.target import target_of
+from layoutc.backends.paths import unserved_by_hopper
+from layoutc.backends.settings import CrewSettings, Kernel, Settings, recorded_crew, recorded_settings
+from layoutc.backends.target import Target, target_of
+from layoutc.bench.reference import Inputs
+from layoutc.limits import MAX_HEAD_DIM
 
 KERNELS: dict[str, Kernel] = {
-    "attention_forward": "forward",
-    "attention_backward_q": "dq",
-    "attention_backward_kv": "dkv",
+    f"{path}_{name}": kernel
+    for path in ("attention", "hopper")
+    for name, kernel in (("forward", "forward"), ("backward_q", "dq"), ("backward_kv", "dkv"))
 }
+Candidate = Settings | CrewSettings
 _MOST_ERROR = 1e-2
 _REPLAYS = 4
 _LONGEST_WAIT_SECONDS = 600
@@ -47,41 +53,88 @@ class Task:
     dtype: str
 
 
+def case_for(name: str, dtype: str | None) -> Case:
+    """`dtype` is the command's, if it was given one."""
+    origin, colon, head_dim = name.partition(":")
+    if origin not in CASES:
+        raise ValueError(f"there is no case {origin!r}. The cases are {', '.join(CASES)}")
+    if colon and not (head_dim.isdecimal() and 1 <= int(head_dim) <= MAX_HEAD_DIM):
+        raise ValueError(f"{name}: a head size is a whole number from 1 to {MAX_HEAD_DIM}")
+    case = CASES[origin]
+    if dtype and case.dtype not in (None, dtype):
+        raise ValueError(f"{origin} is in {case.dtype}, but --dtype is {dtype}")
+    return replace(case, head_dim=int(head_dim or case.head_dim), dtype=case.dtype or dtype or "bfloat16")
+
+
+def backend_of(settings: Candidate) -> str:
+    return "hopper" if isinstance(settings, CrewSettings) else "triton"
+
+
 class Bench:
-    """One case's inputs, and its results by the `torch` backend on the last batch row."""
+    """One case's inputs."""
 
-    def __init__(self, task: Task) -> None:
-        name, _, head_dim = task.case.partition(":")
-        case = replace(CASES[name], head_dim=int(head_dim or CASES[name].head_dim))
-        q, k, v, self.grad_out = torch.randn(4, *case.shape, dtype=getattr(torch, task.dtype), device="cuda")
+    def __init__(self, case: Case, device: torch.device, target: Target) -> None:
+        inputs = Inputs.random(case.shape, getattr(torch, str(case.dtype)), device, case.kv_heads, case.tokens_first)
+        q, k, v, self.grad_out = (tensor.detach() for tensor in inputs)
         self.call = Call(q, k, v, None, lc.compile(case.pattern(), case.tokens, case.heads), case.head_dim**-0.5)
-        last_row = replace(self.call, q=q[-1:], k=k[-1:], v=v[-1:])
-        out, lse = gathered.forward(last_row)
-        self.expected = (out, *gathered.backward(last_row, out, lse, self.grad_out[-1:], None))
+        self.target = target
 
-    def run(self, kernel: Kernel, settings: Settings) -> tuple[float, list[Callable[[], None]]]:
-        """The worst relative error with `kernel` under `settings`, and that kernel's launches, to replay."""
-        real, replays, current = target_of(self.call.q.device), [], [kernel]
+    @classmethod
+    def on_gpu(cls, task: Task) -> Bench:
+        device = torch.device("cuda", torch.cuda.current_device())
+        return cls(case_for(task.case, task.dtype), device, target_of(device))
+
+    def candidates(self, kernel: Kernel) -> list[Candidate]:
+        q, has_crews = self.call.q, self.target.runs_gluon and not unserved_by_hopper(self.call)
+        crews = crews_to_try(kernel, q.shape[3]) if has_crews else []
+        return [*settings_to_try(kernel, q.shape[3], q.element_size()), *crews]
+
+    def run(self, kernel: Kernel, settings: Candidate) -> tuple[tuple[Tensor, ...], list[Callable[[], None]]]:
+        """The output and the gradients with `kernel` under `settings`, and that kernel's launches, to replay."""
+        replays: list[Callable[[], None]] = []
+        current = kernel
 
         def launch(function: Any, programs: int, arguments: dict[str, Any]) -> None:
-            current[0] = KERNELS.get(function.__name__, current[0])
-            if current[0] == kernel:
-                replays.append(lambda: real.launch(function, programs, arguments))
-            real.launch(function, programs, arguments)
+            nonlocal current
+            current = KERNELS.get(function.__name__, current)
+            if current == kernel:
+                replays.append(partial(self._launch_again, function, programs, arguments))
+            self.target.launch(function, programs, arguments)
 
         def choose(asked: Kernel, *card_and_shape: int) -> tuple[Settings, ...]:
-            return (settings,) if asked == kernel else recorded_settings(asked, *card_and_shape)
+            is_tried = asked == kernel and isinstance(settings, Settings)
+            return (settings,) if is_tried else recorded_settings(asked, *card_and_shape)
 
-        target = replace(real, settings=choose, launch=launch)
-        out, lse = fused.forward(self.call, target)
-        results = (out, *fused.backward(self.call, out, lse, self.grad_out, None, target))
+        def choose_crew(asked: Kernel, slice_dim: int) -> CrewSettings:
+            is_tried = asked == kernel and isinstance(settings, CrewSettings)
+            return settings if is_tried else recorded_crew(asked, slice_dim)
+
+        call = replace(self.call, backend=backend_of(settings))
+        target = replace(self.target, settings=choose, crew=choose_crew, launch=launch)
+        out, lse = fused.forward(call, target)
+        return (out, *fused.backward(call, out, lse, self.grad_out, None, target)), replays
+
+    def error(self, kernel: Kernel, settings: Candidate) -> float:
+        """The worst relative one, against the `torch` backend on the last batch row."""
+        results, _ = self.run(kernel, settings)
         errors = [
             (got[-1:] - want).float().norm() / want.float().norm()
-            for got, want in zip(results, self.expected, strict=True)
+            for got, want in zip(results, self._expected, strict=True)
         ]
         for result in results:
             result.fill_(torch.nan)  # The next run reuses this memory, and must not find the right answer in it.
-        return float(torch.stack(errors).max()), replays
+        return float(torch.stack(errors).max())
+
+    @cached_property
+    def _expected(self) -> tuple[Tensor, ...]:
+        call = replace(self.call, q=self.call.q[-1:], k=self.call.k[-1:], v=self.call.v[-1:])
+        out, lse = gathered.forward(call)
+        return out, *gathered.backward(call, out, lse, self.grad_out[-1:], None)
+
+    def _launch_again(self, function: Any, programs: int, arguments: dict[str, Any]) -> None:
+        if "tickets_taken" in arguments:
+            arguments["tickets_taken"].zero_()  # Or the crews find all their work done.
+        self.target.launch(function, programs, arguments)
 
 
 def milliseconds(replays: list[Callable[[], None]]) -> float:
@@ -97,16 +150,29 @@ def milliseconds(replays: list[Callable[[], None]]) -> float:
     return sorted(start.elapsed_time(end) for start, end in itertools.pairwise(events))[_REPLAYS // 2]
 
 
+def summary(task: Task, times: dict[Candidate, float]) -> str:
+    """The best portable settings, and then every crew beside them, the quickest first."""
+    ranked = sorted(times, key=times.__getitem__)
+    portable = [settings for settings in ranked if isinstance(settings, Settings)][:1]
+    lines = []
+    for settings in portable + [crew for crew in ranked if isinstance(crew, CrewSettings)]:
+        timing = f"{backend_of(settings):7} {times[settings]:.3f} ms"
+        beside = "".join(f"  {times[best] / times[settings]:.2f}x portable" for best in portable)
+        lines.append(f"{task.case:14} {task.kernel:8} {timing}{beside}  {astuple(settings)}")
+    return "\n".join(lines) or f"{task.case:14} {task.kernel:8} no settings gave right results"
+
+
 def work(tasks: list[Task], compiled: Any, gpu_turn: Any, report: Path) -> None:
     torch.set_num_threads(1)
-    sound: dict[Task, list[Settings]] = {task: [] for task in tasks}
+    sound: dict[Task, list[Candidate]] = {task: [] for task in tasks}
     try:
         for task in tasks:
-            bench = Bench(task)
-            for settings in settings_to_try(task.kernel, bench.call.q.shape[3], bench.call.q.element_size()):
+            bench = Bench.on_gpu(task)
+            for settings in bench.candidates(task.kernel):
                 try:
-                    error = bench.run(task.kernel, settings)[0]
-                except (OutOfResources, PTXASError):
+                    error = bench.error(task.kernel, settings)
+                except (OutOfResources, PTXASError) as refusal:
+                    print(f"SKIPPED: {task} {settings}: {type(refusal).__name__}", flush=True)
                     continue
                 if error < _MOST_ERROR:
                     sound[task].append(settings)
@@ -119,23 +185,28 @@ def work(tasks: list[Task], compiled: Any, gpu_turn: Any, report: Path) -> None:
             compiled.wait(_LONGEST_WAIT_SECONDS)
     for task, candidates in sound.items():
         with gpu_turn, report.open("a") as lines:
-            bench = Bench(task)
+            bench = Bench.on_gpu(task)
             times = {settings: milliseconds(bench.run(task.kernel, settings)[1]) for settings in candidates}
             for settings, time in times.items():
-                lines.write(json.dumps(asdict(task) | asdict(settings) | {"ms": time}) + "\n")
-            best = min(times, key=times.__getitem__)
-            print(f"{task.case:14} {task.kernel:8} {times[best]:.3f} ms  {tuple(asdict(best).values())}", flush=True)
+                record = asdict(task) | {"backend": backend_of(settings)} | asdict(settings) | {"ms": time}
+                lines.write(json.dumps(record) + "\n")
+            print(summary(task, times), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", default=list(SUITE), help="names of cases, each with an optional :HEAD_SIZE"
-    )
-    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
-    parser.add_argument("--report", type=Path, required=True, help="every timing is appended here, as JSON lines")
+    add = parser.add_argument
+    add("cases", nargs="*", default=list(SUITE), help="names of cases, each with an optional :HEAD_SIZE")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the case's own, or else bfloat16")
+    add("--report", type=Path, required=True, help="every timing is appended here, as JSON lines")
     options = parser.parse_args()
-    tasks = [Task(case, kernel, options.dtype) for kernel in KERNELS.values() for case in options.cases]
+    try:
+        dtypes = {name: str(case_for(name, options.dtype).dtype) for name in options.cases}
+    except ValueError as error:
+        parser.error(str(error))
+    if not torch.cuda.is_available():
+        parser.error("tuning needs a GPU")
+    tasks = [Task(name, kernel, dtype) for kernel in get_args(Kernel) for name, dtype in dtypes.items()]
     jobs = min(len(os.sched_getaffinity(0)), len(tasks))
     context = multiprocessing.get_context("spawn")
     shared = (context.Barrier(jobs), context.Lock(), options.report)

@@ -1,8 +1,17 @@
-"""The launch settings that `benchmarks.tune` tries: a few tile shapes, and one change at a time to the likeliest."""
+"""What `benchmarks.tune` tries: a few tile shapes and crews, and one change at a time to the likeliest."""
 
 from dataclasses import replace
 
-from layoutc.backends.settings import Kernel, Settings, recorded_settings, slice_dim_for
+from layoutc.backends.settings import (
+    STATISTICS,
+    CrewSettings,
+    Kernel,
+    Settings,
+    crew_slice_dim,
+    recorded_crew,
+    recorded_settings,
+    slice_dim_for,
+)
 
 # (height, width, warps, buffers, registers), by the slice of the head size.
 _SHAPES: dict[int, list[tuple[int, int, int, int, int | None]]] = {
@@ -18,6 +27,32 @@ _SHAPES: dict[int, list[tuple[int, int, int, int, int | None]]] = {
     256: [(64, 32, 4, 2, None), (64, 64, 8, 2, None), (128, 64, 8, 2, None)],
 }
 _FLOAT32_SHAPES = [(32, 16, 4, 2, None), (32, 32, 4, 2, None), (32, 16, 8, 2, None), (64, 16, 8, 2, None)]
+
+# Besides the recorded ones. Only forward and dQ at 128 can keep their own tiles in registers.
+_CREWS: dict[int, dict[Kernel, list[CrewSettings]]] = {
+    64: {
+        "forward": [CrewSettings(2, 2, 5, programs=2), CrewSettings(3, 2, 8), CrewSettings(4, 2, 8)],
+        "dq": [CrewSettings(members, 2, 5) for members in (2, 3)],
+        "dkv": [CrewSettings(members, 2, 7, early_dv=early) for members in (2, 3) for early in (False, True)],
+    },
+    128: {
+        "forward": [
+            CrewSettings(3, 1, 5, own_in_registers=True),
+            CrewSettings(3, 2, 4),
+            *(CrewSettings(2, 2 - held, 5, own_in_registers=held, loader_registers=40) for held in (False, True)),
+        ],
+        "dq": [CrewSettings(2, 1, 4, own_in_registers=held, loader_registers=40) for held in (False, True)],
+        "dkv": [CrewSettings(2, 2, 3, early_dv=early, loader_registers=40) for early in (False, True)],
+    },
+}
+
+
+def crews_to_try(kernel: Kernel, head_dim: int) -> list[CrewSettings]:
+    """The recorded one first. Each is as a plain call launches it, with no more slots than fit."""
+    slice_dim, vectors = crew_slice_dim(head_dim), STATISTICS if kernel == "dkv" else 0
+    current = recorded_crew(kernel, slice_dim)
+    found = [current, *_CREWS[slice_dim][kernel], replace(current, descriptors=False)]
+    return list(dict.fromkeys(crew.fitted(kernel, slice_dim, vectors) for crew in found))
 
 
 def settings_to_try(kernel: Kernel, head_dim: int, itemsize: int) -> list[Settings]:
