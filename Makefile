@@ -6,13 +6,21 @@ PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format
+# The tests also compile the Hopper kernels with the supported Tritons that are not the environment's own.
+ifeq ($(shell uname -s),Linux)
+TRITONS_READY := $(foreach release,3.6.0 3.8.0 3.9.0,$(VENV)/tritons/$(release)/.ready)
+endif
+
+.PHONY: demo test tritons lint format
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	@$(MAKE) --no-print-directory --jobs 3 tritons
+	OTHER_TRITONS=$(VENV)/tritons $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+tritons: $(TRITONS_READY)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,4 +35,9 @@ $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "layoutc needs Python 3.11+: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e '.[dev]'
+	touch $@
+
+$(VENV)/tritons/%/.ready: | $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) triton==$*
 	touch $@

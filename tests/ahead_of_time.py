@@ -3,12 +3,13 @@
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 import layoutc as lc
@@ -33,7 +34,8 @@ class Launch:
         options, signature, constants, attributes = self.kernel._pack_args(
             backend, self.arguments, bound, specialisation, options
         )
-        return ASTSource(self.kernel, signature, constants, attributes), options
+        source_type = GluonASTSource if self.kernel.is_gluon() else ASTSource
+        return source_type(self.kernel, signature, constants, attributes), options
 
     def identity(self):
         source, options = self.source()
@@ -56,6 +58,7 @@ def record_launches(
     scoring=None,
     sequences=None,
     decodes=False,
+    backend="triton",
     **target_fields,
 ):
     """Forward and backward on CPU tensors, launching nothing."""
@@ -63,7 +66,7 @@ def record_launches(
     target = Target(
         capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)), **target_fields
     )
-    call = Call(q, k, v, padding, layout, scale, scoring, sequences)
+    call = Call(q, k, v, padding, layout, scale, scoring, sequences, backend)
     if decodes:
         fused.decode(call, target)
         return launches
@@ -72,11 +75,15 @@ def record_launches(
     return launches
 
 
-def registers_and_stack(compiled):
+def _read_cubin(compiled, tool, *options):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        return subprocess.check_output([tool.path, *options, cubin.name], text=True)
+
+
+def registers_and_stack(compiled):
+    usage = _read_cubin(compiled, triton.knobs.nvidia.cuobjdump, "-res-usage")
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 
@@ -122,7 +129,17 @@ def _sequences(features, longest):
 
 
 def _launches(
-    capability, layout, dtype, head_dim, *, kv_heads=4, padded=False, scale=0.125, transposed=False, features=()
+    capability,
+    layout,
+    dtype,
+    head_dim,
+    *,
+    kv_heads=4,
+    padded=False,
+    scale=0.125,
+    transposed=False,
+    features=(),
+    backend="triton",
 ):
     layout = _layout(layout)
 
@@ -136,7 +153,7 @@ def _launches(
     if sequences is not None and not decodes:
         layout = natural_layout(layout.pattern, layout.kv_len, 4, None)
     options = {"scoring": _scoring(q, k, features), "sequences": sequences, "decodes": decodes}
-    return record_launches(q, k, k, layout, capability, padding, scale, **options)
+    return record_launches(q, k, k, layout, capability, padding, scale, backend=backend, **options)
 
 
 def kernels_of_call(capability, *call, **keywords):
@@ -160,3 +177,31 @@ def compile_call(*call, **keywords):
             }
         )
     return reports
+
+
+def compile_hopper_call(kernels, **call):
+    """One report for each of `kernels`, by name."""
+    launches = _launches(90, backend="hopper", **call)
+    return {
+        name: _hopper_report(_combined([each for each in launches if each.kernel.__name__ == name])) for name in kernels
+    }
+
+
+def _combined(launches):
+    """A kernel's last launch, with the pieces of its first, so that one compile covers both."""
+    first, last = launches[0].arguments, launches[-1].arguments
+    pieces = {name: value for name, value in first.items() if name.startswith("piece")}
+    return replace(launches[-1], arguments=last | pieces | {"V": last["V"]._replace(has_pieces=first["V"].has_pieces)})
+
+
+def _hopper_report(launch):
+    compiled = launch.compile()
+    sass = _read_cubin(compiled, triton.knobs.nvidia.nvdisasm, "--print-code", "--no-dataflow")
+    return {
+        "branches": [name for name in ("continues", "has_pieces") if getattr(launch.arguments["V"], name)],
+        "shared": compiled.metadata.shared,
+        "registers": registers_and_stack(compiled)[0] * compiled.metadata.num_warps * 32,
+        "source waits": compiled.asm["ttgir"].count("warp_group_dot_wait"),
+        "ptx": compiled.asm["ptx"],
+        "sass": sass,
+    }

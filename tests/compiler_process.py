@@ -1,6 +1,6 @@
 """Runs Python where Triton compiles, which a process that has run the interpreter cannot do.
 
-One server imports torch and Triton, and each source runs in a fresh fork of it.
+One server for each Triton imports it and torch, and each source runs in a fresh fork of that server.
 """
 
 import atexit
@@ -23,9 +23,12 @@ _ALLOCATOR = "glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=0x10000000:gli
 _SECONDS = 600
 
 
-def run_compiling(source, **variables):
-    """The JSON on the last line that `source` printed. It must succeed. `variables` are set after the imports."""
-    server = _server()
+def run_compiling(source, triton_folder=None, **variables):
+    """The JSON on the last line that `source` printed. It must succeed. `variables` are set after the imports.
+
+    `triton_folder` holds a Triton to use in place of the environment's.
+    """
+    server = _server(triton_folder)
     with tempfile.TemporaryDirectory() as folder:
         output, errors = Path(folder, "output"), Path(folder, "errors")
         print(json.dumps([textwrap.dedent(source), variables, str(output), str(errors)]), file=server.stdin, flush=True)
@@ -36,8 +39,10 @@ def run_compiling(source, **variables):
 
 
 @functools.cache
-def _server():
+def _server(triton_folder):
     source = "import compiler_process; compiler_process.serve()"
+    if triton_folder is not None:
+        source = f"import sys; sys.path.insert(0, {str(triton_folder)!r}); {source}"
     server = start_python(source, TRITON_INTERPRET=None, TRITON_DISABLE_LINE_INFO=1, GLIBC_TUNABLES=_ALLOCATOR)
     atexit.register(server.communicate)
     return server

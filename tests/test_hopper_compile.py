@@ -1,0 +1,123 @@
+"""The Hopper kernels compile with each supported Triton, and have none of the faults that their interpreter hides."""
+
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from assembly import arrivals_follow_barriers, instructions_of, overwritten_factors, product_loops
+from compiler_process import run_compiling
+from layoutc.backends.settings import SHARED_MEMORY, crew_slice_dim, recorded_crew
+
+triton = pytest.importorskip("triton")
+
+# The Makefile installs those that are not the environment's own.
+RELEASES = ("3.6.0", "3.7.1", "3.8.0", "3.9.0")
+KERNELS = {"hopper_forward": "forward", "hopper_backward_q": "dq", "hopper_backward_kv": "dkv"}
+ENGINE_COPY, THREAD_COPY = "UTMALDG.4D", "LDGSTS.E.BYPASS.128"
+# A multiprocessor's registers, and the shared memory that the system keeps for each program.
+REGISTERS, RESERVED_BYTES = 65_536, 1024
+
+
+def folder_of(release):
+    """None for the environment's own. `make test` names the folder of the others, and then none may be missing."""
+    if release == triton.__version__:
+        return None
+    named = os.environ.get("OTHER_TRITONS")
+    folder = Path(named or Path(sys.prefix, "tritons"), release).absolute()
+    if not (folder / "triton").is_dir():
+        (pytest.fail if named else pytest.skip)(f"Triton {release} is not in {folder}. `make test` installs it.")
+    return folder
+
+
+def compile_and_check(release, kernels=tuple(KERNELS), **call):
+    source = f"""
+        import json, triton
+        from ahead_of_time import compile_hopper_call
+        assert triton.__version__ == {release!r}, triton.__file__
+        print(json.dumps(compile_hopper_call({kernels!r}, **{call!r})))
+    """
+    reports = run_compiling(source, folder_of(release))
+    for name, report in reports.items():
+        crew, code = recorded_crew(KERNELS[name], crew_slice_dim(call["head_dim"])), instructions_of(report.pop("sass"))
+        opcodes = report["opcodes"] = Counter(each.opcode for each in code)
+        arrivals = arrivals_follow_barriers(report.pop("ptx"))
+
+        assert crew.programs * (report["shared"] + RESERVED_BYTES) <= SHARED_MEMORY[90] + RESERVED_BYTES, name
+        assert crew.programs * report["registers"] <= REGISTERS, name
+        assert opcodes["USETMAXREG.TRY_ALLOC.CTAPOOL"] and opcodes[THREAD_COPY], name
+        # Where ptxas gives up on overlapping products, it waits after each instruction.
+        assert opcodes["WARPGROUP.DEPBAR.LE"] == report["source waits"], name
+        # One thread releases a slot of each ring, for a whole member.
+        assert len(arrivals) >= 2 * crew.members and all(arrivals), name
+        assert [overwritten_factors(loop) for loop in product_loops(code)] == [set()] * crew.members, name
+    return list(reports.values())
+
+
+@pytest.mark.parametrize("release", sorted({*RELEASES, triton.__version__}))
+class TestEachRelease:
+    def test_a_plain_call_uses_the_copy_engine(self, release):
+        for report in compile_and_check(release, layout="window", dtype="bfloat16", head_dim=128):
+            assert report["opcodes"][ENGINE_COPY]
+
+    def test_every_feature_compiles_together(self, release):
+        features = {"kv_heads": 2, "padded": True, "features": ["dropout", "key bias"]}
+        for report in compile_and_check(release, layout="passes", dtype="float16", head_dim=64, **features):
+            assert report["branches"] == ["continues", "has_pieces"]
+            assert not report["opcodes"][ENGINE_COPY]
+
+
+def test_packed_sequences_compile_with_the_fullest_shared_memory():
+    """One more vector for each walked tile would cost each of these kernels a slot."""
+    forward, *backward = KERNELS
+    call = {"layout": "causal", "dtype": "bfloat16"}
+    compile_and_check("3.6.0", [forward], head_dim=64, features=["packed"], **call)
+    compile_and_check("3.6.0", backward, head_dim=128, features=["packed", "dropout"], **call)
+
+
+LOOP = """
+.L_x_0:
+        /*0000*/       LDSM.16.M88.4 R24, [R2] ;
+.L_x_1:
+        /*0010*/       {top} ;
+        /*0020*/       HGMMA.64x64x16.F32.BF16 R56, R24, gdesc[UR4], RZ, !UPT, gsb0 ;
+        /*0030*/       WARPGROUP.DEPBAR.LE gsb0, 0x0 ;
+        /*0040*/       {middle} ;
+        /*0050*/       HGMMA.64x64x16.F32.BF16 R88, R28, gdesc[UR8].tnspB, R88, gsb0 ;
+        /*0060*/   @P0 BRA `(.L_x_1) ;
+        /*0070*/       MOV R27, RZ ;
+        /*0080*/  @!P1 BRA `(.L_x_0) ;
+"""
+
+
+@pytest.mark.parametrize(
+    ("top", "middle", "overwritten"),
+    [
+        ("NOP", "F2FP.BF16.F32.PACK_AB R28, R57, R56", set()),
+        ("NOP", "F2FP.BF16.F32.PACK_AB R25, R57, R56", {25}),
+        ("MOV R25, R9", "F2FP.BF16.F32.PACK_AB R25, R57, R56", set()),
+        ("@P2 MOV R25, R9", "F2FP.BF16.F32.PACK_AB R25, R57, R56", {25}),
+        ("NOP", "LDS.128 R24, [R3]", {24, 25, 26, 27}),
+        ("NOP", "SHFL.BFLY PT, R26, R4, 0x1, 0x1f", {26}),
+        ("NOP", "HGMMA.64x64x16.F32.BF16 R0, gdesc[UR4], RZ, !UPT", {24, 25, 26, 27}),
+    ],
+)
+def test_an_overwritten_factor_is_found(top, middle, overwritten):
+    (loop,) = product_loops(instructions_of(LOOP.format(top=top, middle=middle)))
+    assert overwritten_factors(loop) == overwritten
+
+
+@pytest.mark.parametrize(
+    ("between", "follows"),
+    [
+        ("add.s32 %r1, %r2, 8;", True),
+        ("ld.shared.b32 %r3, [%r2];", False),
+        ("wgmma.wait_group.sync.aligned 0;", False),
+        ("$L__BB0_7:", False),
+    ],
+)
+def test_an_arrival_without_its_barrier_is_found(between, follows):
+    arrive = "@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1];"
+    assert arrivals_follow_barriers("\n".join([arrive, "bar.sync 2, 128;", between, arrive])) == [False, follows]
