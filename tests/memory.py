@@ -1,5 +1,6 @@
 """Measures the memory that PyTorch allocates."""
 
+import gc
 import itertools
 import json
 import tempfile
@@ -10,6 +11,7 @@ import torch
 
 def peak_tensor_bytes(call, device):
     """The most that `call()` holds at once, beyond what was there before."""
+    gc.collect()  # Compiling a kernel leaves cycles that hold its arguments.
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -21,4 +23,5 @@ def peak_tensor_bytes(call, device):
         trace = Path(folder) / "trace.json"
         profile.export_chrome_trace(str(trace))
         events = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("name") == "[memory]"]
-    return max(itertools.accumulate(event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"])))
+    changes = [event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"])]
+    return max(itertools.accumulate(changes, initial=0))

@@ -1,12 +1,14 @@
 """When `auto` takes the Hopper kernels, and how a machine that has not been validated comes to trust them."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
 
 import layoutc as lc
+from memory import peak_tensor_bytes
 from targets import HOPPER_CUDA, HOPPER_INTERPRETED, only_on
 
 pytest.importorskip("triton")
@@ -172,3 +174,18 @@ def test_one_wrong_token_fails_the_comparison(target, device, monkeypatch):
 
     monkeypatch.setattr(fused, "backward", faulty_backward)
     assert trial.compare_paths(PLAIN, device).startswith("their dV differs")
+
+
+@pytest.mark.parametrize("backend", ["triton", "hopper"])
+@pytest.mark.parametrize("kind", [EVERYTHING, PACKED], ids=str)
+def test_compiling_ahead_builds_every_kernel_of_a_call_and_allocates_no_results(kind, backend, monkeypatch):
+    call = replace(trial.made_up_call(kind, torch.device("cpu"))[0], backend=backend)
+    launched, built = [], []
+    card = replace(VALIDATED, launch=lambda kernel, _, arguments: launched.append((kernel, arguments.get("V"))))
+    out, lse = fused.forward(call, card)
+    fused.backward(call, out, lse, out, None, card)
+
+    for kernel in {kernel for kernel, _ in launched}:
+        monkeypatch.setattr(kernel, "run", lambda kernel=kernel, **given: built.append((kernel, given.get("V"))))
+    assert peak_tensor_bytes(lambda: fused.compile_ahead(call, card, with_backward=True), "cpu") < call.k.nbytes / 10
+    assert Counter(built) == Counter(launched)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from layoutc.backends.launching import on_device
 from layoutc.backends.target import COMPILER_OPTIONS, Target
@@ -16,7 +17,7 @@ _MOST_THREADS = 8
 
 
 def build_side_by_side(launcher: Callable[[Target], object], target: Target, device: torch.device) -> None:
-    """Runs `launcher` on a target that launches nothing. A kernel that fails here raises when it is really launched."""
+    """Runs `launcher`, allocating and launching nothing. A kernel that fails here raises when it is really launched."""
 
     def build(kernel: Any, arguments: dict[str, Any]) -> None:
         with on_device(device):
@@ -29,4 +30,11 @@ def build_side_by_side(launcher: Callable[[Target], object], target: Target, dev
             hash(kernel)  # Hashes its source here, so that no thread is left with half a hash.
             threads.submit(build, kernel, arguments)
 
-        launcher(replace(target, launch=start_building))
+        launcher(replace(target, launch=start_building, make=_make_without_memory))
+
+
+def _make_without_memory(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def hollow(x: Tensor) -> Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+    return function(*(hollow(x) if isinstance(x, Tensor) else x for x in arguments))

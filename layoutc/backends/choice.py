@@ -19,9 +19,7 @@ BACKEND_NAMES = ("auto", "hopper", "triton", "staged", "torch")
 def choose_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
     if name == "torch" or (name == "auto" and (device.type != "cuda" or dtype == torch.float64)):
         return gathered_sequences
-    obstacle = _why_triton_cannot_run(device, dtype)
-    if name == "hopper":
-        obstacle = obstacle or why_gluon_cannot_run(device)
+    obstacle = (why_gluon_cannot_run(device) if name == "hopper" else None) or _why_triton_cannot_run(device, dtype)
     if obstacle is None:
         return cast(Backend, importlib.import_module("layoutc.backends.fused"))
     if name != "auto":
@@ -37,7 +35,7 @@ def _announce_torch_backend(obstacle: str) -> None:
 
 def _why_triton_cannot_run(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.float64:
-        return "it takes float16, bfloat16 and float32, and got float64"
+        return "its kernels do not take float64"
     try:
         import triton
     except ImportError as error:
@@ -53,10 +51,17 @@ def _why_triton_cannot_run(device: torch.device, dtype: torch.dtype) -> str | No
 
 
 def why_gluon_cannot_run(device: torch.device) -> str | None:
-    """On a device where Triton can."""
-    import triton
-
-    if triton.knobs.runtime.interpret:
-        return "Triton's interpreter does not run Gluon kernels"
+    if device.type != "cuda" or torch.version.hip is not None:
+        return f"it needs an NVIDIA GPU of sm_90, and got {device.type}"
     major, minor = torch.cuda.get_device_capability(device)
-    return None if (major, minor) == (9, 0) else f"it needs sm_90, and this GPU is sm_{major}{minor}"
+    if (major, minor) != (9, 0):
+        return f"it needs sm_90, and this GPU is sm_{major}{minor}"
+    return "Triton's interpreter does not run Gluon kernels" if _is_interpreting() else None
+
+
+def _is_interpreting() -> bool:
+    try:
+        import triton
+    except ImportError:
+        return False
+    return bool(triton.knobs.runtime.interpret)

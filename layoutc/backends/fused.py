@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
-import triton
 from torch import Tensor
 
 from layoutc.backends import replay
@@ -55,8 +54,7 @@ def compile_ahead(call: Call, target: Target, with_backward: bool) -> None:
             scoring = call.scoring and replace(call.scoring, bias_gradients=(None,) * len(bias))
             _backward(replace(call, scoring=scoring), out, lse, out, None, target)
 
-    if not triton.knobs.runtime.interpret:
-        build_side_by_side(launch_all, target, call.q.device)
+    build_side_by_side(launch_all, target, call.q.device)
 
 
 def _forward(call: Call, target: Target) -> tuple[Tensor, Tensor]:

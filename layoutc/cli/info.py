@@ -89,7 +89,9 @@ def _device_facts(name: str) -> dict[str, Any]:
 
     def state(backend: str) -> dict[str, object]:
         try:
-            choose_backend(backend, device, torch.float16)
+            # Where its kernels cannot run, "staged" is plain PyTorch, as "auto" is.
+            if backend != "staged":
+                choose_backend(backend, device, torch.float16)
         except ValueError as refusal:
             reason = str(refusal).removeprefix(f"backend={backend!r} cannot run: ").partition(". backend=")[0]
             return {"available": False, "reason": reason}

@@ -113,8 +113,7 @@ def attention(
         if key is not None and (returned := repeats.repeat(key, q, k, v, pattern, extras, return_lse)) is not None:
             return returned
 
-    if not isinstance(backend, str) or backend not in BACKEND_NAMES:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKEND_NAMES))}, got {backend!r}")
+    inputs.check_choice("backend", backend, BACKEND_NAMES)
     if not isinstance(return_lse, bool):
         raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
     queries, keys, values = inputs.checked_qkv(q, k, v)
