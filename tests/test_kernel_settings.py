@@ -77,7 +77,7 @@ def test_one_loop_for_full_and_partial_tiles(target, monkeypatch):
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_global_rows_in_pieces_with_grouped_heads_and_padding(target, dtype, monkeypatch):
-    monkeypatch.setattr(stages, "_FEWEST_KEYS_PER_PIECE", 256)
+    monkeypatch.setattr(stages, "FEWEST_KEYS_PER_PIECE", 256)
     settings = (Settings(64, 64, 4, 2),) if target.is_interpreted else None
     changes = {"multiprocessors": 132} | ({"settings": lambda *_: settings} if settings else {})
     q, k, v = target.inputs(1, 2, 1000, 16, kv_heads=1, dtype=dtype)
@@ -88,7 +88,7 @@ def test_global_rows_in_pieces_with_grouped_heads_and_padding(target, dtype, mon
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_pieces_in_a_pass_that_continues_another(target, monkeypatch):
-    monkeypatch.setattr(stages, "_FEWEST_KEYS_PER_PIECE", 128)
+    monkeypatch.setattr(stages, "FEWEST_KEYS_PER_PIECE", 128)
     spec = {"any": [{"chunks": {"size": 64}}, {"stride": {"every": 61}}, {"global": {"every": 61 * 20, "offset": 7}}]}
     q, k, v = target.inputs(1 if target.is_interpreted else 2, 1, 1100, 16, dtype=torch.float16)
 
@@ -129,7 +129,7 @@ def test_a_warm_call_from_a_new_thread(target):
 @only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_INTERPRETED, HOPPER_CUDA)
 def test_reordered_rows_in_pieces_with_padding_in_several_batch_rows(target, monkeypatch, poisoned_memory):
     """Padding gives each batch row its own order of the keys, and must leave that of the queries alone."""
-    monkeypatch.setattr(stages, "_FEWEST_KEYS_PER_PIECE", 128)
+    monkeypatch.setattr(stages, "FEWEST_KEYS_PER_PIECE", 128)
     monkeypatch.setattr(crews, "FEWEST_TILES_PER_PIECE", 2)
     joined = []
 
