@@ -33,7 +33,6 @@ from layoutc.bench.race import DENSE_BACKENDS, dense_attention
 from layoutc.bench.reference import TENSOR_NAMES, TOLERANCE, Inputs
 from layoutc.bench.timing import time_interleaved
 from layoutc.estimator.workload import PATHS
-from layoutc.ops.staged_attention import staged_attention
 
 MODES = ("inference", "training")
 SPARSE_PATHS = ("fused", "staged")
@@ -90,11 +89,10 @@ class Trial:
             for mode in MODES
         }
         layout, causal = lc.compile(pattern, case.tokens, case.heads), self.reports["training"].causal
-        options = {"scale": case.head_dim**-0.5, "key_padding_mask": None, "bias": (), "return_lse": False}
         backend = DENSE_BACKENDS["sdpa cudnn" if device.type == "cuda" else "sdpa flash"]
         self.paths: dict[str, Attend] = {
             "fused": lambda q, k, v: lc.attention(q, k, v, layout),
-            "staged": lambda q, k, v: staged_attention(q, k, v, layout, **options)[0],
+            "staged": lambda q, k, v: lc.attention(q, k, v, layout, backend="staged"),
             "dense_fused": partial(dense_attention, backend=backend, causal=causal),
         }
         self.tables: dict[tuple[str, str], int] = {}

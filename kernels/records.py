@@ -104,5 +104,6 @@ class Crew(NamedTuple):
     early_dv: tl.constexpr
     member_registers: tl.constexpr
     loader_registers: tl.constexpr
-    # How many vectors come with each walked tile.
+    # How many vectors come with each walked tile, and whether the copy engine fetches the tiles.
     vectors: tl.constexpr
+    by_engine: tl.constexpr

@@ -42,11 +42,15 @@ class Listing(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """One batch row. Segment n lies between cuts n - 1 and n, the row's ends standing in for those that are missing."""
+    """One batch row. Segment n lies between cuts n - 1 and n, the row's ends standing in for those that are missing.
 
-    bounds: Bounds
+    An unpacked row has two cuts: its `start`, and for its keys the `end` of those that its queries see.
+    """
+
+    cu_seqlens: tl.tensor
     count: tl.tensor
     start: tl.tensor
+    end: tl.tensor
     q_offset: tl.tensor
     queries: tl.tensor
     keys: tl.tensor
@@ -90,18 +94,28 @@ def _are_bad(cu_seqlens: tl.tensor, count: tl.tensor, keys: tl.tensor, longest: 
 
 
 @triton.jit
-def _segment_start(cuts: Cuts, segment: tl.tensor) -> tl.tensor:
+def _most_keys_seen(keys_seen: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """By the queries at these positions."""
+    most = tl.zeros([_BOUNDS_AT_ONCE], tl.int32)
+    for first in tl.range(begin, end, _BOUNDS_AT_ONCE):
+        position = first + tl.arange(0, _BOUNDS_AT_ONCE)
+        most = tl.maximum(most, tl.load(keys_seen + position, position < end, other=0))
+    return tl.max(most)
+
+
+@triton.jit
+def _segment_start(cuts: Cuts, segment: tl.tensor, OF_KEYS: tl.constexpr) -> tl.tensor:
     is_inner = (segment > 0) & (segment <= cuts.count)
-    if cuts.bounds.cu_seqlens is None:
-        cut = cuts.start
+    if cuts.cu_seqlens is None:
+        cut = tl.where(segment == 1, cuts.start, cuts.end if OF_KEYS else cuts.keys)
     else:
-        cut = tl.load(cuts.bounds.cu_seqlens + segment - 1, is_inner, other=0).to(tl.int32)
+        cut = tl.load(cuts.cu_seqlens + segment - 1, is_inner, other=0).to(tl.int32)
     return tl.where(is_inner, cut, tl.where(segment == 0, 0, cuts.keys))
 
 
 @triton.jit
 def _span(cuts: Cuts, segment: tl.tensor, OF_KEYS: tl.constexpr) -> Span:
-    begin, end = _segment_start(cuts, segment), _segment_start(cuts, segment + 1)
+    begin, end = _segment_start(cuts, segment, OF_KEYS), _segment_start(cuts, segment + 1, OF_KEYS)
     shift = begin
     if not OF_KEYS:
         shift = begin - cuts.q_offset
@@ -185,6 +199,7 @@ def write_fields(record: tl.tensor, fields: tl.tuple, is_slot: tl.tensor) -> Non
 @triton.jit
 def place_slots(
     bounds: Bounds,
+    keys_seen: tl.tensor,
     heads: tl.tensor,
     rows: tl.tensor,
     slots: tl.tensor,
@@ -199,10 +214,18 @@ def place_slots(
     programs_per_head = tl.cdiv(slots, SLOTS_PER_PROGRAM)
     batch_and_head = tl.program_id(0) // programs_per_head
     slot = tl.program_id(0) % programs_per_head * SLOTS_PER_PROGRAM + tl.arange(0, SLOTS_PER_PROGRAM)
-    start, q_offset, is_bad = start_and_offset(bounds, batch_and_head // heads, q_offset, queries, keys)
-    if bounds.cu_seqlens is not None:
-        is_bad = _are_bad(bounds.cu_seqlens, cut_count, keys, longest)
-    cuts = Cuts(bounds, tl.where(is_bad, 0, cut_count), start, q_offset, queries, keys)
+    batch = batch_and_head // heads
+    start, q_offset, is_bad = start_and_offset(bounds, batch, q_offset, queries, keys)
+    end = keys
+    if keys_seen is not None:
+        seen = _most_keys_seen(keys_seen, tl.maximum(q_offset - start, 0), q_offset + queries - start)
+        end = tl.minimum(start + seen, keys)
+    if bounds.cu_seqlens is None:
+        cuts = Cuts(None, tl.where(is_bad, 0, cut_count), start, end, q_offset, queries, keys)
+    else:
+        cu_seqlens = bounds.cu_seqlens + batch.to(tl.int64) * cut_count
+        is_bad = _are_bad(cu_seqlens, cut_count, keys, longest)
+        cuts = Cuts(cu_seqlens, tl.where(is_bad, 0, cut_count), start, end, q_offset, queries, keys)
 
     segment = _segment_of(cuts, slot, halvings, L)
     own, walked = _span(cuts, segment, L.owns_keys), _span(cuts, segment, not L.owns_keys)
@@ -211,7 +234,7 @@ def place_slots(
     is_used = (own.begin < own.end) & (nth_tile <= last_row - first_row)
     # Where rows differ in length, late queries and early keys have the long ones, which should start first.
     row = tl.where(is_used, first_row + nth_tile if L.owns_keys else last_row - nth_tile, 0)
-    is_sequence = (segment > 0) & ((segment < cut_count) | (bounds.cu_seqlens is None))
+    is_sequence = (segment > 0) & (segment < cut_count)
     has_work = is_used & is_sequence & (walked.begin < walked.end)
     own = Span(own.shift, own.begin, tl.where(is_used, own.end, own.begin))
     walked = Span(walked.shift, tl.where(has_work, walked.begin, 0), tl.where(has_work, walked.end, 0))
@@ -226,6 +249,7 @@ def list_sequence_work(
     items: tl.tensor,
     tables: Tables,
     bounds: Bounds,
+    keys_seen: tl.tensor,
     heads: tl.tensor,
     rows: tl.tensor,
     slots: tl.tensor,
@@ -239,7 +263,7 @@ def list_sequence_work(
     L: tl.constexpr,
 ) -> None:
     """Fills `items` [batch, heads, slots] from `tables.items` [heads, rows], which are for the longest sequence."""
-    slot = place_slots(bounds, heads, rows, slots, cut_count, longest, queries, keys, q_offset, halvings, L)
+    slot = place_slots(bounds, keys_seen, heads, rows, slots, cut_count, longest, queries, keys, q_offset, halvings, L)
     own, walked = slot.own, slot.walked
     source = tables.items + slot.source * (HEADER_FIELDS + walks * WALK_FIELDS)
     record = items + slot.index * (HEADER_FIELDS + SPAN_FIELDS + walks * (WALK_FIELDS + EDGE_FIELDS))

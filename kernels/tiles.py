@@ -137,7 +137,7 @@ def load_walked_tile(
     if source.descriptor is None:
         tile = load_tile(source.head, tokens, first_dim, V, ALL_REAL)
     elif len(source.descriptor.block_shape) > 4:
-        # A ragged descriptor stops at the end of a packed document. What follows may be slack, and hold NaN.
+        # A ragged descriptor stops at the end of a sequence. What follows may be slack, and hold NaN.
         corner = [source.head.head, tokens.first_slot, first_dim]
         tile = load_ragged(source.descriptor, 0, source.span.shift + source.span.end, corner, 1)
         tile = tile.reshape(V.width, V.slice_dim)

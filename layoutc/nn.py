@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 from layoutc import limits
 from layoutc.backends.choice import BACKEND_NAMES
 from layoutc.language.constructors import causal
+from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import length_dependent_node
 from layoutc.layout.layout import Layout
@@ -49,7 +50,7 @@ class _Attention(nn.Module):
         super().__init__()
         inputs.check_choice("backend", backend, BACKEND_NAMES)
         self._choose(pattern, layer)
-        self.scale = None if scale is None else inputs.checked_scale(scale, head_dim=1)
+        self.scale = inputs.checked_scale(scale)
         self.dropout = inputs.checked_dropout(dropout)
         self.softcap = inputs.checked_softcap(softcap)
         self.backend = backend
@@ -268,7 +269,7 @@ class MultiheadAttention(_Attention):
         """In inference, TransformerEncoder turns a padded batch into a nested tensor. Its rows are packed here."""
         if x.layout != torch.strided:
             raise TypeError("a jagged tensor is not taken: pass its values(), and its offsets() as cu_seqlens")
-        if node := length_dependent_node(self.pattern, self._layer_in_cycle):
+        if node := length_dependent_node(in_layer(self.pattern, self._layer_in_cycle)):
             raise ValueError(
                 f"the pattern has {node}, which depends on the padded length that a nested tensor has lost. "
                 "If a TransformerEncoder made that tensor, set its use_nested_tensor to False."

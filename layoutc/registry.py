@@ -26,4 +26,6 @@ def lookup(digest: str) -> object:
         for reference in () if entry is None else entry.valuerefs():
             if (value := reference()) is not None:
                 return value
-    raise LookupError(f"no pattern or layout with digest {digest} is alive in this process")
+    raise LookupError(
+        f"layoutc has no live pattern or layout with digest {digest}. Keep it for as long as a traced graph."
+    )

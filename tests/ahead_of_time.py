@@ -151,7 +151,7 @@ def _launches(
     decodes, sequences = "decoding" in features, _sequences(features, layout.kv_len)
     q, k = tensor(4)[:, :, : 1 if decodes else None], tensor(kv_heads)
     if sequences is not None and not decodes:
-        layout = natural_layout(layout.pattern, layout.kv_len, 4, None)
+        layout = natural_layout(layout.pattern, layout.kv_len, 4)
     options = {"scoring": _scoring(q, k, features), "sequences": sequences, "decodes": decodes}
     return record_launches(q, k, k, layout, capability, padding, scale, backend=backend, **options)
 

@@ -2,7 +2,7 @@
 
 It makes a card's hazards happen. Shared memory starts as NaN. A program's partitions take turns at uneven, changing
 speeds. An asynchronous copy spoils its destination at once, and lands only when its barrier's phase ends. A partition
-acts as one thread, so a race among its own warps does not show, and neither does a missing proxy fence.
+acts as one thread, so a race among its own warps does not show.
 """
 
 import ast
@@ -116,6 +116,7 @@ class _Barrier:
         if self.arrivals == self.count and self.bytes_due == 0:
             for destination, data in filter(None, (_program.in_flight.pop(copy, None) for copy in self.copies)):
                 destination.data[...] = data
+                _program.fenced.get(destination.address, set()).clear()
             self.arrivals, self.phase, self.copies = 0, self.phase + 1, []
 
     def __str__(self):
@@ -141,6 +142,8 @@ class _Program:
         self.running = _Partition(0)
         self.partitions, self.barriers, self.in_flight, self.shared_bytes = [self.running], {}, {}, 0
         self.signals, self.speeds, self.error = {"threads": [], "engine": []}, {}, None
+        # By the address of what threads have copied: the partitions that have passed a proxy fence since it came.
+        self.fenced = {}
 
     def specialize(self, functions, worker_warps, worker_registers):
         assert len(worker_warps) == len(worker_registers) == len(functions) - 1
@@ -219,7 +222,13 @@ def _wait(memory, parity):
 
 
 def _copy_by_threads(destination, addresses, mask=None):
+    _program.fenced[destination.address] = set()
     _program.running.copies.append(_program.start_copy(destination, tl.load(addresses, mask).handle.data))
+
+
+def _fence():
+    for partitions in _program.fenced.values():
+        partitions.add(_program.running)
 
 
 def _arrive_after_copies(memory, increment_count):
@@ -247,6 +256,9 @@ class _Product:
 
     def __init__(self, left, right, added, *, use_acc=True, is_async):
         assert is_async and left.dtype == right.dtype
+        copied = [_program.fenced.get(each.address) for each in (left, right) if isinstance(each, _Shared)]
+        if any(partitions is not None and _program.running not in partitions for partitions in copied):
+            raise Fault("a wgmma reads what threads copied, with no proxy fence between")
         self.factors = [each.data if isinstance(each, _Shared) else each.handle.data for each in (left, right)]
         self.at_issue, self.dtype = [factor.tobytes() for factor in self.factors], left.dtype
         self.added, self.result = added if use_acc else None, None
@@ -369,7 +381,7 @@ def install():
     tl.block_type.layout = None
     gl.inline_asm_elementwise = lambda ptx, constraints, operands, dtype, is_pure, pack: _PTX[ptx](*operands)
     gl.warp_specialize = lambda *arguments: _program.specialize(*arguments)
-    _replace(hopper, warpgroup_mma=_Product, warpgroup_mma_wait=_wait_for_products, fence_async_shared=lambda: None)
+    _replace(hopper, warpgroup_mma=_Product, warpgroup_mma_wait=_wait_for_products, fence_async_shared=_fence)
     _replace(hopper.mbarrier, init=_init_barrier, arrive=_arrive, expect=_arrive, wait=_wait)
     _replace(hopper.async_copy, mbarrier_arrive=_arrive_after_copies)
     for module, copy in ((hopper.async_copy, _copy_by_threads), (hopper.tma, _copy_by_engine)):

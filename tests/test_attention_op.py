@@ -10,7 +10,7 @@ import layoutc as lc
 import oracle
 import reference
 from layoutc.layout import cache
-from layoutc.ops.library import attention_op
+from layoutc.ops.library import OPS
 from layoutc.ops.request import Arguments
 from processes import run_python
 from random_specs import to_pattern
@@ -28,7 +28,7 @@ def test_opcheck(target, tokens):
     given = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor is not None}
     given |= {"digest": pattern.digest, "scale": 0.125, "dropout_p": 0.0, "backend": target.backend}
     arguments = tuple(map(given.get, Arguments._fields))
-    assert set(torch.library.opcheck(attention_op, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(OPS[False].forward, arguments).values()) == {"SUCCESS"}
 
 
 @only_on(TORCH_CPU)
@@ -124,12 +124,6 @@ def test_the_triton_backend_refuses_cpu_tensors_outside_the_interpreter():
     error, warnings = run_python("device = 'cpu'", TRY_BOTH_BACKENDS, TRITON_INTERPRET=None)
     assert "CUDA" in error
     assert warnings == 0
-
-
-def test_forward_mode_differentiation_is_refused_rather_than_zero():
-    q = torch.randn(1, 1, 8, 4)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: lc.attention(x, x, x, lc.causal()), (q,), (q,))
 
 
 def test_a_compiled_function_takes_offsets_layers_and_scales_that_change():

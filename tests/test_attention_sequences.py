@@ -167,6 +167,20 @@ def test_decoding_builds_tables_once_for_each_doubling(target, builds):
 
 
 @only_on(TORCH_CPU, TRITON_CUDA)
+@pytest.mark.parametrize("call", ["whole", "decoding", "packed"])
+def test_layers_with_one_mask_share_its_layout(target, builds, cache_folder, call):
+    band, (q, k, v) = lc.window(last=9), target.inputs(1, 2, 1 if call == "decoding" else 60, 16, keys=60)
+    options = {"cu_seqlens": indices([0, 25, 60], q)} if call == "packed" else {}
+    pattern = lc.layers(band, band, lc.full()) & lc.causal()
+    outs = [target.attention(q, k, v, pattern, layer=layer, **options) for layer in range(32)]
+    assert len(builds) == 2
+    assert len(list(cache_folder.rglob("*.layout"))) == (0 if call == "packed" else 2)
+    assert torch.equal(outs[31], target.attention(q, k, v, band & lc.causal(), **options))
+    assert torch.equal(outs[29], target.attention(q, k, v, lc.full() & lc.causal(), **options))
+    assert len(builds) == 2
+
+
+@only_on(TORCH_CPU, TRITON_CUDA)
 def test_new_boundaries_build_no_new_tables(target, builds):
     (q, k, v), pattern = target.inputs(1, 2, 400, 32), to_pattern(SINKS)
     for cut in range(150, 250, 7):

@@ -183,3 +183,14 @@ def test_an_evicted_layout_is_freed_without_the_cycle_collector(cache_folder):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_layers_with_one_mask_share_tables_and_keep_their_own_numbers(cache_folder, tmp_path):
+    pattern = lc.layers(lc.stride(3), lc.causal())
+    first, later = (lc.compile(pattern, 200, layer=layer) for layer in (0, 30))
+    assert (later.pattern, later.layer) == (pattern, 30) and later != first
+    assert later.contents.plans is first.contents.plans is lc.compile(lc.stride(3), 200).contents.plans
+    assert later is lc.compile(pattern, 200, layer=30)
+    assert len(list(cache_folder.rglob("*.layout"))) == 1
+    later.save(tmp_path / "later.layout")
+    assert lc.Layout.load(tmp_path / "later.layout") == later

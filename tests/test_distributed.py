@@ -1,5 +1,6 @@
 """Real runs on 2, 3 and 4 ranks, against dense attention on the whole sequence and against the estimator's count."""
 
+import contextlib
 import os
 import random
 import re
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -120,6 +122,34 @@ def test_one_rank_exchanges_nothing(worlds):
 def test_two_ranks_share_a_gpu(worlds, exchange):
     options = {"exchange": exchange}
     check(worlds[2], PER_HEAD, 4, 1000, options, dim=64, kv_heads=2, dtype=torch.float16, device="cuda")
+
+
+def refuses_unequal_shards():
+    q = torch.zeros(1, 2, 64 + dist.get_rank(), 16, device="cuda")
+    with pytest.raises(ValueError, match="q's shape"):
+        distributed.attention(q, q, q, lc.causal())
+
+
+@pytest.mark.gpu
+def test_two_ranks_talk_through_nccl():
+    """Among these, a rank sends nothing, all sizes are zero, a rank has no head, and keys are listed one by one."""
+    cases = [({"window": {"last": 40}}, "keys", 4), ({"chunks": {"size": 128}}, "keys", 4), ("causal", "heads", 1)]
+    with contextlib.closing(World(2, "nccl")) as world:
+        for spec, exchange, heads in [*cases, (PER_HEAD, "keys", 4)]:
+            check(world, spec, heads, 256, {"exchange": exchange}, dim=64, dtype=torch.float16, device="cuda")
+        world.run(refuses_unequal_shards)
+
+
+def refuses_transforms():
+    q = torch.ones(1, 1, 8, 4)
+    with pytest.raises(NotImplementedError, match=r"layoutc\.distributed does not run under torch\.func"):
+        torch.func.grad(lambda q: distributed.attention(q, q, q, lc.causal()).sum())(q)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="layoutc has no forward-mode"):
+        distributed.attention(q, forward_ad.make_dual(q, q), q, lc.causal(), exchange="heads")
+
+
+def test_transforms_are_refused_by_name(worlds):
+    worlds[2].run(refuses_transforms)
 
 
 def other_ways_to_call(exchange):

@@ -15,6 +15,7 @@ from layoutc.bench.reference import Inputs
 from layoutc.estimator.census import Census
 from layoutc.estimator.launches import crew_for
 from layoutc.estimator.workload import Workload
+from layoutc.ops.request import Arguments
 from layoutc.ops.staged_attention import staged_attention
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -117,8 +118,7 @@ STAGED = {
 @pytest.mark.parametrize("name", STAGED)
 def test_staged(name, mode, without_launches):
     def attend_with(layout):
-        options = {"scale": 0.1, "key_padding_mask": None, "bias": (), "return_lse": False, "backend": "triton"}
-        return lambda q, k, v: staged_attention(q, k, v, layout, **options)[0]
+        return lambda q, k, v: staged_attention(Arguments(q, k, v, digest=layout.digest, backend="triton"))[0]
 
     pattern, sizes = STAGED[name]
     measured, items = measured_and_predicted("staged", attend_with, pattern, mode, **sizes)

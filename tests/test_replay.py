@@ -251,7 +251,7 @@ LAUNCHES_ON_AN_ABSENT_CARD = """
     from triton.compiler import CompiledKernel
     from triton.tools.tensor_descriptor import TensorDescriptor
     import layoutc as lc
-    from layoutc.backends import choice, replay, uploads
+    from layoutc.backends import choice, replay, tables
     from layoutc.backends.target import Target
 
     class Driver:
@@ -266,7 +266,7 @@ LAUNCHES_ON_AN_ABSENT_CARD = """
         if isinstance(value, tuple):
             return tuple(map(describe, value))
         value = value.data_ptr() if isinstance(value, torch.Tensor) else value
-        if not isinstance(value, int) or value < 1 << 20 or value in map(torch.Tensor.data_ptr, uploads._tables):
+        if not isinstance(value, int) or value < 1 << 20 or value in map(torch.Tensor.data_ptr, tables._uploaded):
             return value
         return next((f"input {nth}" for nth, given in enumerate(inputs) if given.data_ptr() == value), "made")
 

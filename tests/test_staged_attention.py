@@ -9,6 +9,7 @@ import torch
 import layoutc as lc
 import oracle
 from layoutc.layout.blocks import attention_blocks
+from layoutc.ops.request import Arguments, bias_fields
 from layoutc.ops.staged_attention import staged_attention
 from random_specs import to_pattern
 from reference import assert_accurate, assert_same_bits, differentiate, random_like
@@ -20,9 +21,10 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 BAND = {"window": {"before": 9, "after": 2}}
 
 
-def attend(target, q, k, v, pattern, **options):
-    defaults = {"scale": q.shape[3] ** -0.5, "key_padding_mask": None, "bias": (), "return_lse": True}
-    return staged_attention(q, k, v, pattern, backend=target.backend, **defaults | options)
+def attend(target, q, k, v, pattern, bias=(), **options):
+    """With the target's backend for the stages, which `lc.attention` always chooses itself."""
+    given = Arguments(q, k, v, **bias_fields(bias), digest=pattern.digest, backend=target.backend, **options)
+    return staged_attention(given)
 
 
 def check(target, q, k, v, spec, *, layout=None, q_offset=None, **options):
@@ -145,18 +147,15 @@ def test_blocks_are_as_large_as_wastes_little(pattern, size):
 def test_a_layout_for_other_lengths_is_refused():
     q = torch.zeros(1, 1, 20, 8)
     with pytest.raises(ValueError, match="seq_len=32, but this call has seq_len=20"):
-        staged_attention(
-            q, q, q, lc.compile(lc.causal(), 32), scale=1.0, key_padding_mask=None, bias=(), return_lse=False
-        )
+        lc.attention(q, q, q, lc.compile(lc.causal(), 32), backend="staged")
 
 
 @only_on(TORCH_CPU)
 def test_backward_outlives_the_pattern_and_has_no_derivative(target):
     q, k, v = (x.requires_grad_() for x in target.inputs(1, 1, 20, 8))
-    out, lse = attend(target, q, k, v, lc.window(last=13), return_lse=False)
+    out = lc.attention(q, k, v, lc.window(last=13), backend="staged")
     gc.collect()
     (d_q,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
-    assert lse is None
     with pytest.raises(NotImplementedError, match="no second derivative"):
         d_q.sum().backward()
 

@@ -15,15 +15,18 @@ pytest.importorskip("triton")
 
 from layoutc.backends import fused, paths, trial, trust
 from layoutc.backends.call import Call, Scoring
+from layoutc.backends.crew_stages import crew_stages_for
 from layoutc.backends.target import Target
 from layoutc.layout import cache
 
 KERNELS = ("forward", "dq", "dkv")
 VALIDATED = Target(90, 132, runs_gluon=True)
 UNTRIED = replace(VALIDATED, card="a card of next year")
-PLAIN = trust.Kind(torch.float16, 64, False, False, False, False, False, 0)
-EVERYTHING = trust.Kind(torch.bfloat16, 128, True, True, True, False, True, 2)
+PLAIN = trust.Kind(torch.float16, 64, False, False, False, False, False, False, 0)
+EVERYTHING = trust.Kind(torch.bfloat16, 128, True, True, True, True, False, True, 2)
 PACKED = PLAIN._replace(has_sequences=True)
+REORDERED, SPLIT = PLAIN._replace(is_reordered=True), PLAIN._replace(has_splits=True)
+KINDS = [PLAIN, EVERYTHING, PACKED, REORDERED, SPLIT, SPLIT._replace(is_reordered=True, head_dim=128)]
 WINDOW = lc.window(last=512)
 
 
@@ -142,11 +145,18 @@ def test_damaged_verdicts_are_compared_again(trials, cache_folder, damage):
     assert json.loads(stored.read_text()) == {"float16, head size 128": None}
 
 
-@pytest.mark.parametrize("kind", [PLAIN, EVERYTHING, PACKED, PLAIN._replace(is_reordered=True)], ids=str)
+@pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_the_made_up_call_is_of_its_kind_and_draws_nothing(kind):
     state = torch.get_rng_state()
-    assert trust.kind_of(trial.made_up_call(kind, torch.device("cpu"))[0]) == kind
+    call, card = trial.made_up_call(kind, torch.device("cpu"))[0], Target(90, trial.MULTIPROCESSORS)
+    for kernel in KERNELS:
+        assert trust.kind_of(call, any(stage.pieces for stage in crew_stages_for(kernel, call, card))) == kind
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_call_with_split_rows_is_compared_on_split_rows(trials):
+    on_hopper(call_for(WINDOW | lc.global_(first=8), tokens=8192), UNTRIED)
+    assert [kind.has_splits for kind in trials.kinds] == [True]
 
 
 @pytest.fixture
@@ -157,7 +167,7 @@ def device(target, monkeypatch):
 
 
 @only_on(HOPPER_CUDA)
-@pytest.mark.parametrize("kind", [PLAIN, EVERYTHING, PACKED], ids=str)
+@pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_right_kernels_pass_the_comparison(target, device, kind):
     assert trial.compare_paths(kind, device) is None
 

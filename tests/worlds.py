@@ -17,8 +17,8 @@ _SECONDS = 120
 
 
 class World:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, backend="gloo"):
+        self.size, self.backend = size, backend
         self._ranks = []
 
     def run(self, function, *arguments):
@@ -42,7 +42,8 @@ class World:
         self._ranks = [context.Pool(1) for _ in range(self.size)]
         self._folder = tempfile.TemporaryDirectory()
         store = (Path(self._folder.name) / "store").as_uri()
-        self._wait([pool.apply_async(_join, (store, rank, self.size)) for rank, pool in enumerate(self._ranks)])
+        joining = enumerate(self._ranks)
+        self._wait([pool.apply_async(_join, (self.backend, store, rank, self.size)) for rank, pool in joining])
 
     def _wait(self, pending):
         """Raises the first error of any rank, since the others may be waiting for that one."""
@@ -61,9 +62,12 @@ def _call(function, *arguments):
         raise AssertionError(failure.msg) from None
 
 
-def _join(store, rank, size):
-    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+def _join(backend, store, rank, size):
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
+    # NCCL lets two ranks share a card only if it takes them for two hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket", NCCL_NVLS_ENABLE="0", NCCL_RAS_ENABLE="0")
+    os.environ.update({f"NCCL_{link}_DISABLE": "1" for link in ("P2P", "SHM", "IB")})
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(not torch.cuda.is_available())  # Fills `torch.empty` with NaN.
     timeout = datetime.timedelta(seconds=_SECONDS / 2)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=size, timeout=timeout)

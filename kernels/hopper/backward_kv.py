@@ -93,7 +93,7 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
             terms = own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             for number in range(walk.begin, walk.end):
                 next_mask = mask_at(work, number + 1, MEMBER, C)
-                slot = wait_until_full(rings.walked, turn)
+                slot = wait_until_full(rings.walked, turn, C.by_engine)
                 if takes_step(share, mask, V):
                     own = Owned(tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms)
                     dk, dv = _accumulate(dk, dv, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)

@@ -115,7 +115,7 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
         own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_sums(V)
         for number in range(walk.begin, walk.end):
             next_mask = mask_at(work, number + 1, MEMBER, C)
-            slot = wait_until_full(rings.walked, turn)
+            slot = wait_until_full(rings.walked, turn, C.by_engine)
             if takes_step(share, mask, V):
                 dq = _accumulate(dq, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
             release(rings.walked, slot)

@@ -27,8 +27,7 @@ def run_crew(
     Pass variables. Assigning a tuple makes tensors of its constants, which Triton 3.6 would lose in nested ones.
     """
     dtype: gl.constexpr = feed.own[0].pointer.dtype.element_ty
-    by_engine: gl.constexpr = feed.descriptors[0] is not None
-    fillers: gl.constexpr = by_engine + (0 if by_engine and C.vectors == 0 else WARPGROUP_THREADS)
+    fillers: gl.constexpr = C.by_engine + (0 if C.by_engine and C.vectors == 0 else WARPGROUP_THREADS)
     rings = Rings(
         make_ring(dtype, C.own_slots, len(feed.own), feed.own_lse is not None, WARPGROUP_THREADS + 1, 1, V),
         gl.allocate_shared_memory(gl.int32, [C.own_slots, 1], UNSWIZZLED),
@@ -73,7 +72,7 @@ def _play(
 @gluon.jit
 def receive(rings: Rings, own_turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The slot of a member's next owned tiles, and their ticket. After the last item comes one that is too high."""
-    slot = wait_until_full(rings.own, own_turn)
+    slot = wait_until_full(rings.own, own_turn, False)
     return slot, gl.max(rings.tickets.index(slot).load(IN_EVERY_WARP), 0)
 
 

@@ -143,7 +143,7 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
         state = _initial(work, item, share, queries, given, V)
         for number in range(walk.begin, walk.end):
             next_mask = mask_at(work, number + 1, MEMBER, C)
-            slot = wait_until_full(rings.walked, turn)
+            slot = wait_until_full(rings.walked, turn, C.by_engine)
             if takes_step(share, mask, V):
                 state = _absorb(state, q, terms, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
             release(rings.walked, slot)

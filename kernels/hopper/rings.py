@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from layoutc.kernels.hopper.dialect import TILE, UNSWIZZLED, swizzled
 
@@ -53,9 +53,12 @@ def _slot_and_parity(ring: Ring, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]
 
 
 @gluon.jit
-def wait_until_full(ring: Ring, turn: gl.tensor) -> gl.tensor:
+def wait_until_full(ring: Ring, turn: gl.tensor, BY_ENGINE: gl.constexpr) -> gl.tensor:
     slot, parity = _slot_and_parity(ring, turn)
     mbarrier.wait(ring.full.index(slot), parity)
+    if not BY_ENGINE:
+        # cp.async writes through the generic proxy, and wgmma reads through the async one.
+        fence_async_shared()
     return slot
 
 

@@ -34,6 +34,7 @@ def list_sequence_crews(
     longest_items: tl.tensor,
     steps: tl.tensor,
     bounds: Bounds,
+    keys_seen: tl.tensor,
     heads: tl.tensor,
     rows: tl.tensor,
     slots: tl.tensor,
@@ -49,7 +50,7 @@ def list_sequence_crews(
     """Fills `items` [batch, heads, slots] from `longest_items` [heads, rows]. A row here is a whole crew's."""
     members: tl.constexpr = L.height // _TILE
     first_fields: tl.constexpr = _HEADER_FIELDS + members * _MEMBER_FIELDS
-    slot = place_slots(bounds, heads, rows, slots, cut_count, longest, queries, keys, q_offset, halvings, L)
+    slot = place_slots(bounds, keys_seen, heads, rows, slots, cut_count, longest, queries, keys, q_offset, halvings, L)
     own, walked = slot.own, slot.walked
     source = longest_items + slot.source * (first_fields + walks * _WALK_FIELDS)
     record = items + slot.index * (first_fields + SPAN_FIELDS + walks * _WALK_FIELDS)

@@ -5,18 +5,29 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from layoutc.backends.call import Sequences
+from layoutc.backends.tables import is_capturing
 
 
 class HostBounds(NamedTuple):
-    cu_seqlens: list[int] | None
+    # For each row.
+    cu_seqlens: list[list[int]] | None
     starts: list[int]
     q_offset: int
 
 
-def read_bounds(sequences: Sequences, batch: int, queries: int, keys: int) -> HostBounds:
+def refuse_capture(device: torch.device, reader: str, fix: str) -> None:
+    """A graph would hold what the host read, or the capture would end in an error that names no cause."""
+    if is_capturing(device):
+        raise RuntimeError(f"layoutc cannot be captured in a CUDA graph here: {reader} on the host. {fix}")
+
+
+def read_bounds(sequences: Sequences, q: Tensor, keys: int) -> HostBounds:
+    refuse_capture(q.device, "its 'torch' backend plans decoding and sequences", "The fused backends do not.")
+    batch, _, queries, _ = q.shape
     q_offset = int(sequences.q_offset)
     check_offset(q_offset, queries, keys)
     starts = [0] * batch if sequences.starts is None else sequences.starts.tolist()
@@ -36,19 +47,22 @@ def check_offset(q_offset: int, queries: int, keys: int) -> None:
         )
 
 
-def read_boundaries(cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> list[int]:
-    boundaries: list[int] = cu_seqlens.tolist()
-    if boundaries[0] != 0:
-        raise ValueError(f"cu_seqlens must begin with 0, got {boundaries[0]}")
-    for nth, (begin, end) in enumerate(itertools.pairwise(boundaries), 1):
-        if end < begin:
-            raise ValueError(f"cu_seqlens must not decrease, got cu_seqlens[{nth}] = {end} after {begin}")
-        if end > tokens:
-            raise ValueError(f"cu_seqlens[{nth}] = {end} is past the {tokens} tokens")
-        if end - begin > max_seqlen:
-            raise ValueError(f"document {nth - 1} of cu_seqlens has {end - begin} tokens, over max_seqlen={max_seqlen}")
-    return boundaries
+def read_boundaries(cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> list[list[int]]:
+    rows: list[list[int]] = torch.atleast_2d(cu_seqlens).tolist()
+    for boundaries in rows:
+        if boundaries[0] != 0:
+            raise ValueError(f"cu_seqlens must begin with 0, got {boundaries[0]}")
+        for nth, (begin, end) in enumerate(itertools.pairwise(boundaries), 1):
+            if end < begin:
+                raise ValueError(f"cu_seqlens must not decrease, got cu_seqlens[{nth}] = {end} after {begin}")
+            if end > tokens:
+                raise ValueError(f"cu_seqlens[{nth}] = {end} is past the {tokens} tokens")
+            if (length := end - begin) > max_seqlen:
+                raise ValueError(f"document {nth - 1} of cu_seqlens has {length} tokens, over max_seqlen={max_seqlen}")
+    return rows
 
 
 def longest_document(cu_seqlens: Tensor, tokens: int) -> int:
-    return max([1, *(end - begin for begin, end in itertools.pairwise(read_boundaries(cu_seqlens, tokens, tokens)))])
+    refuse_capture(cu_seqlens.device, "without max_seqlen, it reads cu_seqlens", "Pass max_seqlen.")
+    rows = read_boundaries(cu_seqlens, tokens, tokens)
+    return max([1, *(end - begin for boundaries in rows for begin, end in itertools.pairwise(boundaries))])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from layoutc.backends.launching import on_device
 from layoutc.backends.target import COMPILER_OPTIONS, Target
+from layoutc.backends.threads import in_thread
 
 _MOST_THREADS = 8
 
@@ -19,18 +21,22 @@ _MOST_THREADS = 8
 def build_side_by_side(launcher: Callable[[Target], object], target: Target, device: torch.device) -> None:
     """Runs `launcher`, allocating and launching nothing. A kernel that fails here raises when it is really launched."""
 
+    turns, builds = threading.Semaphore(_MOST_THREADS), []
+
     def build(kernel: Any, arguments: dict[str, Any]) -> None:
-        with on_device(device):
+        with turns, on_device(device):
             # Asking for a grid also builds the kernel's launcher, and loads it.
             kernel.run(grid=(1,), warmup=True, **arguments, **COMPILER_OPTIONS)[(1, 1, 1)]
 
-    with on_device(device), ThreadPoolExecutor(_MOST_THREADS) as threads:
+    def start_building(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
+        hash(kernel)  # Hashes its source here, so that no thread is left with half a hash.
+        builds.append(in_thread(build, kernel, arguments))
 
-        def start_building(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
-            hash(kernel)  # Hashes its source here, so that no thread is left with half a hash.
-            threads.submit(build, kernel, arguments)
-
-        launcher(replace(target, launch=start_building, make=_make_without_memory))
+    try:
+        with on_device(device):
+            launcher(replace(target, launch=start_building, make=_make_without_memory))
+    finally:
+        futures.wait(builds)
 
 
 def _make_without_memory(function: Callable[..., Tensor], *arguments: Any) -> Tensor:

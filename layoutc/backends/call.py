@@ -57,8 +57,8 @@ class Scoring:
 class Sequences:
     """Where the sequences lie, each with positions from 0. What is on a GPU has not been checked.
 
-    Either `cu_seqlens` packs them into one row, or each row holds one from its entry of `starts` (by default 0) on.
-    Query r stands beside key r + `q_offset`.
+    Either `cu_seqlens` packs them, or each row holds one from its entry of `starts` (by default 0) on. Query r stands
+    beside key r + `q_offset`. `cu_seqlens` is [documents + 1] for one row, or under vmap [batch, documents + 1].
     """
 
     cu_seqlens: Tensor | None
@@ -84,6 +84,11 @@ class Call:
     sequences: Sequences | None = None
     # The name that the user gave. The fused launcher serves "auto", "hopper" and "triton".
     backend: str = "triton"
+
+    @property
+    def keys_seen(self) -> int:
+        """The keys from this one on are never read. For sequences, the work lists narrow it further."""
+        return self.layout.keys_seen if self.sequences is None else self.k.shape[2]
 
 
 class Backend(Protocol):

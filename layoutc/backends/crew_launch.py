@@ -43,20 +43,20 @@ class CrewLaunch(Launch):
     def walk_over(self, **tensors: Tensor) -> None:
         """One barrier counts both tiles of a step, so the copy engine takes both or neither. It knows of no bounds."""
         strides = [self._engine_strides(tensor) for tensor in tensors.values()]
-        by_engine = all(strides) and self.call.sequences is None
+        self._by_engine = all(strides) and self.call.sequences is None
         for (name, tensor), its_strides in zip(tensors.items(), strides, strict=True):
-            form = (list(tensor.shape), its_strides, [1, 1, TILE, self.slice_dim], swizzled(4))
-            self.arguments[f"{name}_descriptor"] = TensorDescriptor(tensor, *form) if by_engine else None
+            form = (self._walked_shape(tensor), its_strides, [1, 1, TILE, self.slice_dim], swizzled(4))
+            self.arguments[f"{name}_descriptor"] = TensorDescriptor(tensor, *form) if self._by_engine else None
 
     def run(self) -> None:
         settings, steps = self.stage.settings, self.stage.steps
         tickets_taken = self.target.make(Tensor.new_zeros, steps, ())
-        crew = _crew(settings, count_vectors(self.kernel, self.call))
+        crew = _crew(settings, count_vectors(self.kernel, self.call), self._by_engine)
         arguments = self.arguments | {"steps": steps, "tickets_taken": tickets_taken, "C": crew}
         options = {"num_warps": 4, "maxnreg": settings.starting_registers}
         self._start(self.KERNELS[self.kernel], arguments, self.target.multiprocessors * settings.programs, **options)
 
 
 @functools.cache
-def _crew(settings: CrewSettings, vectors: int) -> Crew:
-    return Crew(*(tl.constexpr(vectors if name == "vectors" else getattr(settings, name)) for name in Crew._fields))
+def _crew(settings: CrewSettings, vectors: int, by_engine: bool) -> Crew:
+    return Crew(*map(tl.constexpr, (*(getattr(settings, name) for name in Crew._fields[:-2]), vectors, by_engine)))

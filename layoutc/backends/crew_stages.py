@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from layoutc.backends import crews, schedule, uploads
+from layoutc.backends import crews, schedule
 from layoutc.backends.call import Call, Scoring
 from layoutc.backends.schedule import Stint, Tiling
 from layoutc.backends.settings import LARGEST_CREW_SHARE, STATISTICS, CrewSettings, Kernel, crew_slice_dim
-from layoutc.backends.stages import Stage, Stages, total_bytes, upload
+from layoutc.backends.stages import Stage
+from layoutc.backends.tables import DeviceTables, tables_for
 from layoutc.backends.target import Target
 from layoutc.compiler.table import TILE
 from layoutc.kernels.records import Tables
@@ -32,7 +32,6 @@ class _Work:
     listed: crews.CrewWork
     tables: Tables
     steps: Tensor
-    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -61,12 +60,11 @@ def crew_stages_for(kernel: Kernel, call: Call, target: Target) -> list[Stage]:
     tiling = Tiling(TILE, TILE, kernel == "dkv", has_padding, keeps_rows_in_order=for_sequences)
     slice_dim = crew_slice_dim(head_dim)
     settings = target.crew(kernel, slice_dim).fitted(kernel, slice_dim, count_vectors(kernel, call))
-    shape = (heads, heads // call.k.shape[1], call.q.device)
+    shape = (heads, heads // call.k.shape[1])
     # Batch sizes within a factor of two share their work lists.
     request = (tiling, settings, 1 << batch.bit_length() - 1, target.multiprocessors, *shape)
-    built = call.layout.derived(("crew stages", *request), lambda: _build_stages(call.layout, *request))
-    uploads.keep_if_captured(built, call.q.device)
-    return built.stages
+    build = functools.partial(_build_stages, call.layout, *request)
+    return tables_for(call.layout, ("crew stages", *request), call.q.device, build)
 
 
 def _build_stages(
@@ -77,13 +75,13 @@ def _build_stages(
     multiprocessors: int,
     heads: int,
     group: int,
-    device: torch.device,
-) -> Stages:
+    owner: DeviceTables,
+) -> list[Stage]:
     launches = (schedule.key_launches if tiling.transposed else schedule.query_launches)(layout.contents, heads, group)
     stages: list[Stage] = []
     for nth, stints in enumerate(launches):
-        build = functools.partial(_upload_work, layout, stints, tiling, settings.members, nth > 0, device)
-        work = layout.derived(("crew work", nth, tiling, settings.members, heads, group, device), build)
+        build = functools.partial(_upload_work, layout, stints, tiling, settings.members, nth > 0)
+        work = owner.shared(layout, ("crew work", nth, tiling, settings.members, heads, group), build)
         listed = work.listed
         if len(listed.items) == 0:
             continue
@@ -97,17 +95,17 @@ def _build_stages(
         stages.append(
             CrewStage(
                 settings=settings,
-                tables=work.tables._replace(items=upload(balanced.items, device)),
+                tables=work.tables._replace(items=owner.upload(balanced.items)),
                 steps=work.steps,
                 continues=nth > 0,
                 items=len(balanced.items),
                 walks=max(len(stint.visits) for stint in stints),
                 heavy_items=balanced.heavy_items,
-                merges=upload(balanced.merges, device) if balanced.pieces else None,
+                merges=owner.upload(balanced.merges) if balanced.pieces else None,
                 pieces=balanced.pieces,
             )
         )
-    return Stages(stages, total_bytes(stage.tables.items for stage in stages))
+    return stages
 
 
 def _upload_work(
@@ -116,10 +114,10 @@ def _upload_work(
     tiling: Tiling,
     members: int,
     continues: bool,
-    device: torch.device,
+    owner: DeviceTables,
 ) -> _Work:
     listed = crews.list_work(stints, layout.contents, tiling, members, continues)
     unused = dict.fromkeys(Tables._fields)
-    tables = Tables(**unused | {name: upload(table, device) for name, table in listed.tables.items()})
-    nbytes = listed.items.nbytes + 2 * (listed.steps.nbytes + total_bytes(tables))
-    return _Work(listed, tables, uploads.upload(listed.steps, device), nbytes)
+    tables = Tables(**unused | {name: owner.upload(table) for name, table in listed.tables.items()})
+    owner.nbytes += listed.items.nbytes + listed.steps.nbytes + owner.nbytes  # `listed` stays on the host.
+    return _Work(listed, tables, owner.upload(listed.steps))

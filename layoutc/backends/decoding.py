@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,8 @@ from layoutc.backends.call import Call, empty_lse
 from layoutc.backends.launching import check_programs, strided_of
 from layoutc.backends.lookups import LOOP_FIELDS, join_orders, join_tables
 from layoutc.backends.settings import decoding_width
-from layoutc.backends.stages import total_bytes
+from layoutc.backends.tables import DeviceTables, tables_for
 from layoutc.backends.target import Target
-from layoutc.backends.uploads import keep_if_captured, upload
 from layoutc.backends.variants import (
     bounds_arguments,
     call_constants,
@@ -49,7 +49,6 @@ class _Rows:
     bundle: int
     passes: int
     most_steps: int
-    nbytes: int
 
 
 def decode(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
@@ -59,10 +58,9 @@ def decode(call: Call, target: Target | None = None) -> tuple[Tensor, Tensor]:
 def _decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     assert call.sequences is not None
     (batch, heads, queries, head_dim), device, padding = call.q.shape, call.q.device, call.key_padding_mask
-    shape = (heads, heads // call.k.shape[1], decoding_width(head_dim, call.q.element_size()), device)
-    rows = call.layout.derived(("decoding", *shape), lambda: _build_rows(call.layout.contents, *shape))
-    keep_if_captured(rows, device)
-    _, group, width, _ = shape
+    shape = (heads, heads // call.k.shape[1], decoding_width(head_dim, call.q.element_size()))
+    rows = tables_for(call.layout, ("decoding", *shape), device, partial(_build_rows, call.layout.contents, *shape))
+    _, group, width = shape
 
     out, lse = target.make(torch.empty_like, call.q), target.make(empty_lse, call.q)
     tensors = {name: strided_of(x) for name, x in (("q", call.q), ("k", call.k), ("v", call.v), ("out", out))}
@@ -117,7 +115,7 @@ def _as_bytes_by_key(padding: Tensor) -> Tensor:
     return padding.view(torch.uint8)[:, None, None]
 
 
-def _build_rows(contents: Contents, heads: int, group: int, width: int, device: torch.device) -> _Rows:
+def _build_rows(contents: Contents, heads: int, group: int, width: int, owner: DeviceTables) -> _Rows:
     capacity = contents.request.kv_len
     passes = [part for plan in contents.plans for part in plan]
     tables = [part.tiles(TILE, width) for part in passes]
@@ -135,9 +133,8 @@ def _build_rows(contents: Contents, heads: int, group: int, width: int, device: 
         items[head, : len(contents.plan_of(head))] = [entries[part] for part in contents.plan_of(head)]
 
     arrays = (items, lookups.full.columns, lookups.partial.columns, lookups.mask_ids, lookups.masks, slots, key_orders)
-    uploaded = Tables(*(None if array is None else upload(array, device) for array in arrays))
+    uploaded = Tables(*(owner.upload(array) for array in arrays))
     records = np.r_[np.zeros((1, 2 * LOOP_FIELDS), np.int32), np.c_[lookups.full.records, lookups.partial.records]]
-    loops = upload(records, device)
     most_steps = max(int((table.full_per_row() + table.partial_per_row()).max()) for table in tables)
     bundle = bundle_size(contents, heads, group)
-    return _Rows(uploaded, loops, bundle, items.shape[1], most_steps, total_bytes([*uploaded, loops]))
+    return _Rows(uploaded, owner.upload(records), bundle, items.shape[1], most_steps)

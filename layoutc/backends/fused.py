@@ -82,7 +82,7 @@ def _backward(
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
     assert min(stage.height for stage in q_stages) >= max(stage.width for stage in kv_stages)
     dq = make(_accumulator, call.q, len(q_stages))
-    dk, dv = (make(_accumulator, tensor, len(kv_stages)) for tensor in (call.k, call.v))
+    dk, dv = (make(_accumulator, tensor, len(kv_stages), call.keys_seen) for tensor in (call.k, call.v))
     lse, d_out = make(Tensor.contiguous, lse), make(_with_vectors_in_memory, grad_out)
     if q_path.is_hopper or kv_path.is_hopper:
         out, d_out = make(_aligned, out), make(_aligned, d_out)
@@ -129,8 +129,11 @@ def _sum_pieces(
     )
 
 
-def _accumulator(like: Tensor, launches: int) -> Tensor:
-    return torch.empty_like(like, dtype=torch.float32 if launches > MOST_ROUNDINGS else like.dtype)
+def _accumulator(like: Tensor, launches: int, written_tokens: int | None = None) -> Tensor:
+    total = torch.empty_like(like, dtype=torch.float32 if launches > MOST_ROUNDINGS else like.dtype)
+    if written_tokens is not None and written_tokens < like.shape[2]:
+        total[:, :, written_tokens:].zero_()
+    return total
 
 
 def _statistics_shape(call: Call) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layoutc.backends.call import Call
 from layoutc.backends.launching import check_programs, strided_of
-from layoutc.backends.sequence_stages import fit_to_sequences
+from layoutc.backends.sequence_stages import fit_to_sequences, may_end_early
 from layoutc.backends.settings import Kernel
 from layoutc.backends.stages import PortableStage, Stage
 from layoutc.backends.target import Target
@@ -69,7 +69,7 @@ class Launch:
             "pieces": stage.pieces,
             "heads": heads,
             "queries": queries,
-            "keys": call.k.shape[2],
+            "keys": call.keys_seen,
             "q_offset": call.layout.q_offset,
             "order_batch_stride": order_batch_stride,
             "score_scale": score_scale(call),
@@ -102,10 +102,18 @@ class Launch:
         if (strides := self._engine_strides(tensor)) is None:
             return None
         width, sequences = self.stage.width, self.call.sequences
-        if sequences is not None and sequences.cu_seqlens is not None:
+        ends_early = self.kernel != "dkv" and may_end_early(self.call)
+        if ends_early or (sequences is not None and sequences.cu_seqlens is not None):
+            if self.batch > 1:
+                return None  # A descriptor that stops at a given token has no axis left for the batch.
             row = tensor.as_strided(tensor.shape[1:], strides[1:])
             return replace(create_ragged_descriptor(row, [1, width, self.slice_dim], 1), base=tensor)
-        return TensorDescriptor(tensor, list(tensor.shape), strides, [1, 1, width, self.slice_dim])
+        return TensorDescriptor(tensor, self._walked_shape(tensor), strides, [1, 1, width, self.slice_dim])
+
+    def _walked_shape(self, tensor: Tensor) -> list[int]:
+        """The copy engine gives zeros for what lies outside it. It takes no empty axis."""
+        batch, heads, tokens, dim = tensor.shape
+        return [batch, heads, tokens if self.kernel == "dkv" else max(self.call.keys_seen, 1), dim]
 
     def _engine_strides(self, tensor: Tensor) -> list[int] | None:
         """The copy engine fetches consecutive tokens from aligned memory."""

@@ -27,8 +27,8 @@ _MOST_GATHERED_ELEMENTS = 1 << 22
 
 def decode(call: Call) -> tuple[Tensor, Tensor]:
     assert call.sequences is not None
-    (batch, heads, queries, dim), keys, device = call.q.shape, call.k.shape[2], call.q.device
-    _, starts, q_offset = read_bounds(call.sequences, batch, queries, keys)
+    (_, heads, queries, dim), keys, device = call.q.shape, call.k.shape[2], call.q.device
+    _, starts, q_offset = read_bounds(call.sequences, call.q, keys)
     contents = call.layout.contents
     bundle = bundle_size(contents, heads, heads // call.k.shape[1])
     rows_by_start, bundles_by_plan = defaultdict(list), defaultdict(list)

@@ -21,7 +21,7 @@ from layoutc.backends.call import Call, empty_lse
 from layoutc.backends.gathered_decoding import decode
 from layoutc.backends.slabs import Origin
 from layoutc.layout.build import compile
-from layoutc.layout.capacity import natural_layout
+from layoutc.layout.capacity import keys_seen_by_query, natural_layout
 from layoutc.layout.layout import Layout
 
 __all__ = ["backward", "decode", "forward"]
@@ -84,13 +84,13 @@ def backward(
 
 def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
     assert call.sequences is not None
-    (batch, heads, queries, dim), keys, device = call.q.shape, call.k.shape[2], call.q.device
-    boundaries, starts, q_offset = read_bounds(call.sequences, batch, queries, keys)
+    (_, heads, queries, dim), keys, device = call.q.shape, call.k.shape[2], call.q.device
+    boundaries, starts, q_offset = read_bounds(call.sequences, call.q, keys)
     extents = [(row, start, keys) for row, start in enumerate(starts)]
     if boundaries is not None:
-        extents = [(0, begin, end) for begin, end in itertools.pairwise(boundaries)]
+        extents = [(row, *ends) for row, listed in enumerate(boundaries) for ends in itertools.pairwise(listed)]
 
-    pattern, layer = call.layout.pattern, call.layout.layer
+    pattern = call.layout.pattern
     by_layout: dict[Layout, list[_Sequence]] = defaultdict(list)
     for row, begin, end in extents:
         first_query, first_position = max(begin - q_offset, 0), max(q_offset - begin, 0)
@@ -98,9 +98,11 @@ def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
         if count <= 0:
             continue
         if first_position == 0:
-            layout = natural_layout(pattern, end - begin, heads, layer)
+            layout = natural_layout(pattern, end - begin, heads)
+            if boundaries is None:
+                end = min(end, begin + int(keys_seen_by_query(layout)[:count].max()))
         else:
-            layout = compile(pattern, count, heads, end - begin, first_position, layer)
+            layout = compile(pattern, count, heads, end - begin, first_position)
         by_layout[layout].append(_Sequence(row, first_query, count, begin, end - begin))
 
     for layout, sequences in by_layout.items():

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from layoutc.backends.call import accumulator_dtype
 from layoutc.backends.slabs import scatter_add
-from layoutc.backends.uploads import upload
+from layoutc.backends.tables import tables_for
 from layoutc.layout.blocks import Blocks
 
 
 def places_on(blocks: Blocks, device: torch.device) -> Tensor:
     """int64 [3, slots]: each slot's head, row and column."""
-    return blocks.derived(("places", device), lambda: upload(blocks.places.T.astype(np.int64, order="C"), device))
+    return tables_for(blocks, "places", device, lambda owner: owner.upload(blocks.places.T.astype(np.int64, order="C")))
 
 
 def cut_into_blocks(tensor: Tensor, axis: int, size: int) -> Tensor:

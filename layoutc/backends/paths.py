@@ -37,25 +37,24 @@ class Path(NamedTuple):
 
 
 def path_for(kernel: Kernel, call: Call, target: Target) -> Path:
-    if not _takes_hopper(kernel, call, target):
-        return Path(Launch, stages_for(kernel, call, target))
-    from layoutc.backends.crew_launch import CrewLaunch
+    if _suits_hopper(kernel, call, target):
+        stages = crew_stages_for(kernel, call, target)
+        if (fault := trust.fault_of(call, any(stage.pieces for stage in stages), target)) is None:
+            from layoutc.backends.crew_launch import CrewLaunch
 
-    return Path(CrewLaunch, crew_stages_for(kernel, call, target))
+            return Path(CrewLaunch, stages)
+        if call.backend == "hopper":
+            raise RuntimeError(f"backend='hopper' cannot be trusted here: {fault}. backend='auto' does without it.")
+        _announce(fault)
+    return Path(Launch, stages_for(kernel, call, target))
 
 
-def _takes_hopper(kernel: Kernel, call: Call, target: Target) -> bool:
+def _suits_hopper(kernel: Kernel, call: Call, target: Target) -> bool:
     if call.backend == "hopper":
         if feature := unserved_by_hopper(call):
             raise NotImplementedError(f"backend='hopper' does not take {feature}. backend='auto' does.")
-        if fault := trust.fault_of(call, target):
-            raise RuntimeError(f"backend='hopper' cannot be trusted here: {fault}. backend='auto' does without it.")
         return True
-    if call.backend != "auto" or not target.runs_gluon or unserved_by_hopper(call) or not _is_quicker(kernel, call):
-        return False
-    if fault := trust.fault_of(call, target):
-        _announce(fault)
-    return fault is None
+    return call.backend == "auto" and target.runs_gluon and not unserved_by_hopper(call) and _is_quicker(kernel, call)
 
 
 @functools.cache

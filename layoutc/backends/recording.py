@@ -26,8 +26,8 @@ from triton.runtime import driver
 
 from layoutc.backends.direct_launch import direct_launch
 from layoutc.backends.launching import on_device
+from layoutc.backends.tables import DeviceTables, is_table
 from layoutc.backends.target import Target
-from layoutc.backends.uploads import is_table, keep_if_captured
 
 _ALLOCATORS = (torch.empty, torch.empty_like, Tensor.new_empty)
 # What Inductor's code allocates with, on the current device. It skips the dispatcher, and takes half the time.
@@ -48,7 +48,8 @@ class Replay:
         self._steps, self._device = steps, device
         self._index = device.index if device.type == "cuda" else None
         # The steps know these by their addresses alone.
-        self._tables = tables
+        self._tables = DeviceTables(device)
+        self._tables.borrow(tables)
 
     @staticmethod
     def would_hide_launches() -> bool:
@@ -64,12 +65,12 @@ class Replay:
             return self._steps(0, *inputs)
         stream = driver.active.get_current_stream(index)
         if _thread.bound_index == index == torch.cuda.current_device():
-            if stream:  # The default stream cannot be captured.
-                keep_if_captured(self, self._device)
+            if stream:  # Tables are allocated on the default stream, and it cannot be captured.
+                self._tables.mark_used()
             return self._steps(stream, *inputs)
         with on_device(self._device):
             _thread.bound_index = index
-            keep_if_captured(self, self._device)
+            self._tables.mark_used()
             return self._steps(stream, *inputs)
 
 
@@ -123,7 +124,8 @@ class Recorder:
     def _spell(self, value: Any) -> str:
         """An expression for the like of `value` in a later run."""
         steps = self._steps
-        if all(map(is_table, _tensors_in(value))):
+        if all(map(is_table, tensors := _tensors_in(value))):
+            self._tables += tensors
             return steps.constant(value)
         if isinstance(value, Tensor):
             return self._use(value)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -16,10 +17,27 @@ from layoutc.backends.call import Call
 from layoutc.backends.crew_stages import CrewStage
 from layoutc.backends.launching import check_programs
 from layoutc.backends.stages import Stage
+from layoutc.backends.tables import tables_for
 from layoutc.backends.target import Target
 from layoutc.backends.variants import bounds_arguments
 from layoutc.kernels.hopper.sequence_work import list_sequence_crews
 from layoutc.kernels.sequence_work import SLOTS_PER_PROGRAM, Listing, list_sequence_work
+from layoutc.layout.capacity import keys_seen_by_query
+
+
+def may_end_early(call: Call) -> bool:
+    """Whether a row of unpacked sequences may hold keys past the last that its queries see, as a static cache does."""
+    if (sequences := call.sequences) is None or sequences.cu_seqlens is not None:
+        return False
+    if isinstance(sequences.q_offset, Tensor) or sequences.q_offset + call.q.shape[2] < call.k.shape[2]:
+        return True
+    seen = keys_seen_by_query(call.layout)
+    return bool(call.layout.derived("falls short", lambda: (seen <= np.arange(len(seen))).any()))
+
+
+def _keys_seen_on_device(call: Call) -> Tensor:
+    seen = keys_seen_by_query(call.layout)
+    return tables_for(call.layout, "keys seen", call.q.device, lambda owner: owner.upload(seen))
 
 
 def fit_to_sequences(stage: Stage, owns_keys: bool, call: Call, target: Target) -> Stage:
@@ -50,7 +68,7 @@ def _fit(
     sequences = call.sequences
     assert sequences is not None
     batch, heads, own_tokens, _ = (call.k if owns_keys else call.q).shape
-    cut_count = 1 if sequences.cu_seqlens is None else len(sequences.cu_seqlens)
+    cut_count = 2 if sequences.cu_seqlens is None else sequences.cu_seqlens.shape[-1]
     # A segment ends within a tile. Queries that are offset may also begin within one.
     spare_slots = 1 if owns_keys or sequences.cu_seqlens is not None else 2
     slots = own_tokens // height + spare_slots * (cut_count + 1)
@@ -59,6 +77,7 @@ def _fit(
     check_programs(batch * heads * slots)
     arguments = {
         "items": items,
+        "keys_seen": _keys_seen_on_device(call) if may_end_early(call) else None,
         "heads": heads,
         "rows": stage.items // heads,
         "slots": slots,

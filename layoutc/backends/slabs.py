@@ -7,12 +7,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from layoutc.backends.call import Call, Scoring, working_dtype
-from layoutc.backends.strips import StripPass, build_strip_plan
+from layoutc.backends.strips import StripPass, build_strips
+from layoutc.backends.tables import DeviceTables, tables_for
 from layoutc.compiler.table import TILE
+from layoutc.layout.contents import Contents
 
 # Elements in one working tensor. A CPU is quickest while they stay in its cache; other devices want few launches.
 _CPU_ELEMENTS_PER_THREAD = 1 << 19
@@ -96,7 +99,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Slab:
-    """Heads that share a plan, with their inputs in float32 or float64. Padded keys and values are zeros."""
+    """Heads that share a plan, with their inputs in float32 or float64. Padded and unseen keys are zeros."""
 
     passes: list[StripPass]
     heads: Heads
@@ -118,16 +121,17 @@ def slabs(call: Call, origin: Origin | None) -> Iterator[Slab]:
     batch, heads, queries, dim = call.q.shape
     workspace = Workspace(device, working_dtype(call.q))
     pairs_per_slab = max(workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
-    plan_of_head = torch.tensor(layout.contents.head_plans or [0], device="cpu").expand(heads)
+    heads_by_plan = tables_for(layout, ("heads", heads), device, functools.partial(_list_heads, layout.contents, heads))
     for index, plan in enumerate(layout.contents.plans):
-        build = functools.partial(build_strip_plan, plan, queries, layout.kv_len, device)
-        passes = layout.derived(("strips", index, device), build).passes
-        for indices in (plan_of_head == index).nonzero()[:, 0].to(device).split(pairs_per_slab):
+        build = functools.partial(build_strips, plan, queries, layout.kv_len)
+        passes = tables_for(layout, ("strips", index), device, build)
+        for indices in heads_by_plan[index].split(pairs_per_slab):
             rows_per_slab = pairs_per_slab // len(indices)
             for rows in (slice(first, first + rows_per_slab) for first in range(0, batch, rows_per_slab)):
                 own = Heads(rows, indices, workspace)
                 shared = Heads(rows, indices // (heads // call.k.shape[1]), workspace)
                 q, k, v = own.read("q", call.q), shared.read("k", call.k), shared.read("v", call.v)
+                k[:, layout.keys_seen :] = v[:, layout.keys_seen :] = 0
                 padding = call.key_padding_mask
                 if padding is not None:
                     padding = padding[rows].repeat_interleave(len(indices), dim=0)
@@ -135,6 +139,12 @@ def slabs(call: Call, origin: Origin | None) -> Iterator[Slab]:
                     v.masked_fill_(padding[..., None], 0)
                 own_origin = None if origin is None else origin.per_head(rows, len(indices))
                 yield Slab(passes, own, shared, q, k, v, padding, call.scale, workspace, call.scoring, own_origin)
+
+
+def _list_heads(contents: Contents, heads: int, owner: DeviceTables) -> list[Tensor]:
+    """Those that each plan serves."""
+    plan_of_head = np.broadcast_to(contents.head_plans or 0, heads)
+    return [owner.upload(np.flatnonzero(plan_of_head == index)) for index in range(len(contents.plans))]
 
 
 def select(tensor: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:

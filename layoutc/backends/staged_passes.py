@@ -68,7 +68,7 @@ class StagedCall:
             return d_scores, []
         d_bias = [
             packing.unpack(self.blocks, d_scores, term.shape).to(term.dtype)
-            for term, is_wanted in zip(self.bias, wanted, strict=True)
+            for term, is_wanted in zip(self.bias, wanted, strict=False)
             if is_wanted
         ]
         return d_scores.mul_(self.scale).to(weights.dtype), d_bias
@@ -76,7 +76,7 @@ class StagedCall:
     def pair_products(self, per_query: Tensor, per_key: Tensor) -> Tensor:
         """per_query @ per_key.mT, packed. Softmax ignores what a padded key gives here, both ways."""
         products = empty_packed(self.blocks, per_query, accumulator_dtype(per_query))
-        self.ops.sampled_product(self.blocks, per_query, per_key, products)
+        self.ops.sampled_product(self.blocks, per_query, per_key[:, :, : self.blocks.keys_seen], products)
         return products
 
     def sum_over_keys(self, packed: Tensor, per_key: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class StagedCall:
             # A weight of zero does not cancel a NaN.
             per_key = per_key.masked_fill(self.key_padding_mask[:, None, :, None], 0)
         out = torch.empty_like(self.q)
-        self.ops.sparse_product(self.blocks, packed, per_key, False, out)
+        self.ops.sparse_product(self.blocks, packed, per_key[:, :, : self.blocks.keys_seen], False, out)
         return out
 
     def sum_over_queries(self, packed: Tensor, per_query: Tensor, like: Tensor) -> Tensor:

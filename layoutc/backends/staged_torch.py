@@ -14,7 +14,7 @@ from torch import Tensor
 from layoutc.backends.call import without_autocast, working_dtype
 from layoutc.backends.packing import cut_into_blocks, pack, places_on
 from layoutc.backends.slabs import scatter_add
-from layoutc.backends.uploads import upload
+from layoutc.backends.tables import tables_for
 from layoutc.layout.blocks import Blocks
 
 _GATHERED_VALUES = 1 << 22
@@ -65,7 +65,9 @@ def softmax(
         else:
             scores += pack(blocks, term)
     if (masks := blocks.masks) is not None and (ids := blocks.mask_ids) is not None:
-        scores.masked_fill_(blocks.derived(("forbidden", x.device), lambda: upload(~masks[ids], x.device)), -math.inf)
+        scores.masked_fill_(
+            tables_for(blocks, "forbidden", x.device, lambda owner: owner.upload(~masks[ids])), -math.inf
+        )
     row, per_row = _rows(blocks, scores)
     peaks = per_row.scatter_reduce_(
         1, row[:, None].expand(scores.shape[:3]), scores.amax(3), "amax", include_self=False

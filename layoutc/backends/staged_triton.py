@@ -16,8 +16,8 @@ from layoutc.backends.block_tiles import product_tiles, softmax_rows
 from layoutc.backends.call import is_exact_float32
 from layoutc.backends.launching import check_programs, on_device, strided_of
 from layoutc.backends.staged_settings import FLOAT32_PRODUCT, SAMPLED, SOFTMAX, SPARSE, ProductSettings, SoftmaxSettings
+from layoutc.backends.tables import DeviceTables, tables_for
 from layoutc.backends.target import target_of
-from layoutc.backends.uploads import upload
 from layoutc.kernels import block_products, block_softmax
 from layoutc.kernels.block_products import ProductVariant, TileTables
 from layoutc.kernels.block_softmax import RowTables, SoftmaxVariant
@@ -33,10 +33,6 @@ class _Uploaded:
 
     tables: Any
     constants: dict[str, int]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(table.nbytes for table in self.tables if table is not None)
 
 
 def sampled_product(
@@ -107,13 +103,13 @@ def _slice_dim(dense: Tensor, settings: ProductSettings) -> int:
 
 
 def _product_arguments(blocks: Blocks, transposed: bool, dense: Tensor, settings: ProductSettings) -> dict[str, Any]:
-    def build() -> _Uploaded:
+    def build(owner: DeviceTables) -> _Uploaded:
         tiles = product_tiles(blocks, transposed, settings.width, settings.groups)
-        tables = TileTables(*(upload(getattr(tiles, name), dense.device) for name in TileTables._fields))
+        tables = TileTables(*(owner.upload(getattr(tiles, name)) for name in TileTables._fields))
         constants = {"block": blocks.size, "cell": tiles.cell, "height": tiles.height, "width": tiles.width}
         return _Uploaded(tables, constants)
 
-    uploaded = blocks.derived(("tiles", transposed, settings.width, settings.groups, dense.device), build)
+    uploaded = tables_for(blocks, ("tiles", transposed, settings.width, settings.groups), dense.device, build)
     precision, total_dtype = ("ieee", tl.float64) if is_exact_float32(dense) else ("tf32", tl.float32)
     slice_dim = _slice_dim(dense, settings)
     variant = _variant(
@@ -135,14 +131,14 @@ def _softmax_arguments(
     """The programs for each batch row, and the arguments that both directions take."""
     chosen, size = settings or SOFTMAX[blocks.size], blocks.size
 
-    def build() -> _Uploaded:
+    def build(owner: DeviceTables) -> _Uploaded:
         rows = softmax_rows(blocks, chosen.values // size, chosen.reread_cost)
         arrays = rows.rows, np.ascontiguousarray(blocks.places[:, 2]), blocks.mask_ids, blocks.masks
-        tables = RowTables(*(None if array is None else upload(array, weights.device) for array in arrays))
+        tables = RowTables(*(owner.upload(array) for array in arrays))
         height = min(chosen.values // (rows.held * size), size)
         return _Uploaded(tables, {"block": size, "height": height, "held": rows.held, "streamed": rows.streamed})
 
-    uploaded = blocks.derived(("rows", chosen, weights.device), build)
+    uploaded = tables_for(blocks, ("rows", chosen), weights.device, build)
     rows, height, held = len(uploaded.tables.rows), uploaded.constants["height"], uploaded.constants["held"]
     sum_dtype = tl.float64 if weights.dtype == torch.float32 else tl.float32
     return rows * (size // height), {

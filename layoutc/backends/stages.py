@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from layoutc.backends import schedule, uploads
+from layoutc.backends import schedule
 from layoutc.backends.call import Call, Scoring
 from layoutc.backends.schedule import Stint, Tiling
 from layoutc.backends.settings import (
@@ -23,6 +21,7 @@ from layoutc.backends.settings import (
     Settings,
     slice_dim_for,
 )
+from layoutc.backends.tables import DeviceTables, tables_for
 from layoutc.backends.target import Target
 from layoutc.backends.variants import count_matrices
 from layoutc.codegen.formula import comparisons, jitted_formula
@@ -68,18 +67,11 @@ class PortableStage(Stage):
 
 
 @dataclass(frozen=True)
-class Stages:
-    stages: list[Stage]
-    nbytes: int
-
-
-@dataclass(frozen=True)
 class _Work:
     """What a launch needs whatever the batch size."""
 
     tables: Tables
     items: np.ndarray = field(repr=False)
-    nbytes: int
 
 
 def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True) -> list[Stage]:
@@ -89,12 +81,12 @@ def stages_for(kernel: Kernel, call: Call, target: Target, may_cut: bool = True)
     rows_per_program = (1 << batch.bit_length() - 1) / (target.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR)
     for_sequences = call.sequences is not None
     has_padding = call.key_padding_mask is not None and not for_sequences
-    shape = (heads, heads // call.k.shape[1], has_padding, for_sequences, call.q.device)
+    shape = (heads, heads // call.k.shape[1], has_padding, for_sequences)
     cutting = rows_per_program if may_cut and not for_sequences else None
     request = (kernel == "dkv", _choices(kernel, call, target), cutting, *shape)
-    built = call.layout.derived(("stages", *request), lambda: _build_stages(call.layout, *request))
-    uploads.keep_if_captured(built, call.q.device)
-    return built.stages
+    return tables_for(
+        call.layout, ("stages", *request), call.q.device, functools.partial(_build_stages, call.layout, *request)
+    )
 
 
 def _choices(kernel: Kernel, call: Call, target: Target) -> tuple[Settings, ...]:
@@ -123,8 +115,8 @@ def _build_stages(
     group: int,
     has_padding: bool,
     for_sequences: bool,
-    device: torch.device,
-) -> Stages:
+    owner: DeviceTables,
+) -> list[Stage]:
     launches = (schedule.key_launches if transposed else schedule.query_launches)(layout.contents, heads, group)
     is_long = max(layout.seq_len, layout.kv_len) > LONGEST_UNSPECIALISED and not for_sequences
     stages: list[Stage] = []
@@ -134,8 +126,8 @@ def _build_stages(
         tiling = Tiling(
             settings.height, settings.width, transposed, has_padding, for_sequences, one_loop, settings.inline_runs
         )
-        build = functools.partial(_upload_work, layout, stints, tiling, nth > 0, device)
-        work = layout.derived(("work", nth, tiling, heads, group, device), build)
+        build = functools.partial(_upload_work, layout, stints, tiling, nth > 0)
+        work = owner.shared(layout, ("work", nth, tiling, heads, group), build)
         if len(work.items) == 0:
             continue
         steps = int(schedule.count_steps(work.items).sum())
@@ -150,18 +142,18 @@ def _build_stages(
         stages.append(
             PortableStage(
                 settings=settings,
-                tables=work.tables._replace(items=upload(balanced.items, device)),
+                tables=work.tables._replace(items=owner.upload(balanced.items)),
                 has_full=not one_loop,
                 continues=nth > 0,
                 formula=jitted_formula(formula) if uses_formula else None,
                 items=len(balanced.items),
                 walks=max(len(stint.visits) for stint in stints),
                 heavy_items=balanced.heavy_items,
-                merges=upload(balanced.merges, device) if balanced.pieces else None,
+                merges=owner.upload(balanced.merges) if balanced.pieces else None,
                 pieces=balanced.pieces,
             )
         )
-    return Stages(stages, total_bytes(stage.tables.items for stage in stages))
+    return stages
 
 
 def _cheapest(choices: tuple[Settings, ...], stints: list[Stint], transposed: bool) -> tuple[Settings, float]:
@@ -177,15 +169,7 @@ def _cheapest(choices: tuple[Settings, ...], stints: list[Stint], transposed: bo
     return best, partial / max(full + partial, 1)
 
 
-def _upload_work(layout: Layout, stints: list[Stint], tiling: Tiling, continues: bool, device: torch.device) -> _Work:
+def _upload_work(layout: Layout, stints: list[Stint], tiling: Tiling, continues: bool, owner: DeviceTables) -> _Work:
     work = schedule.list_work(stints, layout.contents, tiling, continues)
-    tables = Tables(items=None, **{name: upload(table, device) for name, table in work.tables.items()})
-    return _Work(tables, work.items, work.items.nbytes + total_bytes(tables))
-
-
-def upload(table: np.ndarray | None, device: torch.device) -> Tensor | None:
-    return None if table is None else uploads.upload(table, device)
-
-
-def total_bytes(tensors: Iterable[Tensor | None]) -> int:
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    owner.nbytes += work.items.nbytes
+    return _Work(Tables(items=None, **{name: owner.upload(table) for name, table in work.tables.items()}), work.items)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layoutc import limits
-from layoutc.backends import uploads
+from layoutc.backends.tables import DeviceTables
 from layoutc.compiler.arrays import expand_ranges, unpack_words
 from layoutc.compiler.table import HOLE, TILE
 from layoutc.layout.passes import Pass, slots
@@ -88,19 +88,8 @@ class StripPass:
         return self.ceilings_of_byte.index_select(0, octets.flatten().int()).view(len(mask_ids), self.height, -1)
 
 
-@dataclass(frozen=True)
-class StripPlan:
-    passes: list[StripPass]
-    nbytes: int
-
-
-def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: torch.device) -> StripPlan:
-    size = 0
-
-    def upload(array: np.ndarray) -> Tensor:
-        nonlocal size
-        size += array.nbytes
-        return uploads.upload(array, device)
+def build_strips(plan: tuple[Pass, ...], queries: int, keys: int, owner: DeviceTables) -> list[StripPass]:
+    upload = owner.upload
 
     def token_order(order: np.ndarray | None, length: int) -> TokenOrder:
         if order is None:
@@ -142,8 +131,7 @@ def build_strip_plan(plan: tuple[Pass, ...], queries: int, keys: int, device: to
             upload(np.where(unpack_words(np.arange(256), 8), np.inf, -np.inf).astype(np.float32)),
         )
 
-    passes = [build_pass(part) for part in plan]
-    return StripPlan(passes, size)
+    return [build_pass(part) for part in plan]
 
 
 def _strips(

@@ -40,6 +40,7 @@ class Kind(NamedTuple):
     head_dim: int
     is_reordered: bool
     has_passes: bool
+    has_splits: bool
     has_padding: bool
     has_sequences: bool
     has_dropout: bool
@@ -49,6 +50,7 @@ class Kind(NamedTuple):
         features = {
             "reordered tokens": self.is_reordered,
             "several passes": self.has_passes,
+            "split rows": self.has_splits,
             "padding": self.has_padding,
             "sequences": self.has_sequences,
             "dropout": self.has_dropout,
@@ -58,11 +60,11 @@ class Kind(NamedTuple):
         return ", ".join((*basics, *(name for name, is_used in features.items() if is_used)))
 
 
-def fault_of(call: Call, target: Target) -> str | None:
+def fault_of(call: Call, has_splits: bool, target: Target) -> str | None:
     """None if the call's Hopper kernels can be trusted. A target without a card launches nothing on one."""
     if target.card is None or (machine := machine_of(target.card)) in VALIDATED:
         return None
-    return _fault(machine, kind_of(call), call.q.device)
+    return _fault(machine, kind_of(call, has_splits), call.q.device)
 
 
 @functools.cache
@@ -70,13 +72,14 @@ def machine_of(card: str) -> Machine:
     return Machine(card, triton.__version__, get_ptxas(90).version)
 
 
-def kind_of(call: Call) -> Kind:
+def kind_of(call: Call, has_splits: bool) -> Kind:
     scoring, plans = call.scoring or Scoring(), call.layout.contents.plans
     return Kind(
         call.q.dtype,
         call.q.shape[3],
         is_reordered=any(order is not None for plan in plans for part in plan for order in part.orders()),
         has_passes=any(len(plan) > 1 for plan in plans),
+        has_splits=has_splits,
         has_padding=call.key_padding_mask is not None,
         has_sequences=call.sequences is not None,
         has_dropout=scoring.dropout is not None,

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from layoutc.backends.tables import DeviceTables
 from layoutc.distributed.agreement import Peers
 from layoutc.distributed.compaction import compact
 from layoutc.distributed.routes import End, Route, Rows, exchange
@@ -91,7 +92,7 @@ def make_plan(request: Request, workload: Workload, choice: str, device: torch.d
 
 def _plan_keys(split: Split, shard: Shard, device: torch.device, peers: Peers) -> KeyExchange:
     layout = peers.together(lambda: compact(shard))
-    wanted, places = [], []
+    wanted, places, tables = [], [], DeviceTables(device)
     for owner in range(split.ranks):
         first, codes, own_places = owner * split.keys, [], []
         for head, named in enumerate(shard.named_keys):
@@ -99,11 +100,11 @@ def _plan_keys(split: Split, shard: Shard, device: torch.device, peers: Peers) -
             codes.append(head * split.keys + named.positions[begin:end] - first)
             own_places.append(head * layout.kv_len + np.arange(begin, end))
         wanted.append(np.concatenate(codes))
-        places.append(Rows.listed(np.concatenate(own_places), layout.kv_len, device))
-    asked_for = tuple(Rows.listed(codes, split.keys, device) for codes in peers.deliver(wanted))
+        places.append(Rows.listed(np.concatenate(own_places), layout.kv_len, tables))
+    asked_for = tuple(Rows.listed(codes, split.keys, tables) for codes in peers.deliver(wanted))
     kv_heads = split.workload.kv_heads
     source, target = End(kv_heads, split.keys, asked_for, repeats=True), End(kv_heads, layout.kv_len, tuple(places))
-    return KeyExchange(Route(source, target), layout)
+    return KeyExchange(Route(source, target, tables), layout)
 
 
 def _plan_heads(split: Split, rank: int) -> HeadExchange:

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from layoutc.backends.call import accumulator_dtype
+from layoutc.backends.tables import DeviceTables
+from layoutc.ops.registration import refuse_tangents
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Rows:
         return cls(slice(heads.start, heads.stop), slice(tokens.start, tokens.stop), (len(heads), len(tokens)))
 
     @classmethod
-    def listed(cls, codes: np.ndarray, length: int, device: torch.device) -> Rows:
+    def listed(cls, codes: np.ndarray, length: int, owner: DeviceTables) -> Rows:
         """From ascending codes head * length + token. A box, such as a window's halo, is moved without indices."""
         if not len(codes):
             return cls.box(range(0), range(0))
@@ -37,15 +39,11 @@ class Rows:
         spans = range(heads[0], heads[-1] + 1), range(tokens.min(), tokens.max() + 1)
         if len(spans[0]) * len(spans[1]) == len(codes):
             return cls.box(*spans)
-        return cls(torch.tensor(heads, device=device), torch.tensor(tokens, device=device), (len(codes),))
+        return cls(owner.upload(heads), owner.upload(tokens), (len(codes),))
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(index.nbytes for index in (self.heads, self.tokens) if isinstance(index, Tensor))
 
 
 @dataclass(frozen=True)
@@ -64,13 +62,15 @@ class Route:
 
     source: End
     target: End
+    # Of the rows that are listed.
+    tables: DeviceTables | None = None
 
     def reversed(self) -> Route:
-        return Route(self.target, self.source)
+        return Route(self.target, self.source, self.tables)
 
     @property
     def nbytes(self) -> int:
-        return sum(rows.nbytes for rows in (*self.source.rows, *self.target.rows))
+        return 0 if self.tables is None else self.tables.nbytes
 
 
 def exchange(tensors: Sequence[Tensor], routes: Sequence[Route], group: dist.ProcessGroup) -> tuple[Tensor, ...]:
@@ -89,6 +89,8 @@ class _Exchange(torch.autograd.Function):
         ctx.save_for_backward(tensors[0].new_empty(0))
         return _move(tensors, routes, group)
 
+    jvp = staticmethod(refuse_tangents)
+
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -100,6 +102,9 @@ class _Exchange(torch.autograd.Function):
 
 def _move(tensors: Sequence[Tensor], routes: Sequence[Route], group: dist.ProcessGroup) -> tuple[Tensor, ...]:
     like, rank = tensors[0], group.rank()
+    for route in routes:
+        if route.tables is not None:
+            route.tables.mark_used()
     outgoing = _Buffer(like, [route.source for route in routes], rank)
     incoming = _Buffer(like, [route.target for route in routes], rank)
     for peer, nth in outgoing.pieces:

@@ -15,6 +15,7 @@ from layoutc.distributed.agreement import Peers
 from layoutc.distributed.plans import Plan, make_plan
 from layoutc.estimator.ranks import EXCHANGES
 from layoutc.estimator.workload import Workload, dtype_name
+from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import Request, checked_layer, not_a_pattern
@@ -68,12 +69,17 @@ def _attend(q: Any, k: Any, v: Any, pattern: Any, group: Any, layer: Any, scale:
     with torch.cuda.device(q.device) if isinstance(q, Tensor) and q.is_cuda else contextlib.nullcontext():
         with peers.before_agreeing():
             _check_choices(pattern, exchange)
+            if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+                raise NotImplementedError("layoutc.distributed does not run under torch.func or torch.jit.trace")
             queries, keys, values = inputs.checked_qkv(q, k, v)
             if q.device.type not in peers.device_types:
                 raise ValueError(f"the group serves {' and '.join(peers.device_types)} tensors, but q is on {q.device}")
-            layer, scale = checked_layer(pattern, layer), inputs.checked_scale(scale, q.shape[-1])
+            layer, scale = checked_layer(pattern, layer), inputs.checked_scale(scale)
+            scale = q.shape[-1] ** -0.5 if scale is None else scale
             sizes = queries.shape[1:], keys.shape[1:], queries.dtype
-            slot = _slots.get((pattern.digest, layer, sizes, exchange, q.device, peers.rank, peers.count), _Slot)
+            slot = _slots.get(
+                (in_layer(pattern, layer).digest, sizes, exchange, q.device, peers.rank, peers.count), _Slot
+            )
         learned = [name for name, x in (("q", q), ("k", k), ("v", v)) if x.requires_grad and torch.is_grad_enabled()]
         facts = {
             "the pattern": pattern,

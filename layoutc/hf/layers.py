@@ -16,7 +16,7 @@ class Layer:
     def __init__(self, pattern: Pattern, index: int, backend: str, config: Any = None) -> None:
         self.pattern = _in_layer(pattern, index)
         self.backend = backend
-        self.length_dependent_node = length_dependent_node(self.pattern, None)
+        self.length_dependent_node = length_dependent_node(self.pattern)
         self.is_relative = _is_relative(self.pattern)
         self._patterns: dict[tuple[Any, ...], Pattern] = {}
         # torch.compile cannot trace the making of a pattern, so those that the model may ask for are made now.

@@ -1,7 +1,8 @@
-"""Narrows a pattern to a slice of its heads. The result is made of ordinary nodes, so it is stored like any other."""
+"""Narrows a pattern to one layer, or to some heads. The result is made of ordinary nodes, and is stored like any."""
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import replace
 
 from layoutc import limits
@@ -10,6 +11,29 @@ from layoutc.language import fields, nodes
 from layoutc.language.draws import seed_of_head
 from layoutc.language.matrices import MatrixData
 from layoutc.language.nodes import Pattern
+
+_by_layer: weakref.WeakKeyDictionary[Pattern, dict[int, Pattern]] = weakref.WeakKeyDictionary()
+
+
+def in_layer(pattern: Pattern, layer: int | None) -> Pattern:
+    """Without `layers`, so that all the layers with one mask share its layouts. It lives as long as `pattern`."""
+    if layer is None or not pattern.has_layers:
+        return pattern
+    known, layer = _by_layer.setdefault(pattern, {}), layer % pattern.layer_cycle
+    return known[layer] if layer in known else known.setdefault(layer, _without_layers(pattern, layer))
+
+
+def _without_layers(node: Pattern, layer: int) -> Pattern:
+    if not node.has_layers:
+        return node
+    match node:
+        case nodes.Layers(parts):
+            return _without_layers(parts[layer % len(parts)], layer)
+        case nodes.Not() | nodes.Block():
+            return replace(node, part=_without_layers(node.part, layer))
+    assert isinstance(node, nodes.Group)
+    parts = tuple(_without_layers(part, layer) for part in node.parts)
+    return node.join(parts) if isinstance(node, nodes.SetOperation) else replace(node, parts=parts)
 
 
 def narrow_heads(pattern: Pattern, start: int, stop: int) -> Pattern:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,6 +54,15 @@ class Blocks:
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._arrays.values()) + self._derived.nbytes
+
+    @cached_property
+    def keys_seen(self) -> int:
+        """No pair counts from this key on."""
+        columns = self.places[:, 2]
+        last, width = int(columns.max(initial=-1)), self.size
+        if self.masks is not None and self.mask_ids is not None and self.slots:
+            width = int(np.flatnonzero(self.masks[np.unique(self.mask_ids[columns == last])].any((0, 1)))[-1]) + 1
+        return last * self.size + width
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         return self._derived.get(key, build)

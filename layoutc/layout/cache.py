@@ -47,7 +47,9 @@ class CacheFile:
 
 
 def cached_layout(request: Request, build: Callable[[Request], Contents]) -> Layout:
-    return _memory.get(request, lambda: Layout(_through_disk(request, build)))
+    shared = request.without_layer()
+    layout = _memory.get(shared, lambda: Layout(_through_disk(shared, build)))
+    return layout if request.layer is None else layout.labelled(request)
 
 
 def clear_memory() -> None:
@@ -86,7 +88,7 @@ def store_verdicts(name: str, text: str) -> None:
 
 
 def entry_path(request: Request) -> Path:
-    return cache_folder() / "layouts" / (_entry_name(request) + _ENTRY_SUFFIX)
+    return cache_folder() / "layouts" / (_entry_name(request.without_layer()) + _ENTRY_SUFFIX)
 
 
 def own_files(folder: Path) -> list[CacheFile]:
@@ -127,7 +129,7 @@ def _through_disk(request: Request, build: Callable[[Request], Contents]) -> Con
 
 
 def _entry_name(request: Request) -> str:
-    sizes = (request.seq_len, request.kv_len, request.q_offset, request.heads, request.layer)
+    sizes = (request.seq_len, request.kv_len, request.q_offset, request.heads)
     return hashlib.sha256(repr((request.pattern.digest, sizes, file.VERSION, _planner_version())).encode()).hexdigest()
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from layoutc import limits
 from layoutc.compiler.planner import Planner
 from layoutc.compiler.table import TILE
 from layoutc.language import nodes
+from layoutc.layout import visible
 from layoutc.layout.build import build_contents
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import Request
@@ -18,15 +21,20 @@ def capacity_for(length: int) -> int:
     return max(1 << (length - 1).bit_length(), TILE)
 
 
-def natural_layout(pattern: nodes.Pattern, length: int, heads: int, layer: int | None) -> Layout:
+def natural_layout(pattern: nodes.Pattern, length: int, heads: int) -> Layout:
     """Square, in one pass and in natural order, so that a shorter sequence's tables are a corner of its own."""
     capacity = capacity_for(length)
-    request = Request(pattern, capacity, capacity, 0, heads, layer)
+    request = Request(pattern, capacity, capacity, 0, heads, None)
     return _natural_layouts.get(request, lambda: Layout(build_contents(request, Planner.natural_plan)))
 
 
-def length_dependent_node(node: nodes.Pattern, layer: int | None) -> str | None:
-    """The name of a node whose pairs change with the sequence's length, if this layer has one."""
+def keys_seen_by_query(layout: Layout) -> np.ndarray:
+    """Of a natural layout: one more than the last key that the query at each position sees."""
+    return layout.derived("keys seen", lambda: visible.keys_seen_by_query(layout.contents))
+
+
+def length_dependent_node(node: nodes.Pattern) -> str | None:
+    """The name of a node whose pairs change with the sequence's length, if there is one."""
     match node:
         case nodes.Selected(axis, nodes.At(listed)) if min(listed, default=0) < 0:
             return f"`{axis}` with a negative `at`"
@@ -36,10 +44,8 @@ def length_dependent_node(node: nodes.Pattern, layer: int | None) -> str | None:
             return "`neighborhood`"
         case nodes.Matrix():
             return "`matrix`"
-        case nodes.Layers() if layer is not None:
-            return length_dependent_node(node.parts[layer % len(node.parts)], layer)
         case nodes.Not() | nodes.Block():
-            return length_dependent_node(node.part, layer)
+            return length_dependent_node(node.part)
         case nodes.Group():
-            return next(filter(None, (length_dependent_node(part, layer) for part in node.parts)), None)
+            return next(filter(None, map(length_dependent_node, node.parts)), None)
     return None

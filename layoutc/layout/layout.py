@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,10 +16,10 @@ from layoutc import registry
 from layoutc.compiler.predicate import Predicate, is_arithmetic
 from layoutc.compiler.table import TileTable
 from layoutc.language.nodes import Pattern
-from layoutc.layout import file, masks
+from layoutc.layout import file, masks, visible
 from layoutc.layout.contents import Contents
 from layoutc.layout.passes import Plan
-from layoutc.layout.request import whole_number
+from layoutc.layout.request import Request, whole_number
 from layoutc.lru import LruCache
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Layout:
         self.contents = contents
         self.digest = contents.digest()
         self._derived = LruCache(_MOST_DERIVED_VALUES)
+        self._labelled: dict[Request, Layout] = {}
         self._registry_entry = registry.register(self.digest, self)
 
     @property
@@ -117,7 +119,18 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        return self.contents.nbytes + self.pattern.data_bytes + self._derived.nbytes
+        derived = sum(layout._derived.nbytes for layout in (self, *self._labelled.copy().values()))
+        return self.contents.nbytes + self.pattern.data_bytes + derived
+
+    def labelled(self, request: Request) -> Layout:
+        """The same tables, as the layout of one layer of a pattern that has this mask there."""
+        known = self._labelled.get(request)
+        return known or self._labelled.setdefault(request, Layout(replace(self.contents, request=request)))
+
+    @cached_property
+    def keys_seen(self) -> int:
+        """No query sees a key from this one on."""
+        return visible.keys_seen(self.contents)
 
     @cached_property
     def formula(self) -> Predicate | None:

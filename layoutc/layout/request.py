@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from layoutc import limits
 from layoutc.compiler.lower import Extent, Lowering
 from layoutc.compiler.predicate import Predicate
+from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 
 
@@ -35,12 +36,16 @@ class Request:
     def extent(self) -> Extent:
         return Extent(self.seq_len, self.kv_len, self.q_offset)
 
+    def without_layer(self) -> Request:
+        """The same pairs, in a request that every layer with this mask shares."""
+        return self if self.layer is None else replace(self, pattern=in_layer(self.pattern, self.layer), layer=None)
+
     def lower(self) -> tuple[list[Predicate], bool]:
         """Each head's predicate, or a single one for all heads; and whether the pattern depends on the head."""
-        lowering = Lowering(self.extent, self.heads, self.layer)
-        predicates = [lowering.lower(self.pattern, 0)]
+        lowering, pattern = Lowering(self.extent, self.heads, self.layer), in_layer(self.pattern, self.layer)
+        predicates = [lowering.lower(pattern, 0)]
         if lowering.read_head:
-            predicates += [lowering.lower(self.pattern, head) for head in range(1, self.heads)]
+            predicates += [lowering.lower(pattern, head) for head in range(1, self.heads)]
         return predicates, lowering.read_head
 
 

@@ -9,16 +9,16 @@ from typing import Literal, NotRequired, TypedDict, Unpack, cast, overload
 import torch
 from torch import Tensor
 
-from layoutc import limits
 from layoutc.backends.bounds import longest_document
 from layoutc.backends.choice import BACKEND_NAMES
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import inputs, repeats
-from layoutc.ops.library import attend, is_traced
-from layoutc.ops.request import draw_dropout_words
+from layoutc.ops.library import attend
+from layoutc.ops.request import Arguments, bias_fields, draw_dropout_words
 from layoutc.ops.staged_attention import staged_attention
+from layoutc.ops.tracing import is_traced
 
 
 class _Options(TypedDict):
@@ -123,51 +123,38 @@ def attention(
         layer = checked_layer(pattern, layer)
     elif layer is not None:
         layer = checked_layer(pattern.pattern, layer)
-    scale, softcap = inputs.checked_scale(scale, queries.shape[3]), inputs.checked_softcap(softcap)
     dropout_p = inputs.checked_dropout(dropout_p)
-    terms = inputs.checked_bias(bias, queries, keys, has_heads=q.ndim == 4)
-
     if backend == "staged":
         unserved = {"dropout_p": dropout_p or None, "cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen}
         _refuse_for_staged(unserved | {"starts": starts, "alibi_slopes": alibi_slopes, "softcap": softcap})
-        out, lse = staged_attention(
-            queries,
-            keys,
-            values,
-            pattern,
-            layer=layer,
-            q_offset=inputs.checked_q_offset(q_offset, queries.shape[2]),
-            scale=scale,
-            key_padding_mask=key_padding_mask,
-            bias=terms,
-            return_lse=return_lse,
-        )
+    cu_seqlens, max_seqlen = _checked_packing(cu_seqlens, max_seqlen, starts, q_offset, queries, keys)
+    offset_tensor, offset = _checked_offset(q_offset, queries)
+    given = Arguments(
+        queries,
+        keys,
+        values,
+        **bias_fields(inputs.checked_bias(bias, queries, keys, has_heads=q.ndim == 4)),
+        key_padding_mask=key_padding_mask,
+        alibi_slopes=None if alibi_slopes is None else inputs.checked_slopes(alibi_slopes, queries),
+        cu_seqlens=cu_seqlens,
+        starts=None if starts is None else inputs.checked_starts(starts, queries),
+        q_offset_tensor=offset_tensor,
+        digest=pattern.digest,
+        layer=layer,
+        q_offset=offset,
+        max_seqlen=max_seqlen,
+        scale=inputs.checked_scale(scale),
+        softcap=inputs.checked_softcap(softcap),
+        dropout_p=dropout_p,
+        backend="auto" if backend == "staged" else backend,
+        dropout_words=draw_dropout_words(queries, keys) if dropout_p > 0 else None,
+    )
+    lse: Tensor | None
+    if backend == "staged":
+        out, lse = staged_attention(given)
     else:
-        cu_seqlens, max_seqlen = _checked_packing(cu_seqlens, max_seqlen, starts, q_offset, queries, keys)
-        offset_tensor, offset = _checked_offset(q_offset, queries)
-        checked = (
-            queries,
-            keys,
-            values,
-            *terms,
-            *[None] * (limits.MAX_BIAS_TERMS - len(terms)),
-            key_padding_mask,
-            None if alibi_slopes is None else inputs.checked_slopes(alibi_slopes, queries),
-            draw_dropout_words(queries, keys) if dropout_p > 0 else None,
-            cu_seqlens,
-            None if starts is None else inputs.checked_starts(starts, queries),
-            offset_tensor,
-            pattern.digest,
-            layer,
-            offset,
-            max_seqlen,
-            scale,
-            softcap,
-            dropout_p,
-            backend,
-        )
-        out, lse = attend(*checked) if key is None else repeats.attend_and_learn(key, (q, k, v), extras, checked)
-        lse = lse * math.log(2) if return_lse else None
+        out, lse = attend(given) if key is None else repeats.attend_and_learn(key, (q, k, v), extras, given)
+    lse = None if not return_lse else lse if backend == "staged" else lse * math.log(2)
     if q.ndim == 3:
         out, lse = out.squeeze(1), None if lse is None else lse.squeeze(1)
     return out if lse is None else (out, lse)
@@ -189,14 +176,15 @@ def _checked_packing(
     if starts is not None or q_offset is not None:
         raise ValueError("cu_seqlens sets every position, so it cannot go with starts or q_offset")
     cu_seqlens = inputs.checked_cu_seqlens(cu_seqlens, q, k)
-    if max_seqlen is not None:
+    # Under torch.jit.trace, a tensor's value would be fixed.
+    if max_seqlen is not None and not (isinstance(max_seqlen, Tensor) and torch.jit.is_tracing()):
         return cu_seqlens, whole_number(max_seqlen, "max_seqlen", 1)
     # Reading it here spares the backward pass a second wait. A tracer cannot, and leaves it to the op.
-    return cu_seqlens, None if torch.compiler.is_compiling() else longest_document(cu_seqlens, k.shape[2])
+    return cu_seqlens, None if is_traced() else longest_document(cu_seqlens, k.shape[2])
 
 
 def _checked_offset(q_offset: int | Tensor | None, q: Tensor) -> tuple[Tensor | None, int | None]:
-    if not isinstance(q_offset, Tensor) or (q_offset.is_cpu and not torch.compiler.is_compiling()):
-        return None, inputs.checked_q_offset(q_offset, q.shape[2])
+    if not isinstance(q_offset, Tensor) or (q_offset.is_cpu and not is_traced()):
+        return None, inputs.checked_q_offset(q_offset, q)
     inputs.check_q_offset_tensor(q_offset)
     return q_offset if q_offset.is_cpu else q_offset.to(q.device), None

@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from layoutc import limits
+from layoutc.backends.bounds import refuse_capture
 from layoutc.backends.call import has_autocast
 from layoutc.layout.request import whole_number
 
+OFFSET_IN_GRAPHS = (
+    "Pass an int. A tensor must be on the GPU, with a fused backend and a pattern that does not depend on the length."
+)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -28,8 +31,6 @@ def check_strided(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a plain strided tensor, got a nested or sparse one ({tensor.layout})")
-    if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise NotImplementedError(f"{name} has a tangent, but layoutc has no forward-mode derivative")
 
 
 def check_operand(name: str, tensor: Any) -> None:
@@ -101,8 +102,8 @@ def _finite_number(value: Any, name: str) -> float:
     return number
 
 
-def checked_scale(scale: Any, head_dim: int) -> float:
-    return head_dim**-0.5 if scale is None else _finite_number(scale, "scale")
+def checked_scale(scale: Any) -> float | None:
+    return None if scale is None else _finite_number(scale, "scale")
 
 
 def checked_softcap(softcap: Any) -> float | None:
@@ -119,15 +120,16 @@ def checked_dropout(dropout_p: Any) -> float:
     return number
 
 
-def checked_q_offset(q_offset: Any, queries: int) -> int | None:
+def checked_q_offset(q_offset: Any, q: Tensor) -> int | None:
     """Reads a tensor on the host."""
     if isinstance(q_offset, Tensor):
         check_q_offset_tensor(q_offset)
+        refuse_capture(q.device, "it would read q_offset", OFFSET_IN_GRAPHS)
         q_offset = q_offset.item()
     if q_offset is None:
         return None
     q_offset = whole_number(q_offset, "q_offset", 0)
-    limits.check_tokens(q_offset + queries)
+    limits.check_tokens(q_offset + q.shape[-2])
     return q_offset
 
 

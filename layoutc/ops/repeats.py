@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from layoutc import limits
 from layoutc.backends.call import is_exact_float32
 from layoutc.backends.signatures import Run, collected_runs, form_of
 from layoutc.ops import library
 from layoutc.ops.request import TENSOR_COUNT, Arguments, draw_dropout_words, split_dropout_words
+from layoutc.ops.tracing import PLAIN_TYPES, is_traced
 
 if TYPE_CHECKING:
     from layoutc.backends.recording import Replay
@@ -53,8 +53,6 @@ _known: dict[Hashable, _Known] = {}
 
 def key_of(q: Any, k: Any, v: Any, pattern: Any, extras: Extras | None, options: tuple[Any, ...]) -> Hashable | None:
     """For unchecked arguments, where nothing traces. None if the call must go the long way."""
-    if forward_ad._current_level >= 0:
-        return None
     if (forms := _forms((q, k, v) if extras is None else (q, k, v, *extras))) is None:
         return None
     # True, 1 and 1.0 are equal, but the checks tell them apart.
@@ -84,17 +82,16 @@ def repeat(key: Any, q: Tensor, k: Tensor, v: Tensor, pattern: object, extras: E
 
 
 def attend_and_learn(
-    key: Hashable, qkv: tuple[Tensor, Tensor, Tensor], extras: Extras | None, checked: tuple[Any, ...]
+    key: Hashable, qkv: tuple[Tensor, Tensor, Tensor], extras: Extras | None, given: Arguments
 ) -> tuple[Tensor, Tensor]:
-    """`library.attend(*checked)`. The other arguments are as the caller gave them."""
+    """`library.attend(given)`. The other arguments are as the caller gave them."""
     with collected_runs() as runs:
-        results = library.attend(*checked)
+        results = library.attend(given)
     extras = extras or Extras()
     # Bounds that lie on the host are checked there, value by value.
     if runs and not any(bound is not None and bound.is_cpu for bound in extras[2:]):
-        given = Arguments(*checked)
         inputs = (*qkv, *_replay_inputs(given.q, extras._replace(dropout_words=given.dropout_words)))
-        _learn(key, runs, inputs, results, checked[TENSOR_COUNT:])
+        _learn(key, runs, inputs, results, given[TENSOR_COUNT:])
     return results
 
 
@@ -103,7 +100,7 @@ def _forms(tensors: Sequence[Any]) -> list[Hashable] | None:
     forms = []
     try:
         for x in tensors:
-            if type(x) not in library.PLAIN_TYPES or (x is not None and x.is_neg()):
+            if type(x) not in PLAIN_TYPES or (x is not None and x.is_neg()):
                 return None
             forms.append(None if x is None else form_of(x))
     except RuntimeError:  # It is sparse, nested or batched, and has no strides or no address.
@@ -151,7 +148,7 @@ class _RepeatedAttention(torch.autograd.Function):
         # Hooks may have brought the saved tensors back in other forms, so this pass has a key of its own.
         if (
             grad_out is None
-            or library.is_traced()
+            or is_traced()
             or torch.is_grad_enabled()
             or (forms := _forms((*saved, grad_out, grad_lse))) is None
         ):
@@ -174,7 +171,8 @@ def _differentiate(
     out, lse, q, k, v, *others = saved
     given = {"q": q, "k": k, "v": v} | Extras(*others)._asdict()
     tensors, wanted_bias = map(given.get, Arguments._fields[:TENSOR_COUNT]), [False] * limits.MAX_BIAS_TERMS
-    dq, dk, dv, _ = library.gradients_of(grad_out, grad_lse, out, lse, wanted_bias, *tensors, *options)
+    grad_out = out.new_zeros(()).expand_as(out) if grad_out is None else grad_out
+    dq, dk, dv = library.gradients_of(grad_out, grad_lse, out, lse, wanted_bias, *tensors, *options)
     return dq, dk, dv, None
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +14,15 @@ from layoutc import limits, registry
 from layoutc.backends.bounds import check_offset, longest_document, read_bounds
 from layoutc.backends.call import Call, Dropout, Scoring, Sequences
 from layoutc.estimator.once import warn_once
+from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.build import compile
 from layoutc.layout.capacity import capacity_for, length_dependent_node, natural_layout
 from layoutc.layout.layout import Layout
+from layoutc.ops.inputs import checked_q_offset
 
 # The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
-_MOST_DECODING_QUERIES = 8
+MOST_DECODING_QUERIES = 8
 
 
 class Arguments(NamedTuple):
@@ -28,24 +31,29 @@ class Arguments(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    bias_0: Tensor | None
-    bias_1: Tensor | None
-    bias_2: Tensor | None
-    bias_3: Tensor | None
-    key_padding_mask: Tensor | None
-    alibi_slopes: Tensor | None
-    dropout_words: Tensor | None
-    cu_seqlens: Tensor | None
-    starts: Tensor | None
-    q_offset_tensor: Tensor | None
-    digest: str
-    layer: int | None
-    q_offset: int | None
-    max_seqlen: int | None
-    scale: float
-    softcap: float | None
-    dropout_p: float
-    backend: str
+    bias_0: Tensor | None = None
+    bias_1: Tensor | None = None
+    bias_2: Tensor | None = None
+    bias_3: Tensor | None = None
+    key_padding_mask: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    dropout_words: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    starts: Tensor | None = None
+    q_offset_tensor: Tensor | None = None
+    digest: str = ""
+    layer: int | None = None
+    q_offset: int | None = None
+    max_seqlen: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    backend: str = "auto"
+
+    @property
+    def actual_scale(self) -> float:
+        """The default is not filled in earlier, where a trace would fix it."""
+        return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
 
     @property
     def bias(self) -> tuple[Tensor, ...]:
@@ -55,50 +63,57 @@ class Arguments(NamedTuple):
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias_0, Tensor? bias_1, Tensor? bias_2, Tensor? bias_3, "
     "Tensor? key_padding_mask, Tensor? alibi_slopes, Tensor? dropout_words, Tensor? cu_seqlens, Tensor? starts, "
-    "Tensor? q_offset_tensor, str digest, SymInt? layer, SymInt? q_offset, SymInt? max_seqlen, float scale, "
+    "Tensor? q_offset_tensor, str digest, SymInt? layer, SymInt? q_offset, SymInt? max_seqlen, float? scale, "
     "float? softcap, float dropout_p, str backend"
 )
 TENSOR_COUNT = Arguments._fields.index("digest")
 
 
+def bias_fields(terms: Sequence[Tensor]) -> dict[str, Any]:
+    return {f"bias_{nth}": term for nth, term in enumerate(terms)}
+
+
 def prepare(given: Arguments, bias_gradients: tuple[Tensor | None, ...] | None = None) -> tuple[Call | None, bool]:
     """The call, which is None if there are no pairs, and whether to decode. The backward pass gives gradients."""
-    source = registry.lookup(given.digest)
-    assert isinstance(source, Pattern | Layout)
+    source = _source_of(given)
     q, k, heads = given.q, given.k, given.q.shape[1]
     if q.numel() == 0 or k.numel() == 0:
         if isinstance(source, Layout):
-            exact_layout(q, k, given.digest, given.layer, _offset_on_host(given))
+            exact_layout(given)
         return None, False
 
     sequences, decodes = _sequences(given, source), False
     if sequences is None:
-        layout = exact_layout(q, k, given.digest, given.layer, _offset_on_host(given))
+        layout = exact_layout(given)
     else:
         assert isinstance(source, Pattern)
-        decodes = bias_gradients is None and sequences.cu_seqlens is None and q.shape[2] <= _MOST_DECODING_QUERIES
+        decodes = bias_gradients is None and sequences.cu_seqlens is None and q.shape[2] <= MOST_DECODING_QUERIES
         if decodes:
-            layout = compile(source, capacity_for(sequences.longest), heads, layer=given.layer)
+            layout = compile(source, capacity_for(sequences.longest), heads)
         else:
-            layout = natural_layout(source, sequences.longest, heads, given.layer)
-    scoring = _scoring(given, bias_gradients or ())
-    return Call(q, k, given.v, given.key_padding_mask, layout, given.scale, scoring, sequences, given.backend), decodes
+            layout = natural_layout(source, sequences.longest, heads)
+    scale, scoring = given.actual_scale, _scoring(given, bias_gradients or ())
+    return Call(q, k, given.v, given.key_padding_mask, layout, scale, scoring, sequences, given.backend), decodes
 
 
-def exact_layout(q: Tensor, k: Tensor, digest: str, layer: int | None, q_offset: int | None) -> Layout:
-    source = registry.lookup(digest)
-    _, heads, queries, _ = q.shape
-    keys = k.shape[2]
+def _source_of(given: Arguments) -> Pattern | Layout:
+    source = registry.lookup(given.digest)
+    assert isinstance(source, Pattern | Layout)
+    return in_layer(source, given.layer) if isinstance(source, Pattern) else source
+
+
+def exact_layout(arguments: Arguments) -> Layout:
+    source, q_offset = _source_of(arguments), _offset_on_host(arguments)
+    (_, heads, queries, _), keys = arguments.q.shape, arguments.k.shape[2]
     if isinstance(source, Pattern):
-        return compile(source, queries, heads, keys, q_offset, layer)
-    assert isinstance(source, Layout)
+        return compile(source, queries, heads, keys, q_offset)
     serves_any_heads = source.heads == 1 and source.contents.head_plans is None
     for name, compiled_for, given in (
         ("seq_len", source.seq_len, queries),
         ("kv_len", source.kv_len, keys),
         ("heads", source.heads, None if serves_any_heads else heads),
         ("q_offset", source.q_offset, q_offset),
-        ("layer", source.layer, layer),
+        ("layer", source.layer, arguments.layer),
     ):
         if given is not None and given != compiled_for:
             raise ValueError(
@@ -126,18 +141,18 @@ def split_dropout_words(words: Tensor, queries: int) -> tuple[Tensor, Tensor]:
 
 
 def _offset_on_host(given: Arguments) -> int | None:
-    return given.q_offset if given.q_offset_tensor is None else int(given.q_offset_tensor)
+    return given.q_offset if given.q_offset_tensor is None else checked_q_offset(given.q_offset_tensor, given.q)
 
 
 def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
     """None for a call that is best served, or can only be served, by a layout of its exact lengths."""
-    (batch, _, queries, _), keys = given.q.shape, given.k.shape[2]
+    queries, keys = given.q.shape[2], given.k.shape[2]
     required_by = "cu_seqlens" if given.cu_seqlens is not None else "starts" if given.starts is not None else None
     offset: int | Tensor | None = given.q_offset_tensor
     if not isinstance(offset, Tensor) or offset.is_cpu:
         offset = _offset_on_host(given)
         offset = max(keys - queries, 0) if offset is None else offset
-        is_decoding = queries <= _MOST_DECODING_QUERIES and queries < keys and 0 <= offset <= keys - queries
+        is_decoding = queries <= MOST_DECODING_QUERIES and queries < keys and 0 <= offset <= keys - queries
         if not (required_by or is_decoding):
             return None
         check_offset(offset, queries, keys)
@@ -146,7 +161,7 @@ def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
             raise ValueError(f"with `starts`, every query must have its own key: got {queries} queries and {keys} keys")
         return None
 
-    obstacle = _obstacle(source, given.layer)
+    obstacle = obstacle_to_sequences(source)
     if obstacle is not None:
         if required_by:
             raise ValueError(f"{required_by} gives sequences their own lengths, but {obstacle}")
@@ -157,22 +172,22 @@ def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
     limits.check_tokens(keys)
     sequences = Sequences(given.cu_seqlens, given.starts, offset, longest)
     if given.q.is_cpu:
-        read_bounds(sequences, batch, queries, keys)
+        read_bounds(sequences, given.q, keys)
     return sequences
 
 
-def _obstacle(source: Pattern | Layout, layer: int | None) -> str | None:
+def obstacle_to_sequences(source: Pattern | Layout) -> str | None:
     if isinstance(source, Layout):
         return "a Layout is compiled for one length. Pass its pattern instead."
-    node = _length_dependent_node(weakref.ref(source), layer)
+    node = _length_dependent_node(weakref.ref(source))
     return node and f"the pattern has {node}, which depends on the length"
 
 
 @functools.lru_cache(maxsize=1024)
-def _length_dependent_node(reference: weakref.ref[Pattern], layer: int | None) -> str | None:
+def _length_dependent_node(reference: weakref.ref[Pattern]) -> str | None:
     pattern = reference()
     assert pattern is not None
-    return length_dependent_node(pattern, layer)
+    return length_dependent_node(pattern)
 
 
 def _scoring(given: Arguments, bias_gradients: tuple[Tensor | None, ...]) -> Scoring | None:

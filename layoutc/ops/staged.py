@@ -34,7 +34,7 @@ class _PackedOp:
         """[batch, heads, queries, keys], with zeros outside the layout's blocks. Differentiable."""
         inputs.check_strided("packed", packed)
         self._check_packed("packed", packed)
-        return staged_library.unpack(packed, [packed.shape[0], *self._blocks.shape], self._blocks.digest)
+        return staged_library.unpack(packed, self._blocks.shape, self._blocks.digest)
 
     def _check_packed(self, name: str, tensor: Tensor) -> None:
         size = self._blocks.size
@@ -159,7 +159,7 @@ class Softmax(_PackedOp):
             self._term("key_padding_mask", key_padding_mask, (0, 3), forbids[1], x),
             self._term("attn_mask", attn_mask, (2, 3), forbids[2], x),
             forbids,
-            inputs.checked_scale(scale, head_dim=1),
+            1.0 if scale is None else inputs.checked_scale(scale),
             self._blocks.digest,
             self._backend,
         )

@@ -3,7 +3,7 @@
 sampled_product  the stored blocks of left @ right.mT
 sparse_product   packed @ dense, with the packed matrix transposed, or the result, on request
 block_softmax    each term is 4-D and broadcasts to the matrix. It is added, or if it `forbids`, its zeros are left out
-pack, unpack     see `backends.packing`
+pack, unpack     see `backends.packing`. Here the `shape` of unpack leaves the batch out
 
 The two products are each other's gradients, and so are packing and unpacking.
 """
@@ -114,10 +114,14 @@ def _softmax_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     # A term's gradient may be a sum of many of these, so they are not rounded first.
     d_scores = _softmax_backward_op(y, grad, accumulator_dtype(y), 1.0, digest, backend)
     d_terms = [
-        unpack(d_scores, term[0], digest).to(term[1]) if is_needed else None
+        _term_gradient(d_scores, term[0], digest).to(term[1]) if is_needed else None
         for term, is_needed in zip(ctx.terms, needed, strict=True)
     ]
     return (d_scores * scale).to(y.dtype), *d_terms, *[None] * 4
+
+
+def _term_gradient(d_scores: Tensor, shape: torch.Size, digest: str) -> Tensor:
+    return unpack(d_scores.sum_to_size(shape[0], *d_scores.shape[1:]), shape[1:], digest)
 
 
 def _fake_softmax_backward(y: Tensor, grad: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
@@ -165,13 +169,13 @@ pack = define(
     "pack(Tensor dense, str digest) -> Tensor",
     lambda dense, digest: packing.pack(_blocks(digest), dense),
     _empty_packed,
-    lambda ctx, grad: (unpack(grad, ctx.shape, ctx.blocks.digest), None),
+    lambda ctx, grad: (unpack(grad, ctx.shape[1:], ctx.blocks.digest), None),
     _save_shape,
 )
 unpack: Callable[..., Tensor] = define(
     "unpack(Tensor packed, SymInt[] shape, str digest) -> Tensor",
-    lambda packed, shape, digest: packing.unpack(_blocks(digest), packed, shape),
-    lambda packed, shape, digest: packed.new_empty(shape),
+    lambda packed, shape, digest: packing.unpack(_blocks(digest), packed, [len(packed), *shape]),
+    lambda packed, shape, digest: packed.new_empty(packed.shape[0], *shape),
     lambda ctx, grad: (pack(grad, ctx.blocks.digest).expand(ctx.shape), None, None),
     _save_shape,
 )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layoutc.ops.inputs import check_strided
+from layoutc.ops.tracing import is_traced
 
 
 def translate_masks(
@@ -49,7 +50,7 @@ def _unless_zeros_and_ones(name: str, mask: Tensor) -> Tensor:
     """Added to the scores, such a mask would hide nothing. Where raising would wait for a device, it becomes NaN."""
     is_zero, is_one = mask == 0, mask == 1
     is_unclear = (is_zero | is_one).all() & is_zero.any() & is_one.any()
-    if not mask.is_cpu or torch.compiler.is_compiling():
+    if not mask.is_cpu or is_traced():
         return mask.masked_fill(is_unclear, math.nan)
     if is_unclear:
         raise ValueError(
@@ -61,7 +62,7 @@ def _unless_zeros_and_ones(name: str, mask: Tensor) -> Tensor:
 
 def warn_of_zeros_and_ones(name: str, mask: Tensor, looked_at: set[str]) -> None:
     """For a mask in "add" mode. Looking waits for its device, so an op looks only at the first of each name."""
-    if torch.compiler.is_compiling() or name in looked_at or mask.requires_grad or mask.is_meta:
+    if is_traced() or name in looked_at or mask.requires_grad or mask.is_meta:
         return
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return

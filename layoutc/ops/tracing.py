@@ -1,0 +1,30 @@
+"""Whether anything besides plain autograd watches a call. If so it must go through the ops, and read no values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
+
+
+def is_transformed() -> bool:
+    """Under a function of `torch.func`, or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_transformed() or torch._C._is_tracing()
+
+
+def is_observed(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a tracer, a transform, a subclass or a lazy negation needs the op."""
+    return (
+        is_traced()
+        or not PLAIN_TYPES.issuperset(map(type, tensors))
+        or any(x is not None and (x.is_meta or x.is_neg()) for x in tensors)
+    )
