@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from layoutc.hf.caches import refuse_lost_keys, span_of
 from layoutc.hf.layers import Layer
 from layoutc.hf.masks import MaskOutline, Reach
-from layoutc.hf.rows import Pass, Rows, rows_of
+from layoutc.hf.passes import Pass, Rows, Span
+from layoutc.hf.rows import rows_of
 from layoutc.language.constructors import full
 from layoutc.ops.attention import attention
 
@@ -57,11 +59,12 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns [batch, queries, heads, dim] and no weights."""
     layer = getattr(module, TAG, _DENSE)
-    mask = _checked_mask(module, attention_mask, query, key, is_causal, options.get("sliding_window"))
+    mask = _checked_mask(module, attention_mask, query, is_causal, options.get("sliding_window"))
     forward = options.pop(PASS_KEYWORD, None) or _unannounced_pass(mask, options)
     _refuse_unknown(module, options, forward)
     reach = Reach(mask.reach.causal or bool(is_causal), mask.reach.window, mask.reach.chunk)
-    padding = None if mask.padding is None else mask.padding.to(key.device)
+    span = mask.span if attention_mask is None or layer is None else span_of(mask, forward, key.shape[2])
+    padding = _checked_padding(module, mask, span, key)
     scoring: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
 
     may_be_packed = forward.position_ids is not None or options.get("cu_seq_lens_q") is not None
@@ -78,16 +81,18 @@ def attend(
         scoring |= {"pattern": _DENSE.within(reach), "key_padding_mask": padding, "bias": position_bias}
         return _weighted_values(query, key, value, s_aux, scoring), None
 
-    _check_lengths(module, mask, reach, layer, query.shape[2], key.shape[2])
+    _check_lengths(module, mask, span, reach, layer, query.shape[2], key.shape[2])
     rows = rows_of(forward, mask, query, options)
+    if span.kv_offset and layer is not _DENSE:
+        refuse_lost_keys(module, layer, reach, span, mask.padding if rows.is_padded else None, query, forward)
     keys = _Keys(key, value, padding if rows.is_padded else None, position_bias)
-    if not isinstance(mask.q_offset, Tensor):
+    if not isinstance(span.q_offset, Tensor):
         # A static cache is longer than what it holds.
-        keys.keep_first(mask.q_offset - mask.kv_offset + query.shape[2])
+        keys.keep_first(span.q_offset - span.kv_offset + query.shape[2])
     scoring |= {"pattern": layer.within(reach), "backend": layer.backend}
     if rows.cu_seqlens is not None:
         return _attend_in_documents(query, keys, s_aux, rows, layer, scoring), None
-    scoring |= _align(keys, mask, rows, layer, is_relative=layer.is_relative and reach.chunk is None)
+    scoring |= _align(keys, mask, span, rows, layer, is_relative=layer.is_relative and reach.chunk is None)
     scoring |= {"key_padding_mask": keys.padding, "bias": keys.bias}
     return _weighted_values(query, keys.key, keys.value, s_aux, scoring), None
 
@@ -114,26 +119,26 @@ class _Keys:
 
     def prepend_zeros(self, count: int) -> None:
         self.key, self.value = pad(self.key, (0, 0, count, 0)), pad(self.value, (0, 0, count, 0))
-        self.padding = None if self.padding is None else pad(self.padding, (count, 0))
+        self.padding = None if self.padding is None else pad(self.padding, (count, 0), value=True)
         self.bias = None if self.bias is None else pad(self.bias, (count, 0))
 
 
-def _align(keys: _Keys, mask: MaskOutline, rows: Rows, layer: Layer, is_relative: bool) -> dict[str, Any]:
+def _align(keys: _Keys, mask: MaskOutline, span: Span, rows: Rows, layer: Layer, is_relative: bool) -> dict[str, Any]:
     """The `q_offset` and `starts` that count each row's positions from its first real token."""
     if is_relative:
-        return {"q_offset": mask.q_offset - mask.kv_offset if mask.kv_offset else mask.q_offset}
-    if mask.kv_offset:
-        # Zeros stand for the keys that a sliding cache has dropped. They lie outside the model's own window.
-        keys.prepend_zeros(mask.kv_offset)
+        return {"q_offset": span.q_offset - span.kv_offset if span.kv_offset else span.q_offset}
+    if span.kv_offset:
+        # Zeros stand for the keys that a sliding cache has dropped. No query sees one that was real.
+        keys.prepend_zeros(span.kv_offset)
     if mask.starts is None or rows.is_shifted is False:
-        return {"q_offset": mask.q_offset}
+        return {"q_offset": span.q_offset}
     if layer.length_dependent_node is None:
         starts = mask.starts.to(keys.key.device).clamp(max=keys.key.shape[2])
-        return {"q_offset": mask.q_offset, "starts": starts}
+        return {"q_offset": span.q_offset, "starts": starts}
     if rows.is_shifted:
         raise NotImplementedError(_needs_one_length(layer, "left padding"))
     torch._assert_async(~mask.starts.any(), _needs_one_length(layer, "left padding"))
-    return {"q_offset": mask.q_offset}
+    return {"q_offset": span.q_offset}
 
 
 def _attend_in_documents(
@@ -181,42 +186,53 @@ def _refuse_unknown(module: nn.Module, options: dict[str, Any], forward: Pass) -
 
 
 def _checked_mask(
-    module: nn.Module, mask: Any, query: Tensor, key: Tensor, is_causal: bool | None, window: int | None
+    module: nn.Module, mask: Any, query: Tensor, is_causal: bool | None, window: int | None
 ) -> MaskOutline:
-    (batch, _, queries, _), keys, name = query.shape, key.shape[2], type(module).__name__
+    (batch, _, queries, _), name = query.shape, type(module).__name__
     if mask is None:
         if window is not None:
             raise NotImplementedError(f"layoutc cannot serve `sliding_window` without a mask, as {name} passes it")
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         causal = bool(causal) and getattr(module, TAG, _DENSE) is not None
         # Without a mask, nothing tells where the queries lie in a cache.
-        return MaskOutline((batch, 1, queries, queries), Reach(causal))
+        return MaskOutline((batch, 1, queries, queries), Reach(causal), Span(queries, 0, 0))
     if not isinstance(mask, MaskOutline):
         raise ValueError(
             f"{name} got a ready-made attention mask {list(getattr(mask, 'shape', ()))}, which does not say where "
             "sequences start. Pass a [batch, tokens] mask for padding, and put the rest in the pattern."
         )
-    if mask.padding is not None and mask.padding.shape != (batch, keys):
-        raise ValueError(
-            f"attention_mask must be [batch, tokens] = {[batch, keys]} for {name}, got {list(mask.padding.shape)}"
-        )
     return mask
 
 
-def _check_lengths(module: nn.Module, mask: MaskOutline, reach: Reach, layer: Layer, queries: int, keys: int) -> None:
-    is_static = isinstance(mask.q_offset, Tensor)
-    if mask.shape[2:] != (queries, keys) or not (reach.causal or is_static or _is_filled(mask)):
+def _checked_padding(module: nn.Module, mask: MaskOutline, span: Span, key: Tensor) -> Tensor | None:
+    """Bool [batch, keys], for the keys that this layer holds."""
+    if mask.padding is None:
+        return None
+    (batch, _, keys, _), padding = key.shape, mask.padding
+    if padding.shape[0] != batch or span.keys != keys:
+        raise ValueError(
+            f"attention_mask must be [batch, tokens] = {[batch, span.kv_offset + keys]} for {type(module).__name__}, "
+            f"got {list(padding.shape)}"
+        )
+    if span.keys != mask.span.keys:
+        # Static caches differ in the room that they have left.
+        padding = pad(padding, (0, span.kv_offset + keys - padding.shape[1]), value=True)
+    return padding[:, span.kv_offset :].to(key.device)
+
+
+def _check_lengths(
+    module: nn.Module, mask: MaskOutline, span: Span, reach: Reach, layer: Layer, queries: int, keys: int
+) -> None:
+    is_static = isinstance(span.q_offset, Tensor)
+    is_filled = not is_static and span.q_offset + queries == span.kv_offset + keys
+    if (mask.shape[2], span.keys) != (queries, keys) or not (reach.causal or is_static or is_filled):
         raise NotImplementedError(
             f"layoutc cannot tell where the {queries} queries of {type(module).__name__} lie among its {keys} keys"
         )
     if is_static and not reach.causal:
         raise NotImplementedError("layoutc cannot serve a static cache in attention that is not causal")
-    if layer.length_dependent_node is not None and (is_static or mask.q_offset > 0):
+    if layer.length_dependent_node is not None and (is_static or span.q_offset > 0):
         raise NotImplementedError(_needs_one_length(layer, "a cache that holds tokens"))
-
-
-def _is_filled(mask: MaskOutline) -> bool:
-    return bool(mask.q_offset + mask.shape[2] == mask.kv_offset + mask.shape[3])
 
 
 def _needs_one_length(layer: Layer, feature: str) -> str:

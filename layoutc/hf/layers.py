@@ -18,10 +18,15 @@ class Layer:
         self.backend = backend
         self.length_dependent_node = length_dependent_node(self.pattern)
         self.is_relative = _is_relative(self.pattern)
+        self.farthest = _farthest(self.pattern)
         self._patterns: dict[tuple[Any, ...], Pattern] = {}
         # torch.compile cannot trace the making of a pattern, so those that the model may ask for are made now.
         for reach in _likely_reaches(config):
             self.within(reach)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of release 0.1.0 lack `farthest`.
+        vars(self).update(state, farthest=_farthest(state["pattern"]))
 
     def within(self, reach: Reach) -> Pattern:
         key = (reach.causal, reach.window, reach.chunk)
@@ -61,6 +66,23 @@ def _in_layer(node: Pattern, index: int) -> Pattern:
     assert isinstance(node, nodes.Group)
     parts = tuple(_in_layer(part, index) for part in node.parts)
     return node.join(parts) if isinstance(node, nodes.SetOperation) else type(node)(parts)
+
+
+def _farthest(node: Pattern, block: int = 1) -> int | None:
+    """A bound on how far before its query a key can lie, wherever the sequence starts. None if none is evident."""
+    match node:
+        case nodes.Window():
+            return (node.before * node.dilation + 1) * block - 1
+        case nodes.Chunks():
+            return node.size * block - 1
+        case nodes.Block():
+            return _farthest(node.part, block * node.size)
+        case nodes.Group():
+            bounds = [bound for part in node.parts if (bound := _farthest(part, block)) is not None]
+            if isinstance(node, nodes.AllOf):
+                return min(bounds, default=None)
+            return max(bounds) if len(bounds) == len(node.parts) else None
+    return None
 
 
 def _is_relative(node: Pattern) -> bool:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-if TYPE_CHECKING:
-    from layoutc.hf.rows import Pass
+from layoutc.hf.passes import Pass, Span
 
 _OVERLAY = (
     "layoutc cannot serve a mask with an overlay (or_mask_function, and_mask_function or block_sequence_ids), "
@@ -37,10 +36,9 @@ class MaskOutline:
 
     shape: tuple[int, int, int, int]
     reach: Reach
-    q_offset: int | Tensor = 0
-    # The index of the first key that a sliding cache still holds.
-    kv_offset: int = 0
-    # With a padding mask: bool [batch, keys], each row's first real token, and its real tokens before the queries.
+    span: Span
+    # With a padding mask: bool [batch, tokens], each row's first real token, and its real tokens before the queries.
+    # The tokens include those that a sliding cache has dropped.
     padding: Tensor | None = None
     starts: Tensor | None = None
     cached: Tensor | None = None
@@ -83,9 +81,9 @@ def outline_mask(
         reach = _described_reach(description)
         if q_length > 1:
             _check_direction(mask_function, reach, batch_size, torch.arange(q_length, device=device) + q_offset)
-    shape = (batch_size, 1, q_length, kv_length)
+    shape, span = (batch_size, 1, q_length, kv_length), Span(kv_length, q_offset, kv_offset)
     if attention_mask is None:
-        return MaskOutline(shape, reach, q_offset, kv_offset)
+        return MaskOutline(shape, reach, span)
 
     tokens = kv_offset + kv_length
     needed = 0 if isinstance(q_offset, Tensor) or not (reach.causal or q_offset) else q_offset + q_length
@@ -97,7 +95,7 @@ def outline_mask(
     real = pad(attention_mask, (0, tokens - attention_mask.shape[1]))
     starts = (real.cumsum(1) == 0).sum(1)
     cached = (real & (torch.arange(tokens, device=device) < q_offset)).sum(1)
-    return MaskOutline(shape, reach, q_offset, kv_offset, ~real[:, kv_offset:], starts, cached)
+    return MaskOutline(shape, reach, span, ~real, starts, cached)
 
 
 def _described_reach(description: dict[str, Any]) -> Reach:

@@ -14,9 +14,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from layoutc.backends.choice import BACKEND_NAMES
 from layoutc.hf.attention import PASS_KEYWORD, TAG, attend
+from layoutc.hf.caches import spans_of
 from layoutc.hf.layers import Layer
 from layoutc.hf.masks import outline_mask
-from layoutc.hf.rows import Pass
+from layoutc.hf.passes import Pass
 from layoutc.language.nodes import Pattern
 from layoutc.layout.request import not_a_pattern
 from layoutc.ops import inputs
@@ -135,8 +136,10 @@ def _begin_pass(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
     if not routing.takes_keywords:
         return args, kwargs
     # torch.compile allows no side effect inside a checkpoint.
-    keeps_rows = not (torch.compiler.is_compiling() and stack.training and _has_checkpoints(stack))
-    forward = Pass(given.get("attention_mask"), given.get("position_ids"), tuple(kwargs), keeps_rows)
+    keeps_findings = not (torch.compiler.is_compiling() and stack.training and _has_checkpoints(stack))
+    forward = Pass(
+        given.get("attention_mask"), given.get("position_ids"), tuple(kwargs), keeps_findings, spans_of(given)
+    )
     return args, kwargs | {PASS_KEYWORD: forward}
 
 

@@ -5,14 +5,14 @@ It waits for the device once. Where it must not wait it assumes the general case
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from layoutc.hf.masks import MaskOutline
+from layoutc.hf.passes import Pass, Rows
 
 _UNCLEAR_MASK = (
     "attention_mask must hold 1 for real tokens and 0 for padding. It cannot be additive, "
@@ -32,41 +32,20 @@ _UNCLEAR_BOUNDARIES = (
 )
 
 
-class Rows(NamedTuple):
-    """`is_shifted` says that a row begins with padding, and is None if that is not known on the host."""
-
-    batch: int
-    queries: int
-    is_padded: bool
-    is_shifted: bool | None
-    cu_seqlens: Tensor | None
-    max_seqlen: int | None
-
-
-@dataclass(eq=False)
-class Pass:
-    """One forward pass of a stack of layers: what its caller gave, and the rows once a layer has found them."""
-
-    attention_mask: Any
-    position_ids: Any
-    keywords: tuple[str, ...]
-    keeps_rows: bool = True
-    rows: Rows | None = None
-
-
 def rows_of(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[str, Any]) -> Rows:
     batch, _, queries, _ = query.shape
     rows = forward.rows
     if rows is None or rows.batch != batch or rows.queries != queries:
         rows = _find_rows(forward, mask, query, options)
-        if forward.keeps_rows:
+        if forward.keeps_findings:
             forward.rows = rows
     return rows
 
 
 def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[str, Any]) -> Rows:
     (batch, _, queries, _), device = query.shape, query.device
-    has_past = isinstance(mask.q_offset, Tensor) or mask.q_offset > 0
+    q_offset = mask.span.q_offset
+    has_past = isinstance(q_offset, Tensor) or q_offset > 0
     faults: dict[str, Tensor] = {}
     facts: dict[str, Tensor] = {}
 
@@ -78,8 +57,7 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
     if mask.padding is not None:
         assert mask.starts is not None and mask.cached is not None
         facts["shifted"] = mask.starts.any()
-        # A sliding cache has dropped keys that the model's other layers still see.
-        facts["padded"] = mask.padding.any() | (mask.cached != mask.q_offset).any()
+        facts["padded"] = mask.padding.any()
 
     begins, cu_seqlens = None, options.get("cu_seq_lens_q")
     if cu_seqlens is None and options.get("cu_seq_lens_k") is not None:
@@ -94,7 +72,7 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
         positions, real = positions.to(device), _real_queries(mask, query)
         restarts, faults[_UNCLEAR_POSITIONS] = _restarts(positions, real)
         if has_past:
-            cached = mask.q_offset if mask.cached is None else mask.cached
+            cached = q_offset if mask.cached is None else mask.cached
             is_behind = positions[:, 0] < (cached.to(device) if isinstance(cached, Tensor) else cached)
             faults[_PACKED_CACHE] = restarts.any() | (is_behind & real[:, 0]).any()
         else:
@@ -104,7 +82,7 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
             facts["longest"] = (index - (index * begins).cummax(1).values).max() + 1
 
     # A step on a static cache may be captured as a CUDA graph, and must take the same path while it warms up.
-    if torch.compiler.is_compiling() or (queries == 1 and isinstance(mask.q_offset, Tensor)) or _is_capturing(query):
+    if torch.compiler.is_compiling() or (queries == 1 and isinstance(q_offset, Tensor)) or _is_capturing(query):
         for message, is_wrong in faults.items():
             torch._assert_async(~is_wrong, message)
         if begins is not None:
@@ -152,7 +130,7 @@ def _real_queries(mask: MaskOutline, query: Tensor) -> Tensor:
     batch, _, queries, _ = query.shape
     if mask.padding is None:
         return query.new_ones((batch, queries), dtype=torch.bool)
-    keys = torch.arange(queries, device=mask.padding.device) + (mask.q_offset - mask.kv_offset)
+    keys = torch.arange(queries, device=mask.padding.device) + mask.span.q_offset
     return ~mask.padding[:, keys].to(query.device)
 
 

@@ -1,0 +1,42 @@
+"""What the layers of a stack share in one forward pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Rows(NamedTuple):
+    """`is_shifted` says that a row begins with padding, and is None if that is not known on the host."""
+
+    batch: int
+    queries: int
+    is_padded: bool
+    is_shifted: bool | None
+    cu_seqlens: Tensor | None
+    max_seqlen: int | None
+
+
+class Span(NamedTuple):
+    """Where a layer's queries and keys lie among all tokens. A sliding cache has dropped those before `kv_offset`."""
+
+    keys: int
+    q_offset: int | Tensor
+    kv_offset: int
+
+
+@dataclass(eq=False)
+class Pass:
+    """What the stack's caller gave, and what its layers have found so far."""
+
+    attention_mask: Any
+    position_ids: Any
+    keywords: tuple[str, ...]
+    keeps_findings: bool = True
+    # One for each layer of a cache in which some layer slides.
+    spans: tuple[Span, ...] = ()
+    rows: Rows | None = None
+    # The digests of patterns that need no key before an offset, each with that offset.
+    harmless_drops: list[tuple[str, int]] = field(default_factory=list)
