@@ -14,13 +14,14 @@ from typing import Annotated
 import typer
 
 from layoutc import limits
+from layoutc.language.matrix_files import is_matrix_file
 from layoutc.language.nodes import Pattern
 from layoutc.spec import load
+from layoutc.spec.scalars import UNITS
 from layoutc.spec.values import normal_name, quote
 
 _LENGTH = re.compile(r"([1-9][0-9]{0,11})([km]?)")
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
-_INPUT_SUFFIXES = (".yaml", ".yml", ".json", ".npy", ".npz")
+_SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 _GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3}){1,2}")
 
 
@@ -29,7 +30,7 @@ def parse_length(text: str | int) -> int:
     match = _LENGTH.fullmatch(normal_name(str(text)).replace("_", ""))
     if not match:
         raise typer.BadParameter(f"expected a length such as 4096, 32k or 1M, got {quote(str(text))}")
-    tokens = int(match[1]) * _UNITS[match[2]]
+    tokens = int(match[1]) * UNITS.get(match[2], 1)
     if tokens > limits.MAX_TOKENS:
         raise typer.BadParameter(f"{tokens:,} tokens is over the limit of {limits.MAX_TOKENS:,}")
     return tokens
@@ -115,7 +116,7 @@ def require_layer(pattern: Pattern, layer: int | None) -> None:
 def output_path(name: str) -> Path:
     """Checked before the work that would fill it. A slip of the shell's completion must not cost anyone a spec."""
     path = Path(name)
-    if path.suffix.lower() in _INPUT_SUFFIXES:
+    if path.suffix.lower() in _SPEC_SUFFIXES or is_matrix_file(path):
         raise ValueError(f"{name} is named like a spec or a matrix, which this command does not write")
     if path.is_dir():
         raise ValueError(f"{path} is a folder; name a file within it")

@@ -135,10 +135,10 @@ class Lowering:
         cells = math.prod(node.grid)
         keys, queries_end = self.extent.key_blocks(block), self.extent.query_blocks(block).stop
         if cells != keys or queries_end > cells:
-            raise SpecError(
+            raise _misfit(
+                node,
                 f"{list(node.grid)} holds {cells} {_units(block)}, but there are {keys} for the keys "
                 f"and the queries run to {queries_end}",
-                field="grid",
             )
         axes = []
         for length, size, dilation in zip(node.grid, node.size, node.dilation, strict=True):
@@ -149,15 +149,15 @@ class Lowering:
     def _matrix(self, node: nodes.Matrix, head: int, block: int) -> Predicate:
         data = node.data
         if len(data.heads) not in (1, self.heads):
-            raise SpecError(f"it has {len(data.heads)} heads, but {self.heads} were asked for", field="matrix")
+            raise _misfit(node, f"it has {len(data.heads)} heads, but {self.heads} were asked for")
         self.read_head |= len(data.heads) > 1
         rows, columns = data.shape
         blocks, keys = self.extent.query_blocks(block), self.extent.key_blocks(block)
         rows_are_positions = rows == blocks.stop or blocks.stop < rows == columns
         rows_are_queries = rows == len(blocks) and self.extent.q_offset % block == 0
         if columns != keys or not (rows_are_positions or rows_are_queries):
-            raise SpecError(
-                f"it is {rows} x {columns}, but the lengths need {blocks.stop} x {keys} {_units(block)}", field="matrix"
+            raise _misfit(
+                node, f"it is {rows} x {columns}, but the lengths need {blocks.stop} x {keys} {_units(block)}"
             )
         entries = data.heads[head % len(data.heads)]
         first_equal_head = next(index for index, other in enumerate(data.heads) if other is entries)
@@ -166,6 +166,12 @@ class Lowering:
 
 
 _SIDES: dict[str, tuple[Side, ...]] = {"columns": ("key",), "rows": ("query",), "global": ("query", "key")}
+
+
+def _misfit(node: nodes.Neighborhood | nodes.Matrix, problem: str) -> SpecError:
+    if node.origin is None:
+        return SpecError(problem, field="matrix" if isinstance(node, nodes.Matrix) else "grid")
+    return SpecError(problem, field=node.origin.field, file=node.origin.file, line=node.origin.line)
 
 
 def _units(block: int) -> str:

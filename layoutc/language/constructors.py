@@ -11,7 +11,8 @@ from typing import Any, Literal, TypedDict, Unpack
 from layoutc import limits
 from layoutc.errors import SpecError
 from layoutc.language import fields, nodes
-from layoutc.language.matrices import matrix_from_file, matrix_from_object
+from layoutc.language.matrices import matrix_from_object
+from layoutc.language.matrix_files import matrix_from_file
 from layoutc.language.nodes import Pattern
 
 
@@ -153,7 +154,7 @@ def matrix(data: Any = None, *, file: str | os.PathLike[str] | None = None) -> P
     """Entry [i, j] or [h, i, j] is non-zero.
 
     `data` is an array, a tensor, a SciPy sparse matrix or a NetworkX graph (an edge u -> v lets u see v).
-    `file` is a .npy file or SciPy's .npz.
+    `file` is a .npy file, a .npz of one array or of SciPy's, or MatrixMarket's .mtx or .mtx.gz.
     """
     if (data is None) == (file is None):
         raise SpecError("give either data or `file`", field="matrix")

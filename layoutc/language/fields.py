@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from layoutc.errors import SpecError
+from layoutc.language.flex_advice import advice_for_block_mask
 from layoutc.language.nodes import Pattern
 
 _LARGEST = (1 << 63) - 1
@@ -47,7 +48,9 @@ def choice(value: object, field: str, options: tuple[str, ...]) -> str:
 def pattern(value: object, field: str) -> Pattern:
     if not isinstance(value, Pattern):
         fix = "Call it, as in lc.causal()." if callable(value) else "Wrap data in lc.matrix(...)."
-        raise SpecError(f"expected a pattern, got {type(value).__name__}", field=field, fix=fix)
+        raise SpecError(
+            f"expected a pattern, got {type(value).__name__}", field=field, fix=advice_for_block_mask(value) or fix
+        )
     return value
 
 

@@ -157,12 +157,25 @@ class Random(Pattern):
     among: str
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a spec gave a node that may turn out not to fit a call. It takes no part in equality."""
+
+    file: str
+    line: int | None
+    field: str
+
+
 @dataclass(frozen=True, eq=False)
 class Neighborhood(Pattern):
     grid: tuple[int, ...]
     size: tuple[int, ...]
     dilation: tuple[int, ...]
     edges: str
+    origin: Origin | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def _content(self, in_block: bool) -> object:
+        return self.grid, self.size, self.dilation, self.edges
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +184,7 @@ class Matrix(Pattern):
 
     data: MatrixData
     file: Path | None = None
+    origin: Origin | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def _content(self, in_block: bool) -> object:
         return self.data.digest

@@ -11,7 +11,7 @@ from layoutc.spec.values import Value, normal_name, quote, suggest
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 REFERENCE = re.compile(rf"\s*\$({NAME})\s*")
-_OPERAND = rf"\${NAME}|[0-9]+"
+_OPERAND = rf"\${NAME}|{scalars.WITH_UNIT}|[0-9]+"
 _TERM = re.compile(rf"([-+]?)\s*({_OPERAND})")
 SUM = re.compile(rf"[-+]?\s*({_OPERAND})(\s*[-+]\s*({_OPERAND}))*")
 _LONGEST_SUM = 200

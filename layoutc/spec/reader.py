@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from layoutc import limits
@@ -155,12 +155,16 @@ class _SpecReader:
     def _leaf(self, name: str, body: Value) -> Pattern:
         written = grammar.leaf_options(name, body)
         if name == "matrix":
-            return self._matrix(self._params.resolve_path(written["file"]))
+            return _with_origin(self._matrix(self._params.resolve_path(written["file"])), body.place)
         leaf = grammar.LEAVES[name]
         options = {option: self._params.resolve(value) for option, value in written.items()}
         keywords = {option: leaf.options[option](value) for option, value in options.items()}
         with located(body.place, options):
-            return leaf.constructor(**keywords)
+            pattern = leaf.constructor(**keywords)
+        if "grid" not in options:
+            return pattern
+        # A parameter is best corrected where its value was given, unless that was outside any file.
+        return _with_origin(pattern, (options if options["grid"].place.line else written)["grid"].place)
 
     def _matrix(self, file: Value) -> Pattern:
         path = self._folder / scalars.text(file)
@@ -188,6 +192,11 @@ class _SpecReader:
         document = documents[source.identity]
         self._expansion.spend_values(document.value_count, cause)
         return _SpecReader(self._expansion, document.root, overrides, source.folder, chain).pattern()
+
+
+def _with_origin(node: Pattern, place: Place) -> Pattern:
+    assert isinstance(node, nodes.Neighborhood | nodes.Matrix)
+    return node if place.file is None else replace(node, origin=nodes.Origin(place.file, place.line, place.field()))
 
 
 def _contents(value: Value) -> Hashable:

@@ -10,6 +10,8 @@ from layoutc.spec.values import Value, normal_name, quote
 _LONGEST_NUMBER = 80
 _DECIMAL = re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9]*)?(e[-+]?[0-9]{1,2})?")
 _PREFIXED = re.compile(r"[-+]?0(x[0-9a-f]+|o[0-7]+|b[01]+)")
+UNITS = {"k": 1 << 10, "m": 1 << 20}
+WITH_UNIT = r"[1-9][0-9]*[kKmM]"
 _AMBIGUOUS = (
     (re.compile(r"[-+]?0[0-9_]+"), "a leading zero means octal to some YAML readers", "Drop the leading zero."),
     (re.compile(r"[-+]?[0-9]+(:[0-9]+)+"), "a colon means base 60 to some YAML readers", "Write a plain number."),
@@ -33,6 +35,10 @@ def integer(value: Value) -> int:
             raise value.place.error(f"{quote(value.content)} is ambiguous: {cause}", fix)
     if _PREFIXED.fullmatch(spelling):
         return int(spelling, 0)
+    if re.fullmatch(f"[-+]?{WITH_UNIT}", spelling):
+        return int(spelling[:-1]) * UNITS[spelling[-1]]
+    if re.fullmatch(r"[-+]?[0-9][0-9.,]*\s*[km]i?b?", spelling):
+        raise value.expected("a whole number", "Write digits and then k (1,024) or M (1,048,576), as in 4k.")
     if _DECIMAL.fullmatch(spelling) and (number := Decimal(spelling)) == int(number):
         return int(number)
     is_name = spelling.isidentifier() and spelling not in (*_BOOLEANS, "nan", "inf", "infinity", "none")

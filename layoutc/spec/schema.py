@@ -42,7 +42,7 @@ _OPTIONS: dict[str, tuple[str, int | None]] = {
     "neighborhood.size": ("The odd side of the box on each axis.", 1),
     "neighborhood.dilation": ("The step between keys on each axis.", 1),
     "edges": ("At the border, shift the box to keep its size, or clip it.", None),
-    "file": ("A .npy file or SciPy's sparse .npz, relative to this spec.", None),
+    "file": ("A .npy, .npz, .mtx or .mtx.gz file, relative to this spec.", None),
 }
 _WORDS = {"among": ["all", "past"], "edges": ["shift", "clip"]}
 _DESCRIPTIONS = {
@@ -76,6 +76,8 @@ def build_schema() -> Schema:
         "definitions": {
             "node": _node(),
             "parameter": {"type": "string", "pattern": f"^{REFERENCE.pattern}$"},
+            "with_unit": {"type": "string", "pattern": f"^{scalars.WITH_UNIT}$"},
+            "signed_with_unit": {"type": "string", "pattern": f"^-?{scalars.WITH_UNIT}$"},
             "sum": {"type": "string", "pattern": f"^(?=.*\\$){SUM.pattern}$"},
         },
     }
@@ -136,7 +138,8 @@ def _option(node: str, option: str) -> Schema:
     if least is not None:
         listed["minItems"] = 1
     if (node, option) == ("neighborhood", "size"):
-        entry["anyOf"][0]["not"] = {"multipleOf": 2}
+        # A number with a unit is even.
+        entry["anyOf"] = [entry["anyOf"][0] | {"not": {"multipleOf": 2}}, _SUM]
     by_reader: dict[object, Schema] = {
         scalars.integer: entry,
         scalars.integers: {"anyOf": [listed, _REFERENCE]},
@@ -148,7 +151,9 @@ def _option(node: str, option: str) -> Schema:
 
 
 def _integer(least: int | None) -> Schema:
-    return {"anyOf": [{"type": "integer"} | ({} if least is None else {"minimum": least}), _SUM]}
+    if least is None:
+        return {"anyOf": [{"type": "integer"}, {"$ref": "#/definitions/signed_with_unit"}, _SUM]}
+    return {"anyOf": [{"type": "integer", "minimum": least}, {"$ref": "#/definitions/with_unit"}, _SUM]}
 
 
 def _boolean() -> Schema:

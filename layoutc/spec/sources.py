@@ -10,6 +10,7 @@ from pathlib import Path
 
 from layoutc import limits
 from layoutc.errors import SpecError
+from layoutc.language.matrix_files import is_matrix_file
 from layoutc.spec.decoding import clean_text
 from layoutc.spec.syntax import Document, parse
 from layoutc.spec.values import normal_name, suggest
@@ -46,7 +47,7 @@ def find(name: str | os.PathLike[str], folder: Path) -> Source:
     # Unlike Path.is_file, this also answers for names that no file can have.
     if not os.path.isfile(path):  # noqa: PTH113
         raise _not_found(path, os.fspath(name))
-    if path.suffix.lower() in (".npy", ".npz"):
+    if is_matrix_file(path):
         raise SpecError(f"{str(path)!r} is a matrix, not a spec", fix="Name it in `matrix: {file: ...}`.")
     return Source(path, str(path.parent.resolve() / path.name), path.parent)
 

@@ -16,7 +16,8 @@ from layoutc import limits
 from layoutc.atomic import replacing
 from layoutc.errors import SpecError
 from layoutc.language import nodes
-from layoutc.language.matrices import MatrixData, matrix_from_file, write_npz
+from layoutc.language.matrices import MatrixData
+from layoutc.language.matrix_files import is_matrix_file, matrix_from_file, write_npz
 from layoutc.language.nodes import Pattern
 from layoutc.spec.decoding import check_size
 from layoutc.spec.grammar import NODE_NAMES
@@ -47,7 +48,7 @@ def dumps(pattern: Pattern) -> str:
 def save(pattern: Pattern, path: str | os.PathLike[str]) -> None:
     """Writes a spec, as JSON if `path` ends in .json and else as YAML, with each matrix in a .npz file beside it."""
     path = Path(path)
-    if path.suffix.lower() in (".npy", ".npz"):
+    if is_matrix_file(path):
         raise ValueError(f"{path} names a matrix file; save the spec as .yaml or .json")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {path.parent}")
@@ -117,7 +118,8 @@ def _node(pattern: Pattern, name_matrix: _NameMatrix) -> str | dict[str, object]
 
 
 def _options(record: Any) -> dict[str, object]:
-    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}
+    names = (field.name for field in dataclasses.fields(record) if field.init and field.compare)
+    values = {name: getattr(record, name) for name in names}
     return _without_defaults({name: list(value) if type(value) is tuple else value for name, value in values.items()})
 
 
