@@ -72,7 +72,7 @@ def test_every_combination_is_a_case_and_an_earlier_run_is_kept(in_this_process,
     monkeypatch.setattr(plot, "save_ratios", lambda *arguments: None)
     monkeypatch.setattr(memory.gc, "collect", lambda: None)
     (tmp_path / "bench-1").mkdir()
-    options = ["--seq-len=64,100", "--head-dim=8", "--dtype=Float32,bfloat16", "--peers=dense", "--layer=0"]
+    options = ["--seq-len=64,100", "--head-dim=8", "--dtype=Float32,bf16,fp32", "--peers=dense", "--layer=0"]
     outcome = run("gemma3", *options, *SMALL, command=bench)
     assert outcome.code == 0 and "100 tokens, head size 8, bfloat16" in outcome.out
     rows = read_csv(tmp_path / "bench-2" / "results.csv")

@@ -96,3 +96,10 @@ def test_the_benchmark_notices_a_wrong_peak_and_a_wrong_verdict(figures):
     assert misses(1, 0.8) == [
         f"fused in {mode} was predicted at 2.00x dense, and ran at 0.80x" for mode in benchmark.MODES
     ]
+
+
+@pytest.mark.parametrize(
+    ("short", "name"), [("bf16", "bfloat16"), ("FP16", "float16"), ("half", "float16"), ("torch.float32", "float32")]
+)
+def test_short_names_of_dtypes(short, name):
+    assert json.loads(succeeds("local", "--seq-len", 64, "--dtype", short, "--json"))["dtype"] == name

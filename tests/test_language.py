@@ -179,7 +179,7 @@ def test_equal_heads_are_stored_once():
 @pytest.mark.parametrize(
     ("arrays", "words"),
     [
-        ({"mask": MASK}, "save_npz"),
+        ({"mask": MASK, "other": MASK}, r"expected one array, got 2: \[.mask., .other.\]"),
         ({"format": b"csr", "shape": (1, 2), "indptr": [0, 1], "indices": [2], "data": [1]}, "cannot read"),
         ({"format": b"coo", "shape": (1, 2, 2), "coords": [[1], [0], [0]], "data": [1]}, "outside the 1 heads"),
         ({"format": b"coo", "shape": (999, 1 << 24, 2), "coords": [[1], [0], [0]], "data": [1]}, "table limit"),

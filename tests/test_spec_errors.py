@@ -1,5 +1,6 @@
 """A wrong spec is refused quickly, with its file, line, field and the likely fix."""
 
+import copy
 import random
 import time
 
@@ -238,3 +239,26 @@ def test_damaged_matrix_files_are_refused_by_name(name, tmp_path):
             assert (error.line, error.field) == (2, "pattern.matrix.file") and name in error.problem
             refused += 1
     assert refused > 50
+
+
+@pytest.mark.parametrize(
+    ("node", "line", "field", "words"),
+    [
+        ("neighborhood:\n        size: [3]\n        grid: [9]", 7, "pattern.any[1].neighborhood.grid", "holds 9"),
+        ("neighborhood: {size: [3], grid: $grid}", 1, "params.grid", "holds 7"),
+        ("use: natten\n      with: {grid: [8, 8]}", 6, "pattern.any[1].with.grid", "holds 64"),
+        ("matrix: {file: flat.npy}", 5, "pattern.any[1].matrix", "it is 3 x 3"),
+        ("matrix: {file: heads.npy}", 5, "pattern.any[1].matrix", "it has 2 heads"),
+    ],
+)
+def test_a_node_that_does_not_fit_the_call_names_its_place(node, line, field, words, tmp_path):
+    np.save(tmp_path / "flat.npy", np.eye(3))
+    np.save(tmp_path / "heads.npy", np.ones((2, 5, 5)))
+    path = tmp_path / "model.yaml"
+    path.write_text(f"params: {{grid: [7]}}\npattern:\n  any:\n    - causal\n    - {node}\n")
+    pattern = spec.load(path)
+    assert spec.loads(spec.dumps(pattern)).digest == pattern.digest
+    for each in (pattern, copy.deepcopy(pattern)):
+        with pytest.raises(lc.SpecError, match=words) as caught:
+            lc.compile(each, 5)
+        assert (caught.value.file, caught.value.line, caught.value.field) == (str(path), line, field)

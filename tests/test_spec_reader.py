@@ -156,3 +156,15 @@ def test_reading_imports_neither_torch_nor_triton():
     script = "import sys, layoutc.spec as s; s.dumps(s.load('bigbird')); print({'torch', 'triton'} & set(sys.modules))"
     run = subprocess.run([sys.executable, "-c", script], cwd=Path(lc.__file__).parents[1], capture_output=True)
     assert run.stdout.strip() == b"set()", run.stderr
+
+
+def test_k_and_m_are_powers_of_two(tmp_path):
+    text = "params: {keys: 4k}\npattern: {any: [window: {last: $keys - 1K + 1}, columns: {at: [-1k, 1M]}]}"
+    assert spec.loads(text) == lc.window(last=3073) | lc.columns(at=[-1024, 1 << 20])
+    assert spec.load("local", keys="2k") == spec.load("local", keys=2048)
+    (tmp_path / "4k").write_text("pattern: full")
+    (tmp_path / "model.yaml").write_text("params: {part: 4k}\npattern: {use: $part}")
+    assert spec.load(tmp_path / "model.yaml") == lc.full()
+    for unclear in ("1.5k", "4 k", "4kb", "04k"):
+        with pytest.raises(lc.SpecError, match="as in 4k"):
+            spec.load("local", keys=unclear)

@@ -54,7 +54,26 @@ def test_schema_and_reader_agree_on_every_option(name):
     for option, read in leaf.options.items():
         # The reader also takes 0 and 1 for a boolean.
         numbers = [-1, 2] if read is scalars.boolean else [-1, 0, 1, 2]
-        for value in [*numbers, 1.5, True, None, "all", "past", "shift", "clip", [], [-1], [0], [1], [2], {}]:
+        for value in [
+            *numbers,
+            "4k",
+            "-1M",
+            ["2k"],
+            "1.5k",
+            1.5,
+            True,
+            None,
+            "all",
+            "past",
+            "shift",
+            "clip",
+            [],
+            [-1],
+            [0],
+            [1],
+            [2],
+            {},
+        ]:
             nodes += [{name: others | {option: value}} for others in ({}, example, {"every": 4})]
     for node in nodes:
         assert VALIDATOR.is_valid({"pattern": node}) == reader_takes({"pattern": node}), node

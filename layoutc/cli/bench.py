@@ -12,11 +12,12 @@ import typer
 from layoutc import limits
 from layoutc.bench.results import OURS, PEERS, Case, Result, Results, as_rows, write_csv
 from layoutc.cli import options, output
+from layoutc.estimator.heads import HeadCycle
 from layoutc.layout.build import compile
 from layoutc.spec.values import normal_name, quote
 from layoutc.text import counted, readable_bytes
 
-_DTYPES = ("bfloat16", "float16", "float32")
+_USUAL_HEADS = 8
 _CSV_NAME, _PLOT_NAME = "results.csv", "ratios.png"
 
 
@@ -31,10 +32,16 @@ def bench(
         typer.Option(
             "--dtype",
             metavar="NAME,...",
-            help="Any of bfloat16, float16 and float32. Default: bfloat16 on a GPU, float32 on the CPU.",
+            help="Any of bfloat16 (bf16), float16 (fp16) and float32 (fp32). "
+            "Default: bfloat16 on a GPU, float32 on the CPU.",
         ),
     ] = None,
-    heads: options.Heads = 8,
+    heads: Annotated[
+        int | None,
+        typer.Option(
+            "--heads", min=1, metavar="N", help="Query heads. Default: 8, rounded up to whole cycles of the pattern's."
+        ),
+    ] = None,
     batch: Annotated[int, typer.Option("--batch", min=1, metavar="N", help="Sequences in a batch.")] = 1,
     layer: options.Layer = None,
     settings: options.Settings = None,
@@ -90,7 +97,13 @@ def bench(
     options.require_layer(pattern, layer)
     lengths = options.parse_lengths(seq_len)
     head_dims = list(dict.fromkeys(map(_head_size, options.split_list(head_dim or ["64"]))))
-    dtypes, rivals = _names(dtype or (), _DTYPES, "--dtype"), _names(peers or PEERS, PEERS, "--peers")
+    dtypes = list(dict.fromkeys(map(options.parse_dtype, options.split_list(dtype or ()))))
+    rivals = _names(peers or PEERS, PEERS, "--peers")
+    if heads is None:
+        cycle = HeadCycle.of(pattern, layer)
+        heads = cycle.rounded_up(_USUAL_HEADS)
+        if not cycle.is_whole:
+            output.note(f"this is for {cycle.describe()}. Pass --heads for another number.")
     device = None if device is None else _name(device, ("cuda", "cpu"), "--device")
     for length in output.track(lengths, "Compiling"):
         compile(pattern, length, heads, layer=layer)

@@ -11,6 +11,7 @@ import typer
 
 from layoutc.cli import options, output
 from layoutc.cli.options import Heads, Json, KvLen, SeqLens, Settings, Spec
+from layoutc.estimator.heads import HeadCycle
 from layoutc.layout import build, cache
 from layoutc.layout.contents import Contents
 from layoutc.layout.request import Request
@@ -59,6 +60,9 @@ def compile_layouts(
             f"the cache in {cache.cache_folder()} did not keep {lost} of {counted(len(requests), 'layout')}. "
             "Check LAYOUTC_CACHE_DIR and LAYOUTC_MAX_CACHE_BYTES, or write files with --output."
         )
+    # A layout serves only the number of heads that it was made for, so a whole cycle would be no better a guess.
+    if heads == 1 and any(HeadCycle.of(pattern, nth).describe() for nth in layers):
+        output.note("the pattern differs by head, and this is for head 0 alone. Pass the model's own --heads.")
     if as_json:
         output.print_json(results)
     else:

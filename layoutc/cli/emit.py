@@ -11,9 +11,8 @@ import typer
 import layoutc
 from layoutc import limits
 from layoutc.atomic import write_atomically
-from layoutc.cli import options, output
-from layoutc.cli.estimate import Dtype
-from layoutc.cli.options import Heads, KvLen, Layer, SeqLen, Settings, Spec
+from layoutc.cli import masks, options, output
+from layoutc.cli.options import Dtype, HeadsOrCycle, KvLen, Layer, SeqLen, Settings, Spec
 from layoutc.inspection.variants import find_variants
 from layoutc.inspection.words import describe_predicate
 from layoutc.layout.blocks import attention_blocks
@@ -44,10 +43,10 @@ def emit(
         list[Op] | None, typer.Option(case_sensitive=False, help="Fused attention by default. May be repeated.")
     ] = None,
     batch: Annotated[int, typer.Option(min=1, metavar="N", help="Sequences in a batch.")] = 1,
-    heads: Heads = 1,
+    heads: HeadsOrCycle = None,
     kv_heads: Annotated[int | None, typer.Option(min=1, metavar="N", help="KV heads, if fewer than `--heads`.")] = None,
     head_dim: Annotated[int, typer.Option(min=1, max=limits.MAX_HEAD_DIM, metavar="N", help="A head's size.")] = 64,
-    dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of q, k and v.")] = Dtype.bfloat16,
+    dtype: Dtype = "bfloat16",
     kv_len: KvLen = None,
     layer: Layer = None,
     settings: Settings = None,
@@ -67,9 +66,6 @@ def emit(
     and Triton, but no GPU. The Hopper kernels, which `auto` prefers on sm_90, are not printed.
     """
     ops = list(dict.fromkeys(op or [Op.attention]))
-    kv_heads = kv_heads or heads
-    if heads % kv_heads:
-        raise ValueError(f"--heads must be a multiple of --kv-heads, got {heads} and {kv_heads}")
     if block is not None and ops == [Op.attention]:
         raise ValueError("--block goes with --op sdd, softmax or dsd: fused attention chooses its own tiles")
     if find_spec("triton") is None:
@@ -77,6 +73,10 @@ def emit(
     file = None if path is None else options.output_path(path)
     pattern = options.load_pattern(spec, settings)
     options.require_layer(pattern, layer)
+    given_heads, heads = heads, masks.heads_or_cycle(pattern, heads, layer)
+    kv_heads = kv_heads or heads
+    if heads % kv_heads:
+        raise ValueError(f"--heads must be a multiple of --kv-heads, got {heads} and {kv_heads}")
 
     with output.working("Compiling"):
         from layoutc.codegen.listing import write_listing
@@ -106,6 +106,7 @@ def emit(
             elif (blocks := attention_blocks(layout, heads, block)).slots:
                 rehearsal.stage(name, blocks)
         listing = write_listing(rehearsal.launches, notes)
+    masks.note_heads_taken(pattern, given_heads, layer)
     if file:
         write_atomically(file.resolve(), listing.encode(), durable=False)
     else:

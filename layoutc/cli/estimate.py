@@ -9,19 +9,24 @@ import typer
 
 from layoutc import limits
 from layoutc.cli import output
-from layoutc.cli.options import Heads, Json, KvLen, Layer, SeqLen, Settings, Spec, load_pattern, require_layer
+from layoutc.cli.options import (
+    Dtype,
+    HeadsOrCycle,
+    Json,
+    KvLen,
+    Layer,
+    SeqLen,
+    Settings,
+    Spec,
+    load_pattern,
+    require_layer,
+)
 from layoutc.estimator.estimate import estimate as estimate_pattern
 from layoutc.estimator.report import facts_of, summary_of, table_of, table_of_ranks
 from layoutc.text import percent
 
 # 1 and 2 are taken by errors, and a script must be able to tell a warning from those.
 _WARNED = 3
-
-
-class Dtype(StrEnum):
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-    float32 = "float32"
 
 
 class SparsePath(StrEnum):
@@ -33,14 +38,14 @@ def estimate(
     spec: Spec,
     seq_len: SeqLen,
     batch: Annotated[int, typer.Option("--batch", min=1, metavar="N", help="Sequences on one device.")] = 1,
-    heads: Heads = 1,
+    heads: HeadsOrCycle = None,
     kv_heads: Annotated[
         int | None, typer.Option("--kv-heads", min=1, metavar="N", help="KV heads, if fewer than query heads.")
     ] = None,
     head_dim: Annotated[
         int, typer.Option("--head-dim", min=1, max=limits.MAX_HEAD_DIM, metavar="N", help="The size of a head.")
     ] = 64,
-    dtype: Annotated[Dtype, typer.Option("--dtype", case_sensitive=False, help="Of q, k and v.")] = Dtype.bfloat16,
+    dtype: Dtype = "bfloat16",
     kv_len: KvLen = None,
     layer: Layer = None,
     ranks: Annotated[
@@ -63,7 +68,7 @@ def estimate(
     require_layer(pattern, layer)
     with output.working("Counting tiles"):
         report = estimate_pattern(
-            pattern, seq_len, batch, heads, head_dim, dtype.value, not inference, kv_heads, kv_len, layer, ranks=ranks
+            pattern, seq_len, batch, heads, head_dim, dtype, not inference, kv_heads, kv_len, layer, ranks=ranks
         )
     if as_json:
         output.print_json(report.to_dict())

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from layoutc.cli import masks, options, output
-from layoutc.cli.options import ChosenHeads, Heads, Json, KvLen, Layer, SeqLen, Settings, Spec
+from layoutc.cli.options import ChosenHeads, HeadsOrCycle, Json, KvLen, Layer, SeqLen, Settings, Spec
 from layoutc.compiler.table import TILE
 from layoutc.inspection.variants import find_variants, of_heads
 from layoutc.inspection.words import describe_ranges
@@ -23,7 +23,7 @@ _LONGEST_PREDICATE = 1000
 def explain(
     spec: Spec,
     seq_len: SeqLen,
-    heads: Heads = 1,
+    heads: HeadsOrCycle = None,
     head: ChosenHeads = None,
     kv_len: KvLen = None,
     layer: Layer = None,
@@ -41,20 +41,29 @@ def explain(
     """
     from layoutc.inspection.explanation import flow_facts, mask_facts
 
-    variants = of_heads(find_variants(options.load_pattern(spec, settings), seq_len, heads, kv_len, layer), head)
+    pattern = options.load_pattern(spec, settings)
+    variants = of_heads(
+        find_variants(pattern, seq_len, masks.heads_or_cycle(pattern, heads, layer), kv_len, layer), head
+    )
     request = variants[0].request
     queries = [_position(given, request) for given in query or ()]
     built, described = [], []
     for variant in output.track(variants, "Compiling"):
         built.append(variant.build())
         described.append(mask_facts(built[-1], queries))
-    facts: Facts = {"seq_len": seq_len, "kv_len": request.kv_len, "heads": heads, "tile": TILE, "masks": described}
+    facts: Facts = {
+        "seq_len": seq_len,
+        "kv_len": request.kv_len,
+        "heads": request.heads,
+        "tile": TILE,
+        "masks": described,
+    }
     facts |= {"cut_off": None, "reach": None}
     if request.kv_len == seq_len:
         with output.working("Following information through the layers"):
             facts |= flow_facts(built, sees_future=any(mask["future"]["pairs"] for mask in described))
 
-    masks.note_other_heads(variants)
+    masks.note_heads_taken(pattern, heads, layer)
     if as_json:
         output.print_json(facts)
         return

@@ -19,13 +19,13 @@ def import_config(
         Path,
         typer.Argument(
             metavar="CONFIG",
-            help="A ds_config.json, a model's config.json with `sparse_config_cls`, or a GPT-NeoX YAML file.",
+            help="A transformers config.json, a ds_config.json or a GPT-NeoX YAML file.",
             show_default=False,
         ),
     ],
     as_json: Json = False,
 ) -> None:
-    """Print the spec for a DeepSpeed or GPT-NeoX config.
+    """Print the spec for a transformers, DeepSpeed or GPT-NeoX config.
 
     Where the spec differs from what that library computes, stderr says so. No code that the config names is run.
     """

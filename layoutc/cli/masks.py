@@ -1,15 +1,21 @@
-"""What `show` and `explain` share: finding the masks to report on, and naming them."""
+"""What the commands that report on masks share: choosing the heads, and naming the masks."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from layoutc.cli import output
+from layoutc.estimator.heads import HeadCycle
 from layoutc.inspection.variants import Variant
+from layoutc.language.nodes import Pattern
 from layoutc.spec.header import read_header
 from layoutc.text import counted, printable
 
 _LONGEST_NAME = 60
+
+
+def heads_or_cycle(pattern: Pattern, heads: int | None, layer: int | None) -> int:
+    return heads or HeadCycle.of(pattern, layer).heads
 
 
 def heading(spec: str, variants: list[Variant]) -> str:
@@ -22,9 +28,10 @@ def heading(spec: str, variants: list[Variant]) -> str:
     return f"{name}: {sizes}" + (f", {request.heads} heads" if request.heads > 1 else "")
 
 
-def note_other_heads(variants: list[Variant]) -> None:
-    if variants[0].request.heads == 1 and any(variant.heads for variant in variants):
-        output.note("the pattern differs by head, and this is head 0 alone. Pass --heads for the others.")
+def note_heads_taken(pattern: Pattern, heads: int | None, layer: int | None) -> None:
+    """Comes after the work, so that an error stands alone."""
+    if heads is None and (taken := HeadCycle.of(pattern, layer).describe()):
+        output.note(f"this is for {taken}. Pass --heads for another number.")
 
 
 def note_left_out(shown: int, total: int) -> None:

@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from layoutc import limits
+from layoutc.estimator.workload import DTYPES, dtype_name
 from layoutc.language.matrix_files import is_matrix_file
 from layoutc.language.nodes import Pattern
 from layoutc.spec import load
@@ -34,6 +35,15 @@ def parse_length(text: str | int) -> int:
     if tokens > limits.MAX_TOKENS:
         raise typer.BadParameter(f"{tokens:,} tokens is over the limit of {limits.MAX_TOKENS:,}")
     return tokens
+
+
+def parse_dtype(text: str) -> str:
+    """The dtype's full name."""
+    if (name := dtype_name(normal_name(text))) not in DTYPES:
+        raise typer.BadParameter(
+            f"expected one of {', '.join(DTYPES)}, or bf16, fp16 or fp32; got {quote(text)}", param_hint="'--dtype'"
+        )
+    return name
 
 
 def split_list(given: Iterable[str]) -> list[str]:
@@ -72,6 +82,19 @@ KvLen = Annotated[
     ),
 ]
 Heads = Annotated[int, typer.Option("--heads", min=1, metavar="N", help="Query heads.")]
+HeadsOrCycle = Annotated[
+    int | None,
+    typer.Option("--heads", min=1, metavar="N", help="Query heads. By default one whole cycle of the pattern's."),
+]
+Dtype = Annotated[
+    str,
+    typer.Option(
+        "--dtype",
+        parser=parse_dtype,
+        metavar="NAME",
+        help="Of q, k and v: bfloat16 (bf16), float16 (fp16) or float32 (fp32).",
+    ),
+]
 ChosenHeads = Annotated[
     list[int] | None,
     typer.Option("--head", min=0, metavar="H", help="Only this one of the `--heads`, from 0. May be repeated."),

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from layoutc.atomic import write_atomically
 from layoutc.cli import masks, options, output
-from layoutc.cli.options import ChosenHeads, Heads, KvLen, Layer, SeqLen, Settings, Spec
+from layoutc.cli.options import ChosenHeads, HeadsOrCycle, KvLen, Layer, SeqLen, Settings, Spec
 from layoutc.inspection.pictures import Picture, as_characters, pictures_of
 from layoutc.inspection.variants import find_variants, of_heads
 
@@ -23,7 +23,7 @@ _PASS_STYLES = ("blue", "dark_orange3", "green", "magenta")
 def show(
     spec: Spec,
     seq_len: SeqLen,
-    heads: Heads = 1,
+    heads: HeadsOrCycle = None,
     head: ChosenHeads = None,
     kv_len: KvLen = None,
     layer: Layer = None,
@@ -43,7 +43,10 @@ def show(
     if path is not None and not path.lower().endswith(".png"):
         raise typer.BadParameter("the file's name must end in .png", param_hint="'--output'")
     file = None if path is None else options.output_path(path)
-    variants = of_heads(find_variants(options.load_pattern(spec, settings), seq_len, heads, kv_len, layer), head)
+    pattern = options.load_pattern(spec, settings)
+    variants = of_heads(
+        find_variants(pattern, seq_len, masks.heads_or_cycle(pattern, heads, layer), kv_len, layer), head
+    )
     shown = variants[: max(_MOST_MASKS, len(head or ()))]
     width = size or (_PNG_SIZE if file else _TERMINAL_SIZE)
     if not (file or size):
@@ -59,7 +62,7 @@ def show(
         write_atomically(file.resolve(), render_png(groups, title, width), durable=False)
     else:
         _print(groups, title)
-    masks.note_other_heads(variants)
+    masks.note_heads_taken(pattern, heads, layer)
     masks.note_left_out(len(shown), len(variants))
 
 

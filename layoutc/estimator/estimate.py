@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from layoutc.estimator import advice, memory, speed
 from layoutc.estimator.census import Census
+from layoutc.estimator.heads import HeadCycle
 from layoutc.estimator.ranks import Ranks, Split
 from layoutc.estimator.report import Report
 from layoutc.estimator.workload import Workload
@@ -37,12 +39,14 @@ def estimate(
     Args:
         pattern: a pattern, for which no tables are built, or a layout.
         seq_len, kv_len: queries and keys. A layout knows its own; a pattern needs `seq_len`, and has as many keys.
-        heads, kv_heads: by default 1, or as many as a layout was compiled for; and as many KV heads.
+        heads, kv_heads: by default one whole cycle of the pattern's heads, which is 1 if they are all alike, or as
+            many as a layout was compiled for; and as many KV heads.
         dtype: "float16", "bfloat16" or "float32", or torch's dtype of that name.
         training: whether `peak_bytes`, the times and the warnings include the backward pass.
         layer: which layer this is, for a pattern that has `layers`.
         ranks: also counts what `layoutc.distributed.attention` exchanges and computes on each of so many ranks.
     """
+    heads_taken = None
     if isinstance(pattern, Layout):
         census = _census_of_layout(pattern, seq_len, heads, kv_len, layer)
     elif not isinstance(pattern, Pattern):
@@ -50,14 +54,19 @@ def estimate(
     elif seq_len is None:
         raise TypeError("estimate needs seq_len for a pattern, which holds no length")
     else:
-        request = Request.checked(pattern, seq_len, 1 if heads is None else heads, kv_len, None, layer)
+        if heads is None:
+            cycle = HeadCycle.of(pattern, checked_layer(pattern, layer))
+            heads, heads_taken = cycle.heads, cycle.describe()
+            if not cycle.is_whole:
+                warnings.warn(f"layoutc: the estimate is for {heads_taken}. Give the number of heads.", stacklevel=2)
+        request = Request.checked(pattern, seq_len, heads, kv_len, None, layer)
         census = Census(request, request.heads)
     workload = Workload.checked(census.request, batch, census.heads, kv_heads, head_dim, dtype, training)
     if ranks is None:
-        return _report(workload, census, None)
+        return _report(workload, census, None, heads_taken)
     # A run knows only the pattern, and the two must count alike.
     whole = Census(replace(census.request, heads=census.heads), census.heads) if isinstance(pattern, Layout) else census
-    return _report(workload, census, Split(workload, whole, whole_number(ranks, "ranks", 1)).count_all())
+    return _report(workload, census, Split(workload, whole, whole_number(ranks, "ranks", 1)).count_all(), heads_taken)
 
 
 def _census_of_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, layer: Any) -> Census:
@@ -78,7 +87,7 @@ def _census_of_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, lay
     return Census(layout.contents.request, heads, layout)
 
 
-def _report(workload: Workload, census: Census, ranks: Ranks | None) -> Report:
+def _report(workload: Workload, census: Census, ranks: Ranks | None, heads_taken: str | None) -> Report:
     def peaks(training: bool) -> dict[str, memory.Items]:
         call = replace(workload, training=training)
         return {
@@ -88,7 +97,7 @@ def _report(workload: Workload, census: Census, ranks: Ranks | None) -> Report:
             "dense_naive": memory.dense_naive(call, census),
         }
 
-    def warnings(path: str) -> list[Warning]:
+    def warnings_for(path: str) -> list[Warning]:
         found = advice.memory_warning(path, workload, census), advice.speed_warning(path, workload, census)
         return [warning for warning in found if warning is not None]
 
@@ -114,7 +123,8 @@ def _report(workload: Workload, census: Census, ranks: Ranks | None) -> Report:
         },
         ranks=ranks,
         _workload=workload,
-        _warnings={path: warnings(path) for path in speed.SPARSE},
+        _heads_taken=heads_taken,
+        _warnings={path: warnings_for(path) for path in speed.SPARSE},
         # Last, since the census counts on demand.
         exact=census.is_exact,
     )

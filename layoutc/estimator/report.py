@@ -30,6 +30,7 @@ class Report:
     break_even: dict[str, float]
     ranks: Ranks | None
     _workload: Workload
+    _heads_taken: str | None = field(compare=False)
     _warnings: dict[str, list[Warning]] = field(compare=False)
 
     @property
@@ -110,6 +111,7 @@ def facts_of(report: Report) -> list[tuple[str, str]]:
     mode = "training" if call.training else "inference"
     facts = [
         ("call", f"q {q}, k and v {k}, {call.dtype}, {mode}"),
+        *([("taken for", report._heads_taken)] if report._heads_taken else []),
         ("pair density", _with_range(report.density, report.head_density)),
         ("tile density", f"{_with_range(report.tile_density, report.head_tile_density)}, of {TILE} x {TILE} tiles"),
         (

@@ -10,6 +10,12 @@ from layoutc.layout.request import Request, whole_number
 
 PATHS = ("fused", "staged", "dense_fused", "dense_naive")
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+DTYPES = ("bfloat16", "float16", "float32")
+_SHORT_NAMES = {
+    "bf16": "bfloat16",
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp32", "f32", "float"), "float32"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Workload:
         head_dim = whole_number(head_dim, "head_dim", 1)
         if head_dim > limits.MAX_HEAD_DIM:
             raise ValueError(f"head_dim must be at most {limits.MAX_HEAD_DIM}, got {head_dim}")
-        if dtype_name(dtype) not in ("float16", "bfloat16", "float32"):
+        if dtype_name(dtype) not in DTYPES:
             raise ValueError(f"dtype must be float16, bfloat16 or float32, by name or as torch's, got {dtype!r}")
         if not isinstance(training, bool):
             raise TypeError(f"training must be a bool, got {type(training).__name__}")
@@ -65,4 +71,5 @@ class Workload:
 
 
 def dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
+    name = str(dtype).removeprefix("torch.")
+    return _SHORT_NAMES.get(name, name)

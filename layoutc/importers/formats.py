@@ -1,20 +1,23 @@
-"""The three kinds of file that hold settings for DeepSpeed's sparse attention."""
+"""Tells the kinds of config apart, and reads the three that hold settings for DeepSpeed's sparse attention."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from layoutc import limits
 from layoutc.compat.deepspeed import sparsity_config as classes
 from layoutc.compat.deepspeed.config import MODES, class_defaults, mode_defaults
 from layoutc.compat.parts import BIDIRECTIONAL, UNIDIRECTIONAL
 from layoutc.errors import SpecError
+from layoutc.importers import hf_models
+from layoutc.importers.hf_settings import KEYS
+from layoutc.importers.layer_lists import grouped_types
 from layoutc.importers.reading import read_config
-from layoutc.importers.sections import build_config, entries_of, whole_number
+from layoutc.importers.result import Imported
+from layoutc.importers.sections import build_config
 from layoutc.importers.translation import differences, is_unidirectional, pattern_of
+from layoutc.importers.values import choice, entries_of
 from layoutc.language import constructors as lc
 from layoutc.language.nodes import Pattern
 from layoutc.spec import scalars
@@ -41,19 +44,10 @@ _NEOX_CLASSES: dict[str, type[classes.SparsityConfig]] = {
 _MOST_KEYS_NAMED = 10
 
 
-@dataclass(frozen=True)
-class Imported:
-    format: str
-    pattern: Pattern
-    differences: dict[str, str]
-    """Where the pattern is not what the config's library computes, by topic."""
-    notes: list[str]
-    """What in the file has no effect, or was read by a guess."""
-
-
 def import_file(path: Path) -> Imported:
     """Tells the kind of file by its keys, whatever its name."""
-    settings = read_config(path, _WANTED)
+    entries = read_config(path, (*_WANTED, *KEYS))
+    settings = {name: value for name, value in entries.items() if value.content is not None}
     if "attention_config" in settings:
         if other := settings.get("sparse_config_cls") or settings.get("sparse_attention"):
             raise other.place.error("is ambiguous beside GPT-NeoX's attention_config", "Keep one of the two.")
@@ -62,10 +56,12 @@ def import_file(path: Path) -> Imported:
         return _from_model_config(settings["sparse_config_cls"], settings.get("sparse_attention"))
     if "sparse_attention" in settings:
         return _from_ds_config(settings["sparse_attention"])
+    if settings.keys() & {"model_type", "layer_types", "sliding_window", "text_config"}:
+        return hf_models.import_model(entries, Place(str(path)))
     raise SpecError(
         "found no sparse attention settings",
         fix="At the top level, a ds_config.json has sparse_attention, a model config has sparse_config_cls, "
-        "and a GPT-NeoX config has attention_config.",
+        "a GPT-NeoX config has attention_config, and a transformers config has model_type.",
         file=str(path),
     )
 
@@ -77,7 +73,7 @@ def _from_ds_config(section: Value) -> Imported:
             "is ambiguous: it belongs to a model config, but there is no sparse_config_cls to name the class",
             "Add that key, or give the section a mode.",
         )
-    mode = _choice(entries["mode"], MODES, "mode") if "mode" in entries else "fixed"
+    mode = choice(entries["mode"], MODES, "mode") if "mode" in entries else "fixed"
     defaults = mode_defaults(mode)
     given = {key: value for key, value in entries.items() if key in defaults}
     config = build_config(MODES[mode], given, defaults, section.place)
@@ -118,7 +114,7 @@ def _single(format: str, config: classes.SparsityConfig, place: Place, notes: li
 
 def _from_neox(settings: Mapping[str, Value]) -> Imported:
     listing, section = settings["attention_config"], settings.get("sparsity_config")
-    types, entries = _layer_types(listing, settings.get("num_layers")), entries_of(section)
+    types, entries = grouped_types(listing, settings.get("num_layers"), _NEOX_CLASSES), entries_of(section)
     place = (section or listing).place
     patterns: dict[str, Pattern] = {}
     found: dict[str, str] = {}
@@ -146,52 +142,6 @@ def _from_neox(settings: Mapping[str, Value]) -> Imported:
         by_layer = lc.layers(patterns[name] for name in types) if len(types) > 1 else patterns[types[0]]
         pattern = by_layer & lc.causal(tokens=True)
     return Imported("gpt_neox", pattern, found, _unread(entries, read, "for these layer types, GPT-NeoX"))
-
-
-def _layer_types(listing: Value, num_layers: Value | None) -> list[str]:
-    """The shortest list that, repeated, gives each layer's type."""
-    layers = None if num_layers is None else whole_number(num_layers, 1)
-    items = _list(listing, "a list of layer types, or of [[types], count] pairs")
-    if not any(isinstance(item.content, list) for item in items):
-        types = [_choice(item, _NEOX_CLASSES, "layer type") for item in items]
-    else:
-        types = []
-        for item in items:
-            if len(pair := _list(item, "[[types], count]")) != 2:
-                raise item.place.error(f"expected [[types], count], got a list of {len(pair)}")
-            group = [_choice(each, _NEOX_CLASSES, "layer type") for each in _list(pair[0], "a list of layer types")]
-            if isinstance(pair[1].content, str) and scalars.word(pair[1]) == "all":
-                if len(items) > 1:
-                    raise pair[1].place.error("`all` fills every layer, so it is ambiguous beside other pairs")
-                if layers is not None and layers % len(group) != 0:
-                    raise item.place.error(f"num_layers={layers} is not a multiple of its {len(group)} types")
-                return _period(group)
-            count = whole_number(pair[1], 0)
-            if len(types) + count * len(group) > limits.MAX_PATTERN_NODES:
-                raise item.place.error(f"lists more layers than the limit of {limits.MAX_PATTERN_NODES:,}")
-            types += group * count
-    if not types or layers not in (None, len(types)):
-        raise listing.place.error(f"lists {len(types)} layers" + (f", but num_layers={layers}" if layers else ""))
-    return _period(types)
-
-
-def _period(types: list[str]) -> list[str]:
-    lengths = (length for length in range(1, len(types) + 1) if len(types) % length == 0)
-    return next(types[:length] for length in lengths if types[length:] == types[:-length])
-
-
-def _list(value: Value, what: str) -> list[Value]:
-    if not isinstance(value.content, list):
-        raise value.expected(what)
-    if not value.content:
-        raise value.place.error(f"expected {what}, got an empty list")
-    return value.content
-
-
-def _choice(value: Value, known: Collection[str], what: str) -> str:
-    if (word := scalars.word(value)) not in known:
-        raise value.place.error(f"there is no pattern for the {what} {quote(word)}", suggest(word, known))
-    return word
 
 
 def _unread(entries: Collection[str], read: Collection[str], who: str) -> list[str]:

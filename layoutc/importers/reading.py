@@ -44,7 +44,7 @@ def read_config(path: Path, wanted: Collection[str]) -> dict[str, Value]:
                 add_entry(entries, name, value)
     except SpecError as error:
         raise _about_a_config(error) from None
-    return {name: value for name, value in entries.items() if value.content is not None}
+    return entries
 
 
 def _setting_name(key: str) -> str:

@@ -9,6 +9,7 @@ from layoutc import limits
 from layoutc.compat.deepspeed import sparsity_config as classes
 from layoutc.compat.deepspeed.config import class_defaults
 from layoutc.compat.parts import BIDIRECTIONAL, UNIDIRECTIONAL
+from layoutc.importers.values import whole_number
 from layoutc.spec import scalars
 from layoutc.spec.values import Place, Value, quote
 
@@ -17,14 +18,6 @@ _OTHER_DIRECTION = {
     classes.BSLongformerSparsityConfig: BIDIRECTIONAL,
     classes.LocalSlidingWindowSparsityConfig: UNIDIRECTIONAL,
 }
-
-
-def entries_of(section: Value | None) -> dict[str, Value]:
-    if section is None:
-        return {}
-    if not isinstance(section.content, dict):
-        raise section.expected("a mapping")
-    return section.content
 
 
 def build_config(
@@ -45,13 +38,6 @@ def build_config(
             "unidirectional BigBird cannot draw more than one block, as its first row has only one", "Use 0 or 1."
         )
     return config
-
-
-def whole_number(value: Value, least: int) -> int:
-    number = scalars.integer(value)
-    if not least <= number <= limits.MAX_TOKENS:
-        raise value.expected(f"a whole number from {least:,} to {limits.MAX_TOKENS:,}")
-    return number
 
 
 def _option(kind: type[classes.SparsityConfig], key: str, value: Value) -> Any:

@@ -16,7 +16,8 @@ from numpy.lib.format import open_memmap
 from scipy import sparse
 
 from layoutc.errors import SpecError
-from layoutc.language.matrices import MatrixData, check_sides, check_size, matrix_from_coordinates, matrix_from_object
+from layoutc.language.matrices import MatrixData, check_size, matrix_from_coordinates, matrix_from_object
+from layoutc.language.matrix_market import read_matrix_market
 
 _HOW_TO_SAVE = (
     "Write it with numpy.save (.npy), numpy.savez or scipy.sparse.save_npz (.npz), or scipy.io.mmwrite (.mtx)."
@@ -96,17 +97,7 @@ def _read_npz(path: Path) -> MatrixData:
     return matrix_from_object(source)
 
 
-def _read_matrix_market(path: Path) -> MatrixData:
-    from scipy.io import mminfo, mmread
-
-    rows, columns, entries, storage, _, symmetry = mminfo(path)
-    check_sides((rows, columns))
-    # SciPy allocates what the header announces: eight bytes for each value, and eight for its two indices.
-    check_size(8 * rows * columns if storage == "array" else 16 * entries * (1 if symmetry == "general" else 2))
-    return matrix_from_object(mmread(path))
-
-
-_READERS = {".npy": _read_npy, ".npz": _read_npz, ".mtx": _read_matrix_market, ".mtx.gz": _read_matrix_market}
+_READERS = {".npy": _read_npy, ".npz": _read_npz, ".mtx": read_matrix_market, ".mtx.gz": read_matrix_market}
 
 
 def _reader_of(path: Path) -> Callable[[Path], MatrixData] | None:

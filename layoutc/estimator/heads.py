@@ -1,0 +1,61 @@
+"""How many heads stand for a pattern when the user names no number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from layoutc.language import nodes
+
+# Each distinct head is planned apart, and few models have more.
+MOST_HEADS = 128
+
+
+@dataclass(frozen=True)
+class HeadCycle:
+    """One whole cycle of a pattern's heads, or its start if it is too long. Random draws are no part of the cycle."""
+
+    heads: int
+    is_whole: bool = True
+    draws_by_head: bool = False
+    # A matrix with several heads compiles for no other number.
+    repeats: bool = True
+
+    @classmethod
+    def of(cls, pattern: nodes.Pattern, layer: int | None) -> HeadCycle:
+        """Of one layer, or with None of all."""
+        period, draws_by_head = 1, False
+        for node in _nodes(pattern, layer):
+            match node:
+                case nodes.Matrix(data) if len(data.heads) > 1:
+                    return cls(len(data.heads), repeats=False)
+                case nodes.Heads(parts):
+                    period = math.lcm(period, len(parts))
+                case nodes.Selected(positions=nodes.Every() as chosen):
+                    period = math.lcm(period, chosen.every // math.gcd(chosen.every, chosen.shift_per_head))
+                case nodes.Random(per_head=True):
+                    draws_by_head = True
+            period = min(period, MOST_HEADS + 1)
+        return cls(min(period, MOST_HEADS), period <= MOST_HEADS, draws_by_head)
+
+    def rounded_up(self, heads: int) -> int:
+        """`heads` in whole cycles, as far as the pattern allows."""
+        return -(-heads // self.heads) * self.heads if self.repeats else self.heads
+
+    def describe(self) -> str | None:
+        """None if the pattern is the same in every head."""
+        if not self.is_whole:
+            return f"the first {self.heads} heads alone, since the pattern's heads repeat only after more than that"
+        if self.heads > 1:
+            return f"{self.heads} heads, one whole cycle of the pattern's"
+        return "head 0 alone, from which the others differ only in their random draws" if self.draws_by_head else None
+
+
+def _nodes(node: nodes.Pattern, layer: int | None) -> Iterator[nodes.Pattern]:
+    yield node
+    children = node._children()
+    if isinstance(node, nodes.Layers) and layer is not None:
+        children = (children[layer % len(children)],)
+    for child in children:
+        yield from _nodes(child, layer)
