@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 
 from layoutc import limits
 from layoutc.backends.choice import BACKEND_NAMES
+from layoutc.language import unused
 from layoutc.language.constructors import causal
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
@@ -37,6 +38,8 @@ def _checked_pattern(pattern: object) -> Pattern:
 
 class _Attention(nn.Module):
     """The arguments of `attention` that belong to a model rather than to a batch."""
+
+    _look_ahead: str | None = None  # Pickles of release 0.1.0 lack it.
 
     def __init__(
         self,
@@ -77,8 +80,11 @@ class _Attention(nn.Module):
         self._layer, self._layer_in_cycle = layer, None if needed is None else needed % pattern.layer_cycle
         # torch.compile cannot trace the making of a pattern, so the one for `is_causal` is made ahead.
         self._pattern, self._causal_pattern = pattern, pattern & causal()
+        self._look_ahead = unused.look_ahead(pattern, needed)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, **options: Any) -> Tensor:
+        if is_causal and self._look_ahead:
+            unused.warn_of_look_ahead(self._pattern.digest, self._look_ahead, "the call has is_causal=True")
         return attention(
             q,
             k,
@@ -185,6 +191,7 @@ class MultiheadAttention(_Attention):
         self.kdim = embed_dim if kdim is None else whole_number(kdim, "kdim", 1)
         self.vdim = embed_dim if vdim is None else whole_number(vdim, "vdim", 1)
         self.batch_first = batch_first
+        unused.warn_of_unused_entries([pattern], "heads", self.num_heads, self._layer_in_cycle)
 
         dense = nn.MultiheadAttention(
             embed_dim, self.num_heads, bias=bias, kdim=self.kdim, vdim=self.vdim, device=device, dtype=dtype

@@ -24,6 +24,8 @@ from hf_models import (
 from random_specs import to_pattern
 from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
+
 DECODERS = ["llama", "gpt2", "mistral", "gemma2", "gpt_oss", "llama4", "deepseek"]
 ENCODERS = ["bert", "modernbert"]
 SPECS = pytest.mark.parametrize("spec", [SINKS, RELATIVE, PER_LAYER], ids=["sinks", "relative", "per-layer"])

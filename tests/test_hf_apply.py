@@ -14,6 +14,8 @@ from hf_models import SINKS, alone, assert_same, build, hf, packed, padded, pair
 from processes import ROOT
 from random_specs import to_pattern
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
+
 PATTERN = to_pattern(SINKS)
 ROWS = texts(14, 9)
 

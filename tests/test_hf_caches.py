@@ -11,6 +11,8 @@ import torch
 import oracle
 from hf_models import alone, assert_same, hf, padded, pair, texts, transformers
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
+
 caches = transformers.cache_utils
 LENGTH = 16
 # Releases of transformers differ in this keyword.

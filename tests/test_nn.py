@@ -137,6 +137,7 @@ def test_padded_keys_may_hold_nan(convert):
 
 @pytest.mark.parametrize("with_mask", [False, True])
 @pytest.mark.parametrize("spec", [USUAL, {"block": 16, "window": {"before": 1, "after": 1}}], ids=["tokens", "blocks"])
+@pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
 def test_is_causal_hides_later_tokens_with_or_without_its_mask(spec, with_mask):
     dense, sparse = dense_and_sparse(to_pattern(spec))
     x, later = torch.randn(TOKENS, WIDTH), forbidden("causal")

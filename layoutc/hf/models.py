@@ -18,6 +18,7 @@ from layoutc.hf.caches import spans_of
 from layoutc.hf.layers import Layer
 from layoutc.hf.masks import outline_mask
 from layoutc.hf.passes import Pass
+from layoutc.hf.unused import Site, warn_of_unused_parts
 from layoutc.language.nodes import Pattern
 from layoutc.layout.request import not_a_pattern
 from layoutc.ops import inputs
@@ -53,14 +54,16 @@ def apply(model: _Model, pattern: Pattern, *, backend: str = "auto") -> _Model:
     inputs.check_choice("backend", backend, BACKEND_NAMES)
     modules = dict(model.named_modules())
     stacks = _find_stacks(modules)
-    tags = {path: _tags(modules, path, layers, pattern, backend) for path, layers in stacks.items()}
+    sites = {path: _sites(modules, path, layers, pattern, backend) for path, layers in stacks.items()}
+    warn_of_unused_parts(pattern, [site for own in sites.values() for site in own])
 
     # Nothing is refused from here on, so a refusal leaves the model as it was.
     _restore(model)
     for path, layers in stacks.items():
         owners = [*_models_around(path, modules), *layers]
         configs = [modules[owner].config for owner in owners if hasattr(modules[owner], "config")]
-        setattr(modules[path], _ROUTING, _Routing(modules[path], configs, tags[path]))
+        tags = dict.fromkeys(modules[layer] for layer in layers) | {site.module: site.layer for site in sites[path]}
+        setattr(modules[path], _ROUTING, _Routing(modules[path], configs, tags))
     return model
 
 
@@ -189,11 +192,8 @@ def _models_around(path: str, modules: dict[str, nn.Module]) -> list[str]:
     return [outer for outer in _paths_around(path) if isinstance(modules[outer], PreTrainedModel)]
 
 
-def _tags(
-    modules: dict[str, nn.Module], stack: str, paths: list[str], pattern: Pattern, backend: str
-) -> dict[nn.Module, Layer | None]:
+def _sites(modules: dict[str, nn.Module], stack: str, paths: list[str], pattern: Pattern, backend: str) -> list[Site]:
     config = modules[stack].config
-    tags: dict[nn.Module, Layer | None] = dict.fromkeys(modules[path] for path in paths)
     own = [modules[path] for path in paths if not _is_cross_attention(path.removeprefix(stack), modules[path])]
     if pattern.has_layers and getattr(config, "num_hidden_groups", None) not in (
         None,
@@ -202,10 +202,12 @@ def _tags(
         raise NotImplementedError(
             f"layoutc cannot serve `layers` on {type(modules[stack]).__name__}, whose layers share modules"
         )
+    sites = []
     for nth, module in enumerate(own):
         index = getattr(module, "layer_idx", None)
-        tags[module] = Layer(pattern, index if isinstance(index, int) else nth, backend, config)
-    return tags
+        number = index if isinstance(index, int) else nth
+        sites.append(Site(module, number, config, Layer(pattern, number, backend, config)))
+    return sites
 
 
 def _is_cross_attention(path: str, module: nn.Module) -> bool:

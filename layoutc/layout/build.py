@@ -11,6 +11,7 @@ from layoutc.compiler.predicate import Predicate
 from layoutc.compiler.size import check_room
 from layoutc.compiler.tiling import build_table
 from layoutc.language.nodes import Pattern
+from layoutc.language.unused import warn_of_unused_heads
 from layoutc.layout.cache import cached_layout
 from layoutc.layout.contents import Contents
 from layoutc.layout.layout import Layout
@@ -38,6 +39,7 @@ def build_contents(
     request: Request, choose: Callable[[planner.Planner, Predicate], planner.Plan] = planner.Planner.plan
 ) -> Contents:
     """Compiles without the caches. Tests and calibration pass `choose` to get plans other than the cheapest."""
+    warn_of_unused_heads(request.pattern, request.heads, request.layer)
     predicates, depends_on_head = request.lower()
     plan_indices = {predicate: index for index, predicate in enumerate(dict.fromkeys(predicates))}
     shared = planner.Planner(request.extent, CostModel())

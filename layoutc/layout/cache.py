@@ -20,6 +20,7 @@ from pathlib import Path
 
 from layoutc import limits
 from layoutc.atomic import TEMPORARY_SUFFIX, write_atomically
+from layoutc.language.unused import warn_of_unused_heads
 from layoutc.layout import file
 from layoutc.layout.contents import Contents
 from layoutc.layout.layout import Layout
@@ -122,6 +123,7 @@ def _through_disk(request: Request, build: Callable[[Request], Contents]) -> Con
     else:
         with contextlib.suppress(OSError):
             os.utime(path)
+        warn_of_unused_heads(request.pattern, request.heads, request.layer)
         return contents
     built = build(request)
     _store(path, built.nbytes, lambda: file.write(path, built, is_cache_entry=True))
