@@ -107,7 +107,7 @@ def read_layered(settings: Settings) -> tuple[Pattern, dict[str, str]]:
     if family is None:
         found["unknown_model"] = (
             f"the model type {quote(settings.model_type)} is not known here, so the spec reads layer_types as "
-            "transformers does for most decoders. The model's own code may differ, as an encoder's does in seeing ahead."
+            "transformers does for most decoders. The model's own code may differ: an encoder also sees ahead."
         )
     return by_layer([patterns[name] for name in types]), found
 
