@@ -6,17 +6,20 @@ PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-# The tests also compile the Hopper kernels with the supported Tritons that are not the environment's own.
+# test-all also compiles the Hopper kernels with the supported Tritons that are not the environment's own.
 ifeq ($(shell uname -s),Linux)
 TRITONS_READY := $(foreach release,3.6.0 3.8.0 3.9.0,$(VENV)/tritons/$(release)/.ready)
 endif
 
-.PHONY: demo test tritons lint format
+.PHONY: demo test test-all tritons lint format
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
+	$(BIN)/python -m pytest -m 'not long' $(PYTEST_ARGS)
+
+test-all: $(READY)
 	@$(MAKE) --no-print-directory --jobs 3 tritons
 	OTHER_TRITONS=$(VENV)/tritons $(BIN)/python -m pytest $(PYTEST_ARGS)
 

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
+
+_LIBRARIES = ("layoutc", "torch", "transformers")
+
 
 class SpecError(ValueError):
     """A pattern that is wrong as written, or that does not fit the lengths it is compiled for.
@@ -37,3 +42,11 @@ class SparseMemoryWarning(UserWarning):
 
 class SparseSpeedWarning(UserWarning):
     """The chosen path is no faster than fused dense attention would be."""
+
+
+def warn_at_caller(warning: Warning) -> None:
+    """Points at the line that called into layoutc, or into a library that called it."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)

@@ -13,9 +13,13 @@ _lock = threading.RLock()
 
 
 def register(digest: str, value: object) -> Entry:
-    """The value must keep the result: its digest then resolves for as long as it, or any equal value, lives."""
+    """The value must keep the result: its digest then resolves for as long as it, or any equal value, lives.
+
+    Among equal values, a lookup finds the last to be registered. They may differ in the file that they came from.
+    """
     with _lock:
         entry = _entries.setdefault(digest, Entry())
+        entry.pop(id(value), None)
         entry[id(value)] = value
     return entry
 
@@ -23,7 +27,7 @@ def register(digest: str, value: object) -> Entry:
 def lookup(digest: str) -> object:
     with _lock:
         entry = _entries.get(digest)
-        for reference in () if entry is None else entry.valuerefs():
+        for reference in () if entry is None else reversed(entry.valuerefs()):
             if (value := reference()) is not None:
                 return value
     raise LookupError(

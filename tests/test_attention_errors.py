@@ -100,3 +100,13 @@ def test_the_arguments_that_the_bad_ones_start_from_are_good():
 def test_options_are_keyword_only():
     with pytest.raises(TypeError, match="positional"):
         lc.attention(*GOOD.values(), 0.125)
+
+
+def test_a_grid_that_does_not_fit_names_its_own_file_beside_an_equal_one(tmp_path):
+    paths, q = [tmp_path / "first.yaml", tmp_path / "second.yaml"], torch.zeros(1, 5, 8)
+    for path in paths:
+        path.write_text("pattern:\n  neighborhood: {grid: [9], size: [3]}\n")
+    for path, pattern in zip(paths, list(map(lc.load, paths)), strict=True):
+        with pytest.raises(lc.SpecError) as caught:
+            lc.attention(q, q, q, pattern)
+        assert (caught.value.file, caught.value.line) == (str(path), 2)

@@ -8,6 +8,7 @@ import torch
 import plans
 import reference
 from random_specs import Case, random_case
+from sweeps import sweep
 from targets import HOPPER_CUDA, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -58,7 +59,7 @@ def test_padding_follows_its_keys_through_each_pass_s_order(target):
 
 
 @only_on(TORCH_CPU)
-@pytest.mark.parametrize("seed", range(700, 730))
+@pytest.mark.parametrize("seed", sweep(range(700, 730)))
 def test_results_do_not_depend_on_the_plan(target, seed, tmp_path):
     case = random_case(seed, tmp_path, longest=300)
     q, k, v = inputs_for(target, case, dim=8, dtype=torch.float64)

@@ -7,6 +7,7 @@ import layoutc as lc
 import oracle
 import reference
 from random_specs import random_case, to_pattern
+from sweeps import sweep
 from targets import TORCH_CPU, TORCH_CUDA, TRITON_INTERPRETED, USUAL, only_on
 
 
@@ -183,12 +184,12 @@ def check_random_case(target, case):
 
 
 @only_on(TORCH_CPU)
-@pytest.mark.parametrize("seed", range(500, 560))
+@pytest.mark.parametrize("seed", sweep(range(500, 560)))
 def test_randomly_composed_patterns(target, seed, tmp_path):
     check_random_case(target, random_case(seed, tmp_path))
 
 
 @only_on(TRITON_INTERPRETED, TORCH_CUDA)
-@pytest.mark.parametrize("seed", range(600, 610))
+@pytest.mark.parametrize("seed", sweep(range(600, 610)))
 def test_short_randomly_composed_patterns(target, seed, tmp_path):
     check_random_case(target, random_case(seed, tmp_path, longest=70))

@@ -12,6 +12,7 @@ from command_line import facts, fails, succeeds
 from layoutc.inspection import reach
 from layoutc.inspection.words import describe_numbers, progressions
 from random_specs import Case, random_case
+from sweeps import sweep
 
 
 def explain(case, folder, *more):
@@ -51,7 +52,7 @@ def assert_reach(found, cycle):
                 assert example is None or layers[example["query"], example["key"]] == value
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", sweep(range(40)))
 def test_facts_match_the_dense_mask(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(reach, "_MOST_GRAPH_EDGES", [0, 20_000][seed % 2])
     case = next(case for n in range(99) if (case := random_case(100 * seed + n, tmp_path, 128)).q_offset is None)

@@ -17,6 +17,7 @@ from layoutc.spec import preset_names
 from plans import candidate_layouts, slot_counts
 from processes import PEAK_BYTES, ROOT, run_python
 from random_specs import random_case
+from sweeps import sweep
 
 
 def shares_of(mask, rows, columns):
@@ -27,7 +28,7 @@ def shares_of(mask, rows, columns):
     return by_cell(mask) / by_cell(np.ones_like(mask))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", sweep(range(20)))
 def test_cells_count_pairs_exactly_under_every_plan(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(raster, "_CELLS_PER_BATCH", 8 if seed < 4 else 1 << 21)
     case = random_case(seed, tmp_path)

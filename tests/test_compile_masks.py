@@ -9,6 +9,7 @@ import layoutc as lc
 import oracle
 from processes import ROOT
 from random_specs import Case, random_case
+from sweeps import sweep
 
 HUGE = 10**12
 BIGBIRD = oracle.read_spec(ROOT / "benchmarks" / "suite" / "bigbird.yaml")
@@ -27,13 +28,13 @@ def assert_agrees(layout, expected, blocks=(1, 12, 64, 100)):
         assert matrix.nnz == in_blocks[-1].sum()
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", sweep(range(150)))
 def test_randomly_composed_patterns(seed, tmp_path):
     case = random_case(seed, tmp_path)
     assert_agrees(case.compile(), case.mask(), blocks=(seed % 70 + 1, (16, 64, 128, 1000)[seed % 4]))
 
 
-@pytest.mark.parametrize("seed", range(1000, 1008))
+@pytest.mark.parametrize("seed", sweep(range(1000, 1008)))
 def test_patterns_long_enough_for_spans_of_tiles_and_sampled_costs(seed, tmp_path):
     case = random_case(seed, tmp_path, longest=4400)
     assert_agrees(case.compile(), case.mask(), blocks=(48,))

@@ -8,6 +8,7 @@ import pytest
 import layoutc as lc
 import plans
 from random_specs import Case, random_case
+from sweeps import sweep
 
 
 def rectangle(rows, columns):
@@ -67,7 +68,7 @@ STRUCTURED = {
 }
 
 
-@pytest.fixture(params=[*STRUCTURED, *range(200, 260)])
+@pytest.fixture(params=[*STRUCTURED, *sweep(range(200, 260))])
 def case(request, tmp_path):
     return STRUCTURED.get(request.param) or random_case(request.param, tmp_path)
 
@@ -109,7 +110,7 @@ def assert_well_formed(table):
     np.testing.assert_array_equal(table.pairs_per_row(), pairs.sum(1))
 
 
-@pytest.mark.parametrize("case", [*STRUCTURED, *range(200, 220)], indirect=True)
+@pytest.mark.parametrize("case", [*STRUCTURED, *sweep(range(200, 220))], indirect=True)
 def test_tables_of_every_tile_shape_hold_the_same_pairs(case):
     layout = plans.candidate_layouts(case)[-1]
     mask = case.mask()[0]

@@ -10,6 +10,7 @@ from layoutc.backends import crews, schedule
 from layoutc.compiler.table import HOLE, TILE
 from plans import candidate_layouts, forced_layout
 from random_specs import Case, random_case
+from sweeps import sweep
 
 EACH_CREW = pytest.mark.parametrize("members", [2, 3, 4])
 EACH_SIDE = pytest.mark.parametrize("transposed", [False, True], ids=["owning queries", "owning keys"])
@@ -93,7 +94,7 @@ def check_launches(layout, allowed, group, members, transposed, most_tiles):
     return schedules
 
 
-@pytest.mark.parametrize("seed", range(900, 912))
+@pytest.mark.parametrize("seed", sweep(range(900, 912)))
 def test_each_allowed_pair_is_computed_once_and_each_row_written_once(seed, tmp_path, monkeypatch):
     """With low thresholds, so that even these short rows are dealt out and cut."""
     monkeypatch.setattr(crews, "FEWEST_TILES_PER_PIECE", 0)

@@ -11,6 +11,7 @@ from processes import ROOT
 DEMO = str(ROOT / "examples" / "demo.py")
 
 
+@pytest.mark.long
 def test_the_demo_prints_density_errors_and_speed_up(capsys):
     runpy.run_path(DEMO, run_name="__main__")
     labels = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]

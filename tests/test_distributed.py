@@ -25,6 +25,7 @@ from layoutc.distributed import plans, sharded
 from memory import peak_tensor_bytes
 from processes import ROOT
 from random_specs import to_pattern
+from sweeps import sweep
 from worlds import LOOPBACK, World
 
 WINDOW = {"window": {"before": 40, "after": 7}}
@@ -86,7 +87,7 @@ def check(world, spec, heads=4, tokens=396, options=None, dim=8, **sizes):
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", sweep([3, 2, 4]))
 def test_outputs_gradients_and_traffic(worlds, size, name, exchange):
     check(worlds[size], SPECS[name], options={"exchange": exchange})
 
@@ -322,6 +323,7 @@ def test_the_modules_train_under_ddp_with_equal_random_layouts(worlds):
     assert first_drawn == first_used == second_used != second_drawn
 
 
+@pytest.mark.long
 def test_the_example_runs_under_torchrun():
     launcher = "torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     command = [sys.executable, "-m", *launcher.split(), "--nproc-per-node", "2", ROOT / "examples/long_sequence.py"]

@@ -18,9 +18,10 @@ from layoutc.layout.validate import validate
 from layoutc.text import percent, readable_bytes
 from processes import ROOT, run_python
 from random_specs import random_case, to_pattern
+from sweeps import sweep
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", sweep(range(40)))
 def test_narrowing_keeps_each_heads_own_pairs(seed, tmp_path):
     case = random_case(seed, tmp_path, longest=100)
     pattern, queries, heads, *rest = case.arguments()
@@ -75,7 +76,7 @@ def check_compaction(shard, mask):
     return layout
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", sweep(range(30)))
 def test_a_compacted_layout_has_exactly_its_shards_pairs(seed, tmp_path):
     case = random_case(seed, tmp_path)
     pattern, queries, heads, keys, q_offset, layer = case.arguments()

@@ -8,6 +8,7 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 import oracle
 import reference
 from random_specs import Case, random_case
+from sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -26,7 +27,7 @@ def listed(counts, indices):
     return torch.zeros_like(indices).scatter_add(-1, indices.long(), is_listed.to(indices.dtype))[0].numpy()
 
 
-@pytest.mark.parametrize("name", [*CASES, *range(300, 330)])
+@pytest.mark.parametrize("name", [*CASES, *sweep(range(300, 330))])
 def test_the_block_tables_and_the_mask_function_hold_the_allowed_pairs(name, tmp_path):
     """Compiled Flex visits only the listed blocks, and calls the function only on the partial ones."""
     case = CASES.get(name) or random_case(name, tmp_path)

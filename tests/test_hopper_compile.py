@@ -10,6 +10,7 @@ import pytest
 from assembly import arrivals_follow_barriers, instructions_of, overwritten_factors, product_loops
 from compiler_process import run_compiling
 from layoutc.backends.settings import SHARED_MEMORY, crew_slice_dim, recorded_crew
+from sweeps import sweep
 
 triton = pytest.importorskip("triton")
 
@@ -22,13 +23,13 @@ REGISTERS, RESERVED_BYTES = 65_536, 1024
 
 
 def folder_of(release):
-    """None for the environment's own. `make test` names the folder of the others, and then none may be missing."""
+    """None for the environment's own. `make test-all` names the folder of the others, and none may be missing."""
     if release == triton.__version__:
         return None
     named = os.environ.get("OTHER_TRITONS")
     folder = Path(named or Path(sys.prefix, "tritons"), release).absolute()
     if not (folder / "triton").is_dir():
-        (pytest.fail if named else pytest.skip)(f"Triton {release} is not in {folder}. `make test` installs it.")
+        (pytest.fail if named else pytest.skip)(f"Triton {release} is not in {folder}. `make test-all` installs it.")
     return folder
 
 
@@ -56,8 +57,9 @@ def compile_and_check(release, kernels=tuple(KERNELS), **call):
     return list(reports.values())
 
 
-@pytest.mark.parametrize("release", sorted({*RELEASES, triton.__version__}))
+@pytest.mark.parametrize("release", sweep(list(dict.fromkeys([triton.__version__, *RELEASES])), quick=1))
 class TestEachRelease:
+    @pytest.mark.long
     def test_a_plain_call_uses_the_copy_engine(self, release):
         for report in compile_and_check(release, layout="window", dtype="bfloat16", head_dim=128):
             assert report["opcodes"][ENGINE_COPY]
@@ -69,6 +71,7 @@ class TestEachRelease:
             assert not report["opcodes"][ENGINE_COPY]
 
 
+@pytest.mark.long
 def test_packed_sequences_compile_with_the_fullest_shared_memory():
     """One more vector for each walked tile would cost each of these kernels a slot."""
     forward, *backward = KERNELS

@@ -4,14 +4,15 @@ import pytest
 
 from compiler_process import run_compiling
 from layoutc.backends.settings import SHARED_MEMORY
+from sweeps import sweep
 
 pytest.importorskip("triton")
 
 LOOPS = {"attention_forward", "attention_backward_q", "attention_backward_kv"}
 JOINS = {"merge_forward_pieces", "sum_gradient_pieces"}
-CARDS = pytest.mark.parametrize("capability", [80, 86, 90], ids="sm_{}".format)
+CARDS = pytest.mark.parametrize("capability", sweep([80, 86, 90], quick=0), ids="sm_{}".format)
 # In 16 bits sm_80 gets the kernels of sm_86, and has more room for them.
-UNLIKE_CARDS = pytest.mark.parametrize("capability", [86, 90], ids="sm_{}".format)
+UNLIKE_CARDS = pytest.mark.parametrize("capability", sweep([86, 90], quick=0), ids="sm_{}".format)
 
 
 def compile_calls(capability, calls, expected=LOOPS, **variables):
@@ -55,7 +56,7 @@ def test_the_tuned_head_sizes_use_tensor_cores_and_asynchronous_copies(capabilit
             assert wanted <= set(kernel["uses"]), kernel
 
 
-@CARDS
+@pytest.mark.parametrize("capability", sweep([90, 80, 86]), ids="sm_{}".format)
 def test_every_feature_compiles_together(capability):
     features = {"layout": "passes", "kv_heads": 2, "padded": True, "scale": -1.0}
     sizes = (80,) if capability == 80 else (80, 256)
@@ -112,7 +113,7 @@ def test_decoding_compiles_and_fits(capability):
     assert all("merge_decode_pieces" in {kernel["kernel"] for kernel in kernels} for kernels in reports[:3])
 
 
-@pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
+@pytest.mark.parametrize("capability", sweep([80, 90], quick=0), ids="sm_{}".format)
 def test_float32_compiles_beside_narrower_masks_and_terms(capability):
     call = {"layout": "window", "dtype": "float32", "head_dim": 32, "padded": True}
     features = [["matrix"], ["key bias", "dropout", "alibi"], ["decoding"]]

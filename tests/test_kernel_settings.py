@@ -104,7 +104,7 @@ def test_pieces_in_a_pass_that_continues_another(target, monkeypatch):
 def test_results_are_written_whole_and_nothing_beside_them(target, monkeypatch):
     buffers = []
 
-    def between_sentinels(like, stages):
+    def between_sentinels(like, *_):
         buffers.append(like.new_full((*like.shape[:2], like.shape[2] + 128, like.shape[3] + 16), math.nan))
         return buffers[-1][:, :, 64:-64, 8:-8]
 

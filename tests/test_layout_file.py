@@ -15,9 +15,10 @@ from layoutc.compiler.table import HOLE
 from layoutc.layout.contents import checksum
 from processes import run_python
 from random_specs import Case, random_case
+from sweeps import sweep
 
 
-@pytest.mark.parametrize("seed", range(400, 430))
+@pytest.mark.parametrize("seed", sweep(range(400, 430)))
 def test_a_saved_layout_comes_back_whole_without_the_files_that_it_was_made_from(seed, tmp_path):
     case = random_case(seed, tmp_path, longest=200)
     layout, expected = plans.candidate_layouts(case)[-1], case.mask()

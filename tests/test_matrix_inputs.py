@@ -131,7 +131,12 @@ def test_a_graph_that_is_not_placed_by_number_warns(labels):
         assert lc.matrix(eval(as_it_is)) == pattern
 
 
-@pytest.mark.parametrize("labels", [("0", "1"), (1, 2), ("9", "10"), ("b", "a"), ((1, 0), (0, 0)), (1.5, 0.5)])
+def test_a_graph_that_starts_at_1_warns_even_in_order():
+    with pytest.warns(UserWarning, match="not the integers 0 to 1"):
+        assert lc.matrix(nx.DiGraph([(1, 2)])) == lc.matrix([[0, 1], [0, 0]])
+
+
+@pytest.mark.parametrize("labels", [("0", "1"), (0.0, 1.0), ("b", "a"), ((1, 0), (0, 0)), (1.5, 0.5)])
 def test_other_graphs_do_not_warn(labels):
     with warnings.catch_warnings(action="error"):
         assert lc.matrix(nx.DiGraph([labels])) == lc.matrix([[0, 1], [0, 0]])

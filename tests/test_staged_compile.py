@@ -4,6 +4,7 @@ import pytest
 
 from compiler_process import run_compiling
 from layoutc.backends.settings import SHARED_MEMORY
+from sweeps import sweep
 
 pytest.importorskip("triton")
 
@@ -20,7 +21,7 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90], ids="sm_{}".format)
+@pytest.mark.parametrize("capability", sweep([90, 80, 86], quick=0), ids="sm_{}".format)
 def test_every_kernel_fits_and_moves_whole_vectors(capability):
     source = f"""
         import json

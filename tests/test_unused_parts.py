@@ -9,6 +9,7 @@ import torch
 import layoutc as lc
 from layoutc.language import unused
 from layoutc.layout import cache
+from layoutc.ops import request
 
 A, B, C, D = (lc.window(last=keys) for keys in (2, 3, 4, 5))
 PREFIX = lc.load("prefix_lm", prefix=4)
@@ -19,6 +20,7 @@ SINKS = lc.columns(first=4)
 @pytest.fixture(autouse=True)
 def nothing_warned_yet(monkeypatch, cache_folder):
     monkeypatch.setattr(unused, "_warned", set())
+    request._warn_of_unused_heads.cache_clear()
 
 
 @contextlib.contextmanager
@@ -89,6 +91,12 @@ def test_attention_warns_once_for_all_layers_and_keeps_its_result(how):
             else:
                 out = lc.attention(q, k, k, pattern, layer=layer, **options)
             assert torch.equal(out, lc.attention(q, k, k, lc.heads(A, B), **options))
+
+
+def test_a_call_with_one_head_warns_too():
+    x = torch.randn(1, 13, 8)
+    with warns_once("2 entries for 1 head,"):
+        assert torch.equal(lc.attention(x, x, x, lc.heads(C, D)), lc.attention(x, x, x, C))
 
 
 @pytest.mark.parametrize("heads", [1, 2])

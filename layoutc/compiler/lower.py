@@ -1,4 +1,4 @@
-"""Binds a pattern to lengths, a layer and a head, which leaves a predicate."""
+"""Binds a pattern to without `layers` to lengths and a head, which leaves a predicate."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ from layoutc.compiler.predicate import (
     disjoin,
     negate,
 )
-from layoutc.errors import SpecError
 from layoutc.language import nodes
 from layoutc.language.draws import draw_keys
 
@@ -45,12 +44,11 @@ class Extent:
 
 
 class Lowering:
-    """Lowers patterns for one extent and layer. `read_head` tells whether a result so far depended on the head."""
+    """Lowers patterns for one extent. `read_head` tells whether a result so far depended on the head."""
 
-    def __init__(self, extent: Extent, heads: int, layer: int | None) -> None:
+    def __init__(self, extent: Extent, heads: int) -> None:
         self.extent = extent
         self.heads = heads
-        self.layer = layer
         self.read_head = False
         self._draws: dict[str, Entries] = {}
 
@@ -82,9 +80,6 @@ class Lowering:
             case nodes.Heads():
                 self.read_head |= len(set(node.parts)) > 1 or (block > 1 and len(node.parts) > 1)
                 return self.lower(node.parts[head % len(node.parts)], head, block)
-            case nodes.Layers():
-                assert self.layer is not None
-                return self.lower(node.parts[self.layer % len(node.parts)], head, block)
             case nodes.SetOperation():
                 # Equal patterns share a cache entry, so the order they were written in must not reach the plan.
                 parts = [self.lower(part, head, block) for part in sorted(node.parts, key=lambda part: part.digest)]
@@ -135,7 +130,7 @@ class Lowering:
         cells = math.prod(node.grid)
         keys, queries_end = self.extent.key_blocks(block), self.extent.query_blocks(block).stop
         if cells != keys or queries_end > cells:
-            raise _misfit(
+            raise nodes.misfit(
                 node,
                 f"{list(node.grid)} holds {cells} {_units(block)}, but there are {keys} for the keys "
                 f"and the queries run to {queries_end}",
@@ -149,14 +144,14 @@ class Lowering:
     def _matrix(self, node: nodes.Matrix, head: int, block: int) -> Predicate:
         data = node.data
         if len(data.heads) not in (1, self.heads):
-            raise _misfit(node, f"it has {len(data.heads)} heads, but {self.heads} were asked for")
+            raise nodes.misfit(node, f"it has {len(data.heads)} heads, but {self.heads} were asked for")
         self.read_head |= len(data.heads) > 1
         rows, columns = data.shape
         blocks, keys = self.extent.query_blocks(block), self.extent.key_blocks(block)
         rows_are_positions = rows == blocks.stop or blocks.stop < rows == columns
         rows_are_queries = rows == len(blocks) and self.extent.q_offset % block == 0
         if columns != keys or not (rows_are_positions or rows_are_queries):
-            raise _misfit(
+            raise nodes.misfit(
                 node, f"it is {rows} x {columns}, but the lengths need {blocks.stop} x {keys} {_units(block)}"
             )
         entries = data.heads[head % len(data.heads)]
@@ -166,12 +161,6 @@ class Lowering:
 
 
 _SIDES: dict[str, tuple[Side, ...]] = {"columns": ("key",), "rows": ("query",), "global": ("query", "key")}
-
-
-def _misfit(node: nodes.Neighborhood | nodes.Matrix, problem: str) -> SpecError:
-    if node.origin is None:
-        return SpecError(problem, field="matrix" if isinstance(node, nodes.Matrix) else "grid")
-    return SpecError(problem, field=node.origin.field, file=node.origin.file, line=node.origin.line)
 
 
 def _units(block: int) -> str:

@@ -64,13 +64,13 @@ def attention(
 
 
 def _attend(q: Any, k: Any, v: Any, pattern: Any, group: Any, layer: Any, scale: Any, exchange: Any) -> Tensor:
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        raise NotImplementedError("layoutc.distributed does not run under torch.func or torch.jit.trace")
     peers = Peers(group)
     # NCCL sends the ranks' small messages from the current device.
     with torch.cuda.device(q.device) if isinstance(q, Tensor) and q.is_cuda else contextlib.nullcontext():
         with peers.before_agreeing():
             _check_choices(pattern, exchange)
-            if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
-                raise NotImplementedError("layoutc.distributed does not run under torch.func or torch.jit.trace")
             queries, keys, values = inputs.checked_qkv(q, k, v)
             if q.device.type not in peers.device_types:
                 raise ValueError(f"the group serves {' and '.join(peers.device_types)} tensors, but q is on {q.device}")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from collections.abc import Hashable
 
 from layoutc.compiler.table import TILE
+from layoutc.errors import warn_at_caller
 from layoutc.estimator import advice, speed
 from layoutc.estimator.census import Census
 from layoutc.estimator.shards import ShardRequest
@@ -55,7 +54,7 @@ def warn_once(
     for warning in _judge(path, workload, Census(layout.contents.request, heads, layout, _BUDGET), on_gpu):
         if warning is not None and (layout.digest, path, type(warning)) not in _warned:
             _warned.add((layout.digest, path, type(warning)))
-            warnings.warn(warning, stacklevel=_levels_to_user())
+            warn_at_caller(warning)
 
 
 def _judge(path: str, workload: Workload, census: Census, on_gpu: bool) -> list[Warning | None]:
@@ -70,11 +69,3 @@ def _judge(path: str, workload: Workload, census: Census, on_gpu: bool) -> list[
     elif census.tile_density * workload.query_rows * workload.kv_len * workload.head_dim > _TRIVIAL_PLAIN_WORK:
         found.append(advice.plain_speed_warning(path, workload, census))
     return found
-
-
-def _levels_to_user() -> int:
-    """The `stacklevel`, for the caller, of the nearest frame outside layoutc and torch."""
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("layoutc", "torch"):
-        frame, level = frame.f_back, level + 1
-    return level

@@ -12,7 +12,6 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 from layoutc import registry
 from layoutc.compiler.arrays import unpack_words
 from layoutc.compiler.axis import Axis
-from layoutc.compiler.lower import Extent, Lowering
 from layoutc.compiler.predicate import disjoin
 from layoutc.compiler.table import HOLE, TILE
 from layoutc.compiler.tiling import build_table
@@ -20,6 +19,7 @@ from layoutc.hf.layers import Layer
 from layoutc.hf.masks import MaskOutline, Reach
 from layoutc.hf.passes import Pass, Span
 from layoutc.language.nodes import Pattern
+from layoutc.layout.request import Request
 
 
 def spans_of(arguments: dict[str, Any]) -> tuple[Span, ...]:
@@ -110,10 +110,7 @@ _check_op.register_fake(lambda *_: torch.empty((), dtype=torch.bool, device="cpu
 def _allowed_pair(pattern: Pattern, heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[int, int] | None:
     """A query and a key, among these ascending positions, that some head allows."""
     first, end = int(queries[0]), int(queries[-1]) + 1
-    lowering = Lowering(Extent(end - first, end, first), heads, None)
-    predicates = [lowering.lower(pattern, 0)]
-    if lowering.read_head:
-        predicates += [lowering.lower(pattern, head) for head in range(1, heads)]
+    predicates, _ = Request(pattern, end - first, end, first, heads, None).lower()
     table = build_table(disjoin(predicates), _axis(queries), _axis(keys))
     if len(table.runs):
         row, column, _ = table.runs[0]

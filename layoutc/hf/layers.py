@@ -6,6 +6,7 @@ from typing import Any
 
 from layoutc.hf.masks import Reach
 from layoutc.language import constructors, nodes
+from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import length_dependent_node
 
@@ -14,7 +15,7 @@ class Layer:
     """The tag on a self-attention module."""
 
     def __init__(self, pattern: Pattern, index: int, backend: str, config: Any = None) -> None:
-        self.pattern = _in_layer(pattern, index)
+        self.pattern = in_layer(pattern, index)
         self.backend = backend
         self.length_dependent_node = length_dependent_node(self.pattern)
         self.is_relative = _is_relative(self.pattern)
@@ -50,22 +51,6 @@ def _likely_reaches(config: Any) -> list[Reach]:
     if isinstance(chunk := getattr(config, "attention_chunk_size", None), int) and chunk > 0:
         reaches.append(Reach(True, chunk=chunk))
     return reaches
-
-
-def _in_layer(node: Pattern, index: int) -> Pattern:
-    """Without `layers`, so that the layers with one pattern share one layout."""
-    if not node.has_layers:
-        return node
-    match node:
-        case nodes.Layers():
-            return _in_layer(node.parts[index % len(node.parts)], index)
-        case nodes.Not():
-            return nodes.Not(_in_layer(node.part, index))
-        case nodes.Block():
-            return nodes.Block(node.size, _in_layer(node.part, index))
-    assert isinstance(node, nodes.Group)
-    parts = tuple(_in_layer(part, index) for part in node.parts)
-    return node.join(parts) if isinstance(node, nodes.SetOperation) else type(node)(parts)
 
 
 def _farthest(node: Pattern, block: int = 1) -> int | None:

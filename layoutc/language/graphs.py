@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import reprlib
-import warnings
 from typing import Any
 
 from scipy import sparse
 
-from layoutc.errors import SpecError
-
-# From `adjacency` through `matrix_from_object` and `lc.matrix`.
-_USERS_FRAME = 4
+from layoutc.errors import SpecError, warn_at_caller
 
 
 def adjacency(graph: Any, networkx: Any) -> sparse.csr_array:
@@ -21,15 +17,14 @@ def adjacency(graph: Any, networkx: Any) -> sparse.csr_array:
     positions = range(len(graph))
     tokens = list(positions) if set(graph) == set(positions) else list(graph)
     numbers = _as_whole_numbers(tokens)
-    if numbers != sorted(numbers):
-        warnings.warn(
+    if numbers and numbers != list(positions):
+        message = (
             f"layoutc: the graph's nodes are not the integers 0 to {len(graph) - 1}, so they are placed in order of "
             f"appearance, {reprlib.repr(tokens)}, and not by their numbers. To place them by number, pass "
             "nx.convert_node_labels_to_integers(nx.relabel_nodes(graph, int), ordering='sorted'). "
-            "To keep this order, pass nx.convert_node_labels_to_integers(graph).",
-            UserWarning,
-            stacklevel=_USERS_FRAME,
+            "To keep this order, pass nx.convert_node_labels_to_integers(graph)."
         )
+        warn_at_caller(UserWarning(message))
     return networkx.to_scipy_sparse_array(graph, nodelist=tokens, weight=None, format="csr")
 
 

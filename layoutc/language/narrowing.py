@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import replace
 
 from layoutc import limits
-from layoutc.errors import SpecError
 from layoutc.language import fields, nodes
 from layoutc.language.draws import seed_of_head
 from layoutc.language.matrices import MatrixData
 from layoutc.language.nodes import Pattern
-
-_by_layer: weakref.WeakKeyDictionary[Pattern, dict[int, Pattern]] = weakref.WeakKeyDictionary()
 
 
 def in_layer(pattern: Pattern, layer: int | None) -> Pattern:
     """Without `layers`, so that all the layers with one mask share its layouts. It lives as long as `pattern`."""
     if layer is None or not pattern.has_layers:
         return pattern
-    known, layer = _by_layer.setdefault(pattern, {}), layer % pattern.layer_cycle
+    known, layer = vars(pattern).setdefault("_by_layer", {}), layer % pattern.layer_cycle
     return known[layer] if layer in known else known.setdefault(layer, _without_layers(pattern, layer))
 
 
@@ -52,8 +48,8 @@ def _narrow(node: Pattern, heads: range) -> Pattern:
             return nodes.Heads(tuple(replace(node, seed=seed_of_head(node.seed, h), per_head=False) for h in heads))
         case nodes.Matrix(data) if len(data.heads) > 1 and heads != range(len(data.heads)):
             if heads.stop > len(data.heads):
-                raise SpecError(f"it has {len(data.heads)} heads, but stop is {heads.stop}", field="matrix")
-            return nodes.Matrix(MatrixData.from_heads(data.heads[heads.start : heads.stop]))
+                raise nodes.misfit(node, f"it has {len(data.heads)} heads, but stop is {heads.stop}")
+            return nodes.Matrix(MatrixData.from_heads(data.heads[heads.start : heads.stop]), origin=node.origin)
         case nodes.Heads(parts):
             return nodes.Heads(tuple(_narrow(parts[head % len(parts)], heads) for head in heads[: len(parts)]))
         case nodes.Group(parts):

@@ -190,6 +190,12 @@ class Matrix(Pattern):
         return self.data.digest
 
 
+def misfit(node: Neighborhood | Matrix, problem: str) -> SpecError:
+    if node.origin is None:
+        return SpecError(problem, field="matrix" if isinstance(node, Matrix) else "grid")
+    return SpecError(problem, field=node.origin.field, file=node.origin.file, line=node.origin.line)
+
+
 @dataclass(frozen=True, eq=False)
 class Not(Pattern):
     part: Pattern

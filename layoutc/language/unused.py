@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal
 
+from layoutc.errors import warn_at_caller
 from layoutc.language import nodes
 from layoutc.language.nodes import Pattern
 
 _Axis = Literal["heads", "layers"]
 
-_LIBRARIES = ("layoutc", "torch", "transformers")
 _warned: set[Hashable] = set()
 
 
@@ -116,12 +114,4 @@ def _warn_once(subjects: set[Hashable], message: str) -> None:
     is_new = _warned.isdisjoint(subjects)
     _warned.update(subjects)
     if is_new:
-        warnings.warn(f"layoutc: {message}", UserWarning, stacklevel=_levels_to_user())
-
-
-def _levels_to_user() -> int:
-    """The `stacklevel`, for the caller, of the line that called into these libraries."""
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    return level
+        warn_at_caller(UserWarning(f"layoutc: {message}"))

@@ -43,7 +43,7 @@ class Request:
 
     def lower(self) -> tuple[list[Predicate], bool]:
         """Each head's predicate, or a single one for all heads; and whether the pattern depends on the head."""
-        lowering, pattern = Lowering(self.extent, self.heads, self.layer), in_layer(self.pattern, self.layer)
+        lowering, pattern = Lowering(self.extent, self.heads), in_layer(self.pattern, self.layer)
         predicates = [lowering.lower(pattern, 0)]
         if lowering.read_head:
             predicates += [lowering.lower(pattern, head) for head in range(1, self.heads)]

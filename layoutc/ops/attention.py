@@ -9,6 +9,7 @@ from typing import Literal, NotRequired, TypedDict, Unpack, cast, overload
 import torch
 from torch import Tensor
 
+from layoutc import registry
 from layoutc.backends.bounds import longest_document
 from layoutc.backends.choice import BACKEND_NAMES
 from layoutc.language.nodes import Pattern
@@ -121,6 +122,8 @@ def attention(
         inputs.check_key_padding_mask(key_padding_mask, keys)
     if isinstance(pattern, Pattern):
         layer = checked_layer(pattern, layer)
+        if not torch.compiler.is_compiling():
+            registry.register(pattern.digest, pattern)  # So that an error names this one's file.
     elif layer is not None:
         layer = checked_layer(pattern.pattern, layer)
     dropout_p = inputs.checked_dropout(dropout_p)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from layoutc.backends.call import Call, Dropout, Scoring, Sequences
 from layoutc.estimator.once import warn_once
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
+from layoutc.language.unused import warn_of_unused_entries
 from layoutc.layout.build import compile
 from layoutc.layout.capacity import capacity_for, length_dependent_node, natural_layout
 from layoutc.layout.layout import Layout
@@ -99,7 +100,16 @@ def prepare(given: Arguments, bias_gradients: tuple[Tensor | None, ...] | None =
 def _source_of(given: Arguments) -> Pattern | Layout:
     source = registry.lookup(given.digest)
     assert isinstance(source, Pattern | Layout)
-    return in_layer(source, given.layer) if isinstance(source, Pattern) else source
+    if isinstance(source, Layout):
+        return source
+    _warn_of_unused_heads(weakref.ref(source), int(given.q.shape[1]), given.layer)
+    return in_layer(source, given.layer)
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_of_unused_heads(reference: weakref.ref[Pattern], heads: int, layer: int | None) -> None:
+    """`compile` would see each layer's pattern apart, and take a single head for its default."""
+    warn_of_unused_entries([cast(Pattern, reference())], "heads", heads, layer)
 
 
 def exact_layout(arguments: Arguments) -> Layout:
