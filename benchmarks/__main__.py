@@ -30,7 +30,7 @@ from benchmarks.findings import Findings, share_cores
 from benchmarks.lineup import Outcome
 from benchmarks.report import Report
 from layoutc.atomic import write_atomically
-from layoutc.backends.choice import BACKEND_NAMES
+from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.bench.processes import Failure, Job, run_jobs
 from layoutc.bench.timing import device_name, measure_ceilings
 

@@ -26,7 +26,7 @@ from layoutc.bench.contender import Contender
 from layoutc.bench.processes import Failure
 from layoutc.bench.reference import Inputs, Reference
 from layoutc.bench.timing import time_interleaved
-from layoutc.compiler.cost import CostModel, Work
+from layoutc.compiler.cost import CostModel, TileCounts
 from layoutc.compiler.planner import Plan, Planner
 from layoutc.compiler.predicate import Predicate
 from layoutc.layout.build import build_contents
@@ -55,7 +55,7 @@ Task = tuple[str, int]
 class Sample:
     pattern: str
     rank: int
-    work: list[Work]
+    work: list[TileCounts]
     milliseconds: float
 
 

@@ -1,6 +1,6 @@
 """Times each portable and Hopper kernel under many settings: `python -m benchmarks.tune [CASE ...]`. Needs a GPU.
 
-Its winners are recorded in `layoutc.backends.settings`. Workers compile and check side by side, then time in turn.
+Its winners are recorded in `layoutc.schedule.settings`. Workers compile and check side by side, then time in turn.
 """
 
 from __future__ import annotations
@@ -24,21 +24,22 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 import layoutc as lc
 from benchmarks.cases import CASES, SUITE, Case
-from benchmarks.tune_grid import crews_to_try, settings_to_try
-from layoutc.backends import fused, gathered
-from layoutc.backends.call import Call
-from layoutc.backends.paths import unserved_by_hopper
-from layoutc.backends.settings import CrewSettings, Kernel, Settings, recorded_crew, recorded_settings
-from layoutc.backends.target import Target, target_of
+from benchmarks.tune_grid import ctas_to_try, settings_to_try
+from layoutc.backends.call import Arguments, Call, Upstream
+from layoutc.backends.dispatch import fused_backward, fused_forward
+from layoutc.backends.hopper.plans import unserved
+from layoutc.backends.torch import attention as torch_backend
 from layoutc.bench.reference import Inputs
 from layoutc.limits import MAX_HEAD_DIM
+from layoutc.runtime.target import Target, target_of
+from layoutc.schedule.settings import HopperSettings, Kernel, Settings, recorded_hopper_settings, recorded_settings
 
 KERNELS: dict[str, Kernel] = {
     f"{path}_{name}": kernel
     for path in ("attention", "hopper")
     for name, kernel in (("forward", "forward"), ("backward_q", "dq"), ("backward_kv", "dkv"))
 }
-Candidate = Settings | CrewSettings
+Candidate = Settings | HopperSettings
 _MOST_ERROR = 1e-2
 _REPLAYS = 4
 _LONGEST_WAIT_SECONDS = 600
@@ -67,7 +68,7 @@ def case_for(name: str, dtype: str | None) -> Case:
 
 
 def backend_of(settings: Candidate) -> str:
-    return "hopper" if isinstance(settings, CrewSettings) else "triton"
+    return "hopper" if isinstance(settings, HopperSettings) else "triton"
 
 
 class Bench:
@@ -76,7 +77,7 @@ class Bench:
     def __init__(self, case: Case, device: torch.device, target: Target) -> None:
         inputs = Inputs.random(case.shape, getattr(torch, str(case.dtype)), device, case.kv_heads, case.tokens_first)
         q, k, v, self.grad_out = (tensor.detach() for tensor in inputs)
-        self.call = Call(q, k, v, None, lc.compile(case.pattern(), case.tokens, case.heads), case.head_dim**-0.5)
+        self.call = Call(Arguments(q, k, v), lc.compile(case.pattern(), case.tokens, case.heads))
         self.target = target
 
     @classmethod
@@ -85,9 +86,9 @@ class Bench:
         return cls(case_for(task.case, task.dtype), device, target_of(device))
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
-        q, has_crews = self.call.q, self.target.runs_gluon and not unserved_by_hopper(self.call)
-        crews = crews_to_try(kernel, q.shape[3]) if has_crews else []
-        return [*settings_to_try(kernel, q.shape[3], q.element_size()), *crews]
+        q, has_ctas = self.call.q, self.target.runs_gluon and not unserved(self.call)
+        ctas = ctas_to_try(kernel, q.shape[3]) if has_ctas else []
+        return [*settings_to_try(kernel, q.shape[3], q.element_size()), *ctas]
 
     def run(self, kernel: Kernel, settings: Candidate) -> tuple[tuple[Tensor, ...], list[Callable[[], None]]]:
         """The output and the gradients with `kernel` under `settings`, and that kernel's launches, to replay."""
@@ -105,14 +106,14 @@ class Bench:
             is_tried = asked == kernel and isinstance(settings, Settings)
             return (settings,) if is_tried else recorded_settings(asked, *card_and_shape)
 
-        def choose_crew(asked: Kernel, slice_dim: int) -> CrewSettings:
-            is_tried = asked == kernel and isinstance(settings, CrewSettings)
-            return settings if is_tried else recorded_crew(asked, slice_dim)
+        def choose_cta(asked: Kernel, slice_dim: int) -> HopperSettings:
+            is_tried = asked == kernel and isinstance(settings, HopperSettings)
+            return settings if is_tried else recorded_hopper_settings(asked, slice_dim)
 
-        call = replace(self.call, backend=backend_of(settings))
-        target = replace(self.target, settings=choose, crew=choose_crew, launch=launch)
-        out, lse = fused.forward(call, target)
-        return (out, *fused.backward(call, out, lse, self.grad_out, None, target)), replays
+        call = replace(self.call, given=self.call.given._replace(backend=backend_of(settings)))
+        target = replace(self.target, settings=choose, hopper_settings=choose_cta, launch=launch)
+        out, lse = fused_forward(call, target)
+        return (out, *fused_backward(call, Upstream(self.grad_out, None, lse, out), target)), replays
 
     def error(self, kernel: Kernel, settings: Candidate) -> float:
         """The worst relative one, against the `torch` backend on the last batch row."""
@@ -127,13 +128,13 @@ class Bench:
 
     @cached_property
     def _expected(self) -> tuple[Tensor, ...]:
-        call = replace(self.call, q=self.call.q[-1:], k=self.call.k[-1:], v=self.call.v[-1:])
-        out, lse = gathered.forward(call)
-        return out, *gathered.backward(call, out, lse, self.grad_out[-1:], None)
+        call = replace(self.call, given=Arguments(self.call.q[-1:], self.call.k[-1:], self.call.v[-1:]))
+        out, lse = torch_backend.forward(call)
+        return out, *torch_backend.backward(call, Upstream(self.grad_out[-1:], None, lse, out))
 
     def _launch_again(self, function: Any, programs: int, arguments: dict[str, Any]) -> None:
         if "tickets_taken" in arguments:
-            arguments["tickets_taken"].zero_()  # Or the crews find all their work done.
+            arguments["tickets_taken"].zero_()  # Or the CTAs find all their work done.
         self.target.launch(function, programs, arguments)
 
 
@@ -151,11 +152,11 @@ def milliseconds(replays: list[Callable[[], None]]) -> float:
 
 
 def summary(task: Task, times: dict[Candidate, float]) -> str:
-    """The best portable settings, and then every crew beside them, the quickest first."""
+    """The best portable settings, and then every CTA beside them, the quickest first."""
     ranked = sorted(times, key=times.__getitem__)
     portable = [settings for settings in ranked if isinstance(settings, Settings)][:1]
     lines = []
-    for settings in portable + [crew for crew in ranked if isinstance(crew, CrewSettings)]:
+    for settings in portable + [cta for cta in ranked if isinstance(cta, HopperSettings)]:
         timing = f"{backend_of(settings):7} {times[settings]:.3f} ms"
         beside = "".join(f"  {times[best] / times[settings]:.2f}x portable" for best in portable)
         lines.append(f"{task.case:14} {task.kernel:8} {timing}{beside}  {astuple(settings)}")

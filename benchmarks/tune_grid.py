@@ -1,14 +1,14 @@
-"""What `benchmarks.tune` tries: a few tile shapes and crews, and one change at a time to the likeliest."""
+"""What `benchmarks.tune` tries: a few tile shapes and CTAs, and one change at a time to the likeliest."""
 
 from dataclasses import replace
 
-from layoutc.backends.settings import (
+from layoutc.schedule.settings import (
     STATISTICS,
-    CrewSettings,
+    HopperSettings,
     Kernel,
     Settings,
-    crew_slice_dim,
-    recorded_crew,
+    hopper_slice_dim,
+    recorded_hopper_settings,
     recorded_settings,
     slice_dim_for,
 )
@@ -29,30 +29,30 @@ _SHAPES: dict[int, list[tuple[int, int, int, int, int | None]]] = {
 _FLOAT32_SHAPES = [(32, 16, 4, 2, None), (32, 32, 4, 2, None), (32, 16, 8, 2, None), (64, 16, 8, 2, None)]
 
 # Besides the recorded ones. Only forward and dQ at 128 can keep their own tiles in registers.
-_CREWS: dict[int, dict[Kernel, list[CrewSettings]]] = {
+_CTAS: dict[int, dict[Kernel, list[HopperSettings]]] = {
     64: {
-        "forward": [CrewSettings(2, 2, 5, programs=2), CrewSettings(3, 2, 8), CrewSettings(4, 2, 8)],
-        "dq": [CrewSettings(members, 2, 5) for members in (2, 3)],
-        "dkv": [CrewSettings(members, 2, 7, early_dv=early) for members in (2, 3) for early in (False, True)],
+        "forward": [HopperSettings(2, 2, 5, programs=2), HopperSettings(3, 2, 8), HopperSettings(4, 2, 8)],
+        "dq": [HopperSettings(consumers, 2, 5) for consumers in (2, 3)],
+        "dkv": [HopperSettings(consumers, 2, 7, early_dv=early) for consumers in (2, 3) for early in (False, True)],
     },
     128: {
         "forward": [
-            CrewSettings(3, 1, 5, own_in_registers=True),
-            CrewSettings(3, 2, 4),
-            *(CrewSettings(2, 2 - held, 5, own_in_registers=held, loader_registers=40) for held in (False, True)),
+            HopperSettings(3, 1, 5, own_in_registers=True),
+            HopperSettings(3, 2, 4),
+            *(HopperSettings(2, 2 - held, 5, own_in_registers=held, producer_registers=40) for held in (False, True)),
         ],
-        "dq": [CrewSettings(2, 1, 4, own_in_registers=held, loader_registers=40) for held in (False, True)],
-        "dkv": [CrewSettings(2, 2, 3, early_dv=early, loader_registers=40) for early in (False, True)],
+        "dq": [HopperSettings(2, 1, 4, own_in_registers=held, producer_registers=40) for held in (False, True)],
+        "dkv": [HopperSettings(2, 2, 3, early_dv=early, producer_registers=40) for early in (False, True)],
     },
 }
 
 
-def crews_to_try(kernel: Kernel, head_dim: int) -> list[CrewSettings]:
+def ctas_to_try(kernel: Kernel, head_dim: int) -> list[HopperSettings]:
     """The recorded one first. Each is as a plain call launches it, with no more slots than fit."""
-    slice_dim, vectors = crew_slice_dim(head_dim), STATISTICS if kernel == "dkv" else 0
-    current = recorded_crew(kernel, slice_dim)
-    found = [current, *_CREWS[slice_dim][kernel], replace(current, descriptors=False)]
-    return list(dict.fromkeys(crew.fitted(kernel, slice_dim, vectors) for crew in found))
+    slice_dim, vectors = hopper_slice_dim(head_dim), STATISTICS if kernel == "dkv" else 0
+    current = recorded_hopper_settings(kernel, slice_dim)
+    found = [current, *_CTAS[slice_dim][kernel], replace(current, descriptors=False)]
+    return list(dict.fromkeys(cta.fitted(kernel, slice_dim, vectors) for cta in found))
 
 
 def settings_to_try(kernel: Kernel, head_dim: int, itemsize: int) -> list[Settings]:

@@ -94,7 +94,7 @@ def _accumulate(
 
 
 @triton.jit(
-    do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "passes", "queries", "keys", "q_offset"]
+    do_not_specialize=["batches", "items", "heavy_items", "splits", "heads", "passes", "queries", "keys", "q_offset"]
 )
 def attention_backward_kv(
     q: Strided,
@@ -106,14 +106,14 @@ def attention_backward_kv(
     statistics: tl.tensor,
     dk: Strided,
     dv: Strided,
-    piece_dk: tl.tensor,
-    piece_dv: tl.tensor,
+    split_dk: tl.tensor,
+    split_dv: tl.tensor,
     tables: Tables,
     batches: tl.tensor,
     items: tl.tensor,
     heavy_items: tl.tensor,
     walks: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     passes: tl.tensor,
     queries: tl.tensor,
@@ -143,5 +143,5 @@ def attention_backward_kv(
         row = Row(tables, item, walk, q_offset, scoring)
         for partial in tl.static_range(0 if V.has_full else 1, 2):
             total_dk, total_dv = _accumulate(total_dk, total_dv, own, walked, row, score_scale, FORMULA, V, partial)
-    finish_gradient(dk, piece_dk, pieces, item, keys, total_dk * scale, V)
-    finish_gradient(dv, piece_dv, pieces, item, keys, kept_share(total_dv, scoring, V), V)
+    finish_gradient(dk, split_dk, splits, item, keys, total_dk * scale, V)
+    finish_gradient(dv, split_dv, splits, item, keys, kept_share(total_dv, scoring, V), V)

@@ -120,7 +120,7 @@ def less_d_lse(delta: tl.tensor, d_lse: tl.tensor, rows: tl.tensor, is_real: tl.
 
 
 @triton.jit(
-    do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "passes", "queries", "keys", "q_offset"]
+    do_not_specialize=["batches", "items", "heavy_items", "splits", "heads", "passes", "queries", "keys", "q_offset"]
 )
 def attention_backward_q(
     q: Strided,
@@ -136,12 +136,12 @@ def attention_backward_q(
     row_sums: tl.tensor,
     statistics: tl.tensor,
     dq: Strided,
-    piece_dq: tl.tensor,
+    split_dq: tl.tensor,
     tables: Tables,
     batches: tl.tensor,
     items: tl.tensor,
     heavy_items: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -205,4 +205,4 @@ def attention_backward_q(
         tl.store(row_sums + 2 * rows, weight_sum + sums.weights, is_real & (item.first_dim == 0))
         tl.store(row_sums + 2 * rows + 1, product_sum + sums.weighted_d_weights, is_real & (item.first_dim == 0))
     else:
-        finish_gradient(dq, piece_dq, pieces, item, queries, sums.dq * correction[:, None] * scale, V)
+        finish_gradient(dq, split_dq, splits, item, queries, sums.dq * correction[:, None] * scale, V)

@@ -1,4 +1,4 @@
-"""Products with a block-sparse result or operand. `backends.block_tiles` documents cells, bands and the tables.
+"""Products with a block-sparse result or operand. `schedule.block_tiles` documents cells, bands and the tables.
 
 A packed tensor is a `Strided` whose head axis counts slots, and whose last two axes lie within a block.
 """

@@ -1,4 +1,4 @@
-"""Attention for a few queries against a long cache. A program reads one query's row of one pass, or a piece of it.
+"""Attention for a few queries against a long cache. A program reads one query's row of one pass, or a split of it.
 
 The rows of its tile are a *bundle* of query heads that share a plan and a KV head, so the cache is read once for all
 of them. Keys are masked as they are loaded: none that the query may not see is read.
@@ -17,7 +17,7 @@ from layoutc.kernels.sequence_work import start_and_offset
 from layoutc.kernels.tiles import Head, Source, Span, Tokens, head_of, load_tile, pair_products, store_tile
 from layoutc.kernels.work import LOOP_FIELDS, column_at, find_loop, head_index, scratch_tile
 
-MOST_PIECES = tl.constexpr(64)
+MOST_SPLITS = tl.constexpr(64)
 _TILE = tl.constexpr(TILE)
 
 
@@ -33,7 +33,7 @@ class Query(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """Where its keys are. The program takes share `split` of `splits` of each loop."""
+    """Where its keys are. The program takes share `split_in_pass` of `splits_per_pass` of each loop."""
 
     tables: Tables
     loops: tl.tensor
@@ -42,8 +42,8 @@ class Reach(NamedTuple):
     start: tl.tensor
     length: tl.tensor
     padding: Strided
-    split: tl.tensor
-    splits: tl.tensor
+    split_in_pass: tl.tensor
+    splits_per_pass: tl.tensor
 
 
 @triton.jit
@@ -85,8 +85,8 @@ def _attend(
     PARTIAL: tl.constexpr,
 ) -> Softmax:
     loop = find_loop(reach.loops, PARTIAL)
-    share = tl.cdiv(loop.end - loop.begin, reach.splits)
-    begin = loop.begin + share * reach.split
+    share = tl.cdiv(loop.end - loop.begin, reach.splits_per_pass)
+    begin = loop.begin + share * reach.split_in_pass
     for step in tl.range(
         begin, tl.minimum(begin + share, loop.end), num_stages=V.partial_stages if PARTIAL else V.full_stages
     ):
@@ -101,15 +101,15 @@ def _attend(
     return state
 
 
-@triton.jit(do_not_specialize=["heads", "group", "bundle", "passes", "splits", "queries", "keys", "q_offset"])
+@triton.jit(do_not_specialize=["heads", "group", "bundle", "passes", "splits_per_pass", "queries", "keys", "q_offset"])
 def attention_decode(
     q: Strided,
     k: Strided,
     v: Strided,
     out: Strided,
     lse: tl.tensor,
-    piece_out: tl.tensor,
-    piece_lse: tl.tensor,
+    split_out: tl.tensor,
+    split_lse: tl.tensor,
     padding: Strided,
     bounds: Bounds,
     tables: Tables,
@@ -118,7 +118,7 @@ def attention_decode(
     group: tl.tensor,
     bundle: tl.tensor,
     passes: tl.tensor,
-    splits: tl.tensor,
+    splits_per_pass: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     q_offset: tl.tensor,
@@ -126,23 +126,22 @@ def attention_decode(
     scoring: tl.tuple,
     V: tl.constexpr,
 ) -> None:
-    """`backends.decoding` documents the tables."""
+    """`schedule.decoding` documents the tables."""
     program, first_dim = tl.program_id(0) // V.slices, tl.program_id(0) % V.slices * V.slice_dim
     program, index = program // queries, program % queries
-    program, piece = program // (passes * splits), program % (passes * splits)
+    program, split = program // (passes * splits_per_pass), program % (passes * splits_per_pass)
     batch, first_head = program // (heads // bundle), program % (heads // bundle) * bundle
     start, q_offset, is_bad = start_and_offset(bounds, batch, q_offset, queries, keys)
     position = index + q_offset - start
 
-    entry = tables.items + (first_head * passes + piece // splits) * 3
+    entry = tables.items + (first_head * passes + split // splits_per_pass) * 3
     first_row, slot = tl.load(entry), tl.maximum(position, 0)
     if tables.own_orders is not None:
         slot = tl.load(tables.own_orders + tl.load(entry + 1) + slot)
     row = tl.where((first_row > 0) & (position >= 0) & ~is_bad, first_row + slot // _TILE, 0)
     row_loops = loops + row.to(tl.int64) * (2 * LOOP_FIELDS)
-    reach = Reach(
-        tables, row_loops, slot % _TILE, tl.load(entry + 2), start, keys - start, padding, piece % splits, splits
-    )
+    nth, order_start = split % splits_per_pass, tl.load(entry + 2)
+    reach = Reach(tables, row_loops, slot % _TILE, order_start, start, keys - start, padding, nth, splits_per_pass)
 
     lanes = tl.arange(0, V.height)
     own = Tokens(0, first_head + tl.minimum(lanes, bundle - 1), lanes < bundle, lanes)
@@ -157,32 +156,32 @@ def attention_decode(
     out_tile, lse_tile = finished(state, is_bad, V)
     out_tile = kept_share(out_tile, scoring, V)
     rows = head_index(batch, own.index, heads) * queries + index
-    if V.has_pieces:
-        rows = rows * (passes * splits) + piece
-        tl.store(scratch_tile(piece_out, rows, first_dim, V), out_tile, own.is_real[:, None])
-        tl.store(piece_lse + rows, lse_tile, own.is_real)
+    if V.has_splits:
+        rows = rows * (passes * splits_per_pass) + split
+        tl.store(scratch_tile(split_out, rows, first_dim, V), out_tile, own.is_real[:, None])
+        tl.store(split_lse + rows, lse_tile, own.is_real)
     else:
         store_tile(_across_heads(out, batch, index, V), own, first_dim, out_tile, V)
         tl.store(lse + rows, lse_tile, own.is_real)
 
 
-@triton.jit(do_not_specialize=["heads", "pieces", "queries"])
-def merge_decode_pieces(
+@triton.jit(do_not_specialize=["heads", "splits", "queries"])
+def combine_decode_splits(
     out: Strided,
     lse: tl.tensor,
-    piece_out: tl.tensor,
-    piece_lse: tl.tensor,
+    split_out: tl.tensor,
+    split_lse: tl.tensor,
     heads: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     queries: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """Joins the pieces of one query of one head by their normalisers."""
+    """Joins the splits of one query of one head by their normalisers."""
     row, first_dim = tl.program_id(0) // V.slices, tl.program_id(0) % V.slices * V.slice_dim
-    nth = tl.arange(0, MOST_PIECES)
-    rows = row.to(tl.int64) * pieces + nth
-    part_lse = tl.load(piece_lse + rows, nth < pieces, other=MINUS_INFINITY)
-    parts = tl.load(scratch_tile(piece_out, rows, first_dim, V), (nth < pieces)[:, None], other=0.0)
+    nth = tl.arange(0, MOST_SPLITS)
+    rows = row.to(tl.int64) * splits + nth
+    part_lse = tl.load(split_lse + rows, nth < splits, other=MINUS_INFINITY)
+    parts = tl.load(scratch_tile(split_out, rows, first_dim, V), (nth < splits)[:, None], other=0.0)
     peak = tl.maximum(tl.max(part_lse, 0, keep_dims=True), NO_PEAK)
     shares = tl.exp2(part_lse - peak)
     state = Softmax(tl.sum(parts * shares[:, None], 0, keep_dims=True), peak, tl.sum(shares, 0, keep_dims=True))

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.online_softmax import MINUS_INFINITY, Softmax, absorb, begun, finished, resumed
-from layoutc.kernels.records import KEEP_SCALE, Strided, Tables
+from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share, pairs_of, scores_of
 from layoutc.kernels.tiles import Head, Source, Tokens, head_of, load_tile, load_walked_tile, pair_products, store_tile
 from layoutc.kernels.work import (
     OF_BAD_BOUNDS,
-    PIECES_IN_FLIGHT,
+    SPLITS_IN_FLIGHT,
     Item,
     Row,
     find_item,
@@ -32,7 +32,7 @@ def _initial(
         queries = Tokens(item.tokens.first_slot, item.tokens.index, item.tokens.is_real & resumes, item.tokens.position)
         lse = tl.load(earlier_lse + queries.index, queries.is_real, other=MINUS_INFINITY)
         earlier = load_tile(out, queries, item.first_dim, V).to(tl.float32)
-        state = resumed(earlier / scoring[KEEP_SCALE] if V.has_dropout else earlier, lse)
+        state = resumed(earlier / scoring.keep_scale if V.has_dropout else earlier, lse)
     else:
         state = begun(V)
     return state
@@ -77,7 +77,7 @@ def _attend(
     return state
 
 
-@triton.jit(do_not_specialize=["batches", "items", "heavy_items", "pieces", "heads", "queries", "keys", "q_offset"])
+@triton.jit(do_not_specialize=["batches", "items", "heavy_items", "splits", "heads", "queries", "keys", "q_offset"])
 def attention_forward(
     q: Strided,
     k: Strided,
@@ -87,13 +87,13 @@ def attention_forward(
     out: Strided,
     lse: tl.tensor,
     earlier_lse: tl.tensor,
-    piece_out: tl.tensor,
-    piece_lse: tl.tensor,
+    split_out: tl.tensor,
+    split_lse: tl.tensor,
     tables: Tables,
     batches: tl.tensor,
     items: tl.tensor,
     heavy_items: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -114,44 +114,44 @@ def attention_forward(
     first_query = head_index(item.batch, item.head, heads) * queries
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
-    state = _initial(out_head, earlier_lse + first_query, item, item.piece < 0, scoring, V)
+    state = _initial(out_head, earlier_lse + first_query, item, item.split < 0, scoring, V)
     for partial in tl.static_range(0 if V.has_full else 1, 2):
         state = _attend(state, q_tile, q_head, k_source, v_source, row, score_scale, FORMULA, V, partial)
 
-    out_tile, lse_tile = finished(state, item.piece == OF_BAD_BOUNDS, V)
-    if V.has_pieces and item.piece >= 0:
-        rows = scratch_rows(item.batch, item.piece, pieces, V)
-        tl.store(scratch_tile(piece_out, rows, item.first_dim, V), out_tile)
-        tl.store(piece_lse + rows, lse_tile)
+    out_tile, lse_tile = finished(state, item.split == OF_BAD_BOUNDS, V)
+    if V.has_splits and item.split >= 0:
+        rows = scratch_rows(item.batch, item.split, splits, V)
+        tl.store(scratch_tile(split_out, rows, item.first_dim, V), out_tile)
+        tl.store(split_lse + rows, lse_tile)
     else:
         _store(out_head, lse + first_query, item, out_tile, lse_tile, scoring, V)
 
 
-@triton.jit(do_not_specialize=["batches", "items", "pieces", "heads", "queries"])
-def merge_forward_pieces(
+@triton.jit(do_not_specialize=["batches", "items", "splits", "heads", "queries"])
+def combine_forward_splits(
     out: Strided,
     lse: tl.tensor,
     earlier_lse: tl.tensor,
-    piece_out: tl.tensor,
-    piece_lse: tl.tensor,
+    split_out: tl.tensor,
+    split_lse: tl.tensor,
     tables: Tables,
     batches: tl.tensor,
     items: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
     scoring: tl.tuple,
     V: tl.constexpr,
 ) -> None:
-    """Joins the pieces of each split row by their normalisers, always in the same order."""
+    """Joins the splits of each split row by their normalisers, always in the same order."""
     item = find_item(tables, batches, items, 0, 1, 0, queries, V)
     parts = find_loop(find_walk(item, 0, 0, 0, V).loops, False)
     out_head = head_of(out, item.batch, item.head, V)
     first_query = head_index(item.batch, item.head, heads) * queries
     weighted, peak, total = _initial(out_head, earlier_lse + first_query, item, True, scoring, V)
-    for piece in tl.range(parts.begin, parts.end, loop_unroll_factor=PIECES_IN_FLIGHT):
-        rows = scratch_rows(item.batch, piece, pieces, V)
-        part = resumed(tl.load(scratch_tile(piece_out, rows, item.first_dim, V)), tl.load(piece_lse + rows))
+    for split in tl.range(parts.begin, parts.end, loop_unroll_factor=SPLITS_IN_FLIGHT):
+        rows = scratch_rows(item.batch, split, splits, V)
+        part = resumed(tl.load(scratch_tile(split_out, rows, item.first_dim, V)), tl.load(split_lse + rows))
         new_peak = tl.maximum(peak, part.peak)
         decay, share = tl.exp2(peak - new_peak), tl.exp2(part.peak - new_peak) * part.total
         weighted = weighted * decay[:, None] + part.weighted * share[:, None]

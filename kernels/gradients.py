@@ -1,4 +1,4 @@
-"""What the backward kernels share: where the statistics lie, and writing a gradient's tile, whole or in pieces."""
+"""What the backward kernels share: where the statistics lie, and writing a gradient's tile, whole or in splits."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.tiles import head_of, load_tile, store_tile, with_padded_keys
 from layoutc.kernels.work import (
-    PIECES_IN_FLIGHT,
+    SPLITS_IN_FLIGHT,
     Item,
     find_item,
     find_loop,
@@ -42,20 +42,20 @@ def _write(gradient: Strided, item: Item, length: tl.tensor, tile: tl.tensor, V:
 def finish_gradient(
     gradient: Strided,
     scratch: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     item: Item,
     length: tl.tensor,
     tile: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    if V.has_pieces and item.piece >= 0:
-        tl.store(scratch_tile(scratch, scratch_rows(item.batch, item.piece, pieces, V), item.first_dim, V), tile)
+    if V.has_splits and item.split >= 0:
+        tl.store(scratch_tile(scratch, scratch_rows(item.batch, item.split, splits, V), item.first_dim, V), tile)
     else:
         _write(gradient, item, length, tile, V)
 
 
-@triton.jit(do_not_specialize=["batches", "items", "pieces", "length"])
-def sum_gradient_pieces(
+@triton.jit(do_not_specialize=["batches", "items", "splits", "length"])
+def combine_gradient_splits(
     gradient: Strided,
     scratch: tl.tensor,
     second_gradient: Strided,
@@ -63,17 +63,17 @@ def sum_gradient_pieces(
     tables: Tables,
     batches: tl.tensor,
     items: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     length: tl.tensor,
     order_batch_stride: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """Adds up the pieces of each split row, always in the same order. The second gradient may be None."""
+    """Adds up the splits of each split row, always in the same order. The second gradient may be None."""
     item = find_item(tables, batches, items, 0, 1, order_batch_stride, length, V)
     parts = find_loop(find_walk(item, 0, 0, 0, V).loops, False)
     tile, second = tl.zeros([V.height, V.slice_dim], tl.float32), tl.zeros([V.height, V.slice_dim], tl.float32)
-    for piece in tl.range(parts.begin, parts.end, loop_unroll_factor=PIECES_IN_FLIGHT):
-        rows = scratch_rows(item.batch, piece, pieces, V)
+    for split in tl.range(parts.begin, parts.end, loop_unroll_factor=SPLITS_IN_FLIGHT):
+        rows = scratch_rows(item.batch, split, splits, V)
         tile += tl.load(scratch_tile(scratch, rows, item.first_dim, V))
         if second_scratch is not None:
             second += tl.load(scratch_tile(second_scratch, rows, item.first_dim, V))

@@ -1,8 +1,16 @@
-"""The records that the launcher hands to the kernels. `backends.schedule` documents the tables they point to."""
+"""The records that the launcher hands to the kernels. `schedule/` documents the tables they point to."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import triton.language as tl
+from torch import Tensor
+
+
+@functools.cache
+def constants(record: Any, **values: object) -> Any:
+    """A record of compile-time constants. Equal ones are the same object."""
+    return record(*map(tl.constexpr, record(**values)))
 
 
 class Strided(NamedTuple):
@@ -15,33 +23,33 @@ class Strided(NamedTuple):
     dim_stride: tl.tensor
 
 
+def strided_of(tensor: Tensor) -> Strided:
+    """An axis of one has an arbitrary stride, which must not make Triton compile another kernel."""
+    (batch, heads, tokens, dim), strides = tensor.shape, tensor.stride()
+    leading = strides[0] * (batch > 1), strides[1] * (heads > 1), strides[2] * (tokens > 1)
+    return Strided(tensor, *leading, strides[3] if dim > 1 else 1)
+
+
 class Tables(NamedTuple):
     """A program *owns* one tile of tokens and *walks* over tiles of the other side. A None order is the natural one."""
 
-    items: tl.tensor
-    full_columns: tl.tensor
-    partial_columns: tl.tensor
-    mask_ids: tl.tensor
-    masks: tl.tensor
-    own_orders: tl.tensor
-    walk_orders: tl.tensor
+    items: tl.tensor = None
+    full_columns: tl.tensor = None
+    partial_columns: tl.tensor = None
+    mask_ids: tl.tensor = None
+    masks: tl.tensor = None
+    own_orders: tl.tensor = None
+    walk_orders: tl.tensor = None
+    steps: tl.tensor = None
 
 
 class Bounds(NamedTuple):
-    """The tensors of `backends.call.Sequences`. Any may be None."""
+    """The tensors of `Sequences`. Any may be None."""
 
     cu_seqlens: tl.tensor
     starts: tl.tensor
     q_offset: tl.tensor
 
-
-# `backends.call.Scoring` comes as one flat tuple, since Triton 3.6 loses the constants of nested ones. It holds three
-# numbers, then the five fields of a Strided for each term, with queries in the place of tokens and keys in that of
-# dims. Whatever the call does not use is None.
-BEFORE_CAP, THRESHOLD, KEEP_SCALE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-SLOPES, QUERY_WORDS, KEY_WORDS = tl.constexpr(3), tl.constexpr(8), tl.constexpr(13)
-# Each term of the bias is followed by its gradient.
-BIAS, BIAS_GRADIENT, FIELDS_PER_BIAS = tl.constexpr(18), tl.constexpr(23), tl.constexpr(10)
 
 # The axes along which a term varies, as bits.
 QUERY_AXIS = tl.constexpr(1)
@@ -65,14 +73,9 @@ class Variant(NamedTuple):
     alignment: tl.constexpr
     # How float32 tiles are multiplied: "tf32", "ieee", or "float64" on its tensor cores.
     precision: tl.constexpr
-    has_full: tl.constexpr
-    full_stages: tl.constexpr
-    partial_stages: tl.constexpr
     # Key orders are per batch row, and hold the complement of each padded key's index.
     has_padding: tl.constexpr
-    has_pieces: tl.constexpr
-    # The outputs hold the result of earlier launches, which this one extends.
-    continues: tl.constexpr
+    has_splits: tl.constexpr
     # Items hold the bounds of their sequence, and the tiles that those bounds cut.
     has_sequences: tl.constexpr
     # A positive scale, with nothing added, commutes with the maximum and then folds into the exponent's multiply-add.
@@ -83,27 +86,33 @@ class Variant(NamedTuple):
     bias_terms: tl.constexpr
     bias_axes: tl.constexpr
     bias_gradient_axes: tl.constexpr
-    # Known only where it lets a bias be read in whole vectors.
-    own_all_real: tl.constexpr
     # The backward pass takes delta and a correction of the weights from a measuring sweep, and whether this is it.
     renormalises: tl.constexpr
-    measures: tl.constexpr
+    measures: tl.constexpr = False
+    # The outputs hold the result of earlier launches, which this one extends.
+    continues: tl.constexpr = False
+    # The portable kernels' loops: whether full tiles have their own, and the pipeline depth of each.
+    has_full: tl.constexpr = False
+    full_stages: tl.constexpr = 0
+    partial_stages: tl.constexpr = 0
+    # Known only where it lets a bias be read in whole vectors.
+    own_all_real: tl.constexpr = False
 
     def __hash__(self) -> int:
-        """Triton hashes this at every launch, and `backends.variants` makes only one of each."""
+        """Triton hashes this at every launch, and `constants` makes only one of each."""
         return id(self)
 
 
-class Crew(NamedTuple):
-    """The further constants of a Hopper launch, from `backends.settings.CrewSettings`."""
+class Cta(NamedTuple):
+    """The further constants of a Hopper launch, from `schedule.settings.HopperSettings`."""
 
-    members: tl.constexpr
+    consumers: tl.constexpr
     own_slots: tl.constexpr
     walked_slots: tl.constexpr
     own_in_registers: tl.constexpr
     early_dv: tl.constexpr
-    member_registers: tl.constexpr
-    loader_registers: tl.constexpr
-    # How many vectors come with each walked tile, and whether the copy engine fetches the tiles.
+    consumer_registers: tl.constexpr
+    producer_registers: tl.constexpr
+    # How many vectors come with each walked tile, and whether TMA fetches the tiles.
     vectors: tl.constexpr
-    by_engine: tl.constexpr
+    by_tma: tl.constexpr

@@ -1,30 +1,41 @@
 """From a tile of products to its weights and back: the soft cap, ALiBi, bias and dropout. Unused ones compile away."""
 
-from typing import NamedTuple
+import functools
+from collections import namedtuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from layoutc.kernels.records import (
-    BEFORE_CAP,
-    BIAS,
-    BIAS_GRADIENT,
-    FIELDS_PER_BIAS,
-    KEEP_SCALE,
-    KEY_AXIS,
-    KEY_WORDS,
-    NO_GRADIENT,
-    ONE_TO_ONE,
-    QUERY_AXIS,
-    QUERY_WORDS,
-    SLOPES,
-    THRESHOLD,
-    Strided,
-)
+from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Strided
 from layoutc.kernels.tiles import INTERPRETED, Tokens, load_across, narrow
 from layoutc.kernels.work import Row
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+# A call's `scoring` is one flat record, since Triton 3.6 loses the constants of nested ones. After its numbers come the
+# fields of a Strided for each term, with queries in the place of tokens and keys in that of dims. Whatever the call
+# does not use is None.
+_NUMBERS = ("before_cap", "drop_threshold", "keep_scale")
+_TERMS = ("slopes", "query_words", "key_words")
+
+
+@functools.cache
+def scoring_type(bias_terms: int) -> Any:
+    terms = [*_TERMS, *(f"{kind}_{nth}" for nth in range(bias_terms) for kind in ("bias", "bias_gradient"))]
+    return namedtuple("Scoring", [*_NUMBERS, *(f"{term}_{field}" for term in terms for field in Strided._fields)])
+
+
+def _start_of(term: str) -> tl.constexpr:
+    return tl.constexpr(scoring_type(1)._fields.index(f"{term}_pointer"))
+
+
+SLOPES = _start_of("slopes")
+QUERY_WORDS = _start_of("query_words")
+KEY_WORDS = _start_of("key_words")
+BIAS = _start_of("bias_0")
+BIAS_GRADIENT = _start_of("bias_gradient_0")
+FIELDS_PER_BIAS = tl.constexpr(2 * len(Strided._fields))
 
 
 class Side(NamedTuple):
@@ -111,7 +122,7 @@ def scores_of(
     products: tl.tensor, score_scale: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr
 ) -> tl.tensor:
     """In base-2 units, once multiplied by `score_scale` if `V.scales_late`."""
-    scores = _tanh(products * scoring[BEFORE_CAP], V) if V.has_softcap else products
+    scores = _tanh(products * scoring.before_cap, V) if V.has_softcap else products
     if V.bias_terms > 0:
         bias = _read(scoring, BIAS, pairs, V.bias_axes[0]).to(tl.float32)
         for nth in tl.static_range(1, V.bias_terms):
@@ -137,7 +148,7 @@ def weights_of(
 def through_cap(d_scores: tl.tensor, products: tl.tensor, scoring: tl.tuple, V: tl.constexpr) -> tl.tensor:
     """The gradient of the scaled products."""
     if V.has_softcap:
-        capped = _tanh(products * scoring[BEFORE_CAP], V)
+        capped = _tanh(products * scoring.before_cap, V)
         d_scores *= 1 - capped * capped
     return d_scores
 
@@ -154,18 +165,18 @@ def drop(tile: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr) -> t
 @triton.jit
 def where_kept(words: tl.tensor, tile: tl.tensor, scoring: tl.tuple) -> tl.tensor:
     if INTERPRETED:
-        tile = tl.where(words > scoring[THRESHOLD], tile, 0.0)
+        tile = tl.where(words > scoring.drop_threshold, tile, 0.0)
     else:
         # Given `tl.where`, LLVM selects after narrowing, and spends more on unpacking than on the dropout.
         select: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $1, $2; selp.f32 $0, $3, 0f00000000, p; }"
-        operands = [words, tl.cast(scoring[THRESHOLD], tl.int32), tile]
+        operands = [words, tl.cast(scoring.drop_threshold, tl.int32), tile]
         tile = tl.inline_asm_elementwise(select, "=f,r,r,f", operands, tl.float32, is_pure=True, pack=1)
     return tile
 
 
 @triton.jit
 def kept_share(tile: tl.tensor, scoring: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    return tile * scoring[KEEP_SCALE] if V.has_dropout else tile
+    return tile * scoring.keep_scale if V.has_dropout else tile
 
 
 @triton.jit

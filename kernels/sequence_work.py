@@ -63,7 +63,7 @@ class Slots(NamedTuple):
     exists: tl.tensor
     source: tl.tensor
     row: tl.tensor
-    piece: tl.tensor
+    split: tl.tensor
     own: Span
     walked: Span
 
@@ -267,7 +267,7 @@ def list_sequence_work(
     own, walked = slot.own, slot.walked
     source = tables.items + slot.source * (HEADER_FIELDS + walks * WALK_FIELDS)
     record = items + slot.index * (HEADER_FIELDS + SPAN_FIELDS + walks * (WALK_FIELDS + EDGE_FIELDS))
-    write_fields(record, (tl.load(source), 0, slot.row, slot.piece), slot.exists)
+    write_fields(record, (tl.load(source), 0, slot.row, slot.split), slot.exists)
     spans = (own.shift, own.begin, own.end, walked.shift, walked.begin, walked.end)
     write_fields(record + HEADER_FIELDS, spans, slot.exists)
     for nth in tl.range(walks):

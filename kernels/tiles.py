@@ -42,7 +42,7 @@ class Head(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A head that is walked. With a descriptor, its tiles are consecutive tokens and the copy engine fetches them."""
+    """A head that is walked. With a descriptor, its tiles are consecutive tokens and TMA fetches them."""
 
     head: Head
     descriptor: tl.tensor_descriptor
@@ -74,9 +74,10 @@ def load_across(addresses: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tokens_at(
-    order: tl.tensor, order_start: tl.tensor, first_slot: tl.tensor, span: Span, SIZE: tl.constexpr, V: tl.constexpr
+    order: tl.tensor, order_start: tl.tensor, first_slot: tl.tensor, lanes: tl.tensor, span: Span, V: tl.constexpr
 ) -> Tokens:
-    slots = first_slot + tl.arange(0, SIZE)
+    """`lanes` count from 0 across the tile. In Gluon they bring their layout."""
+    slots = first_slot + lanes
     if V.has_sequences:
         index, is_real = slots + span.shift, (slots >= span.begin) & (slots < span.end)
         if order is not None:

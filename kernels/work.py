@@ -5,30 +5,30 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.backends import lookups, schedule
 from layoutc.kernels.records import Tables
 from layoutc.kernels.tiles import INTERPRETED, Span, Tokens, load_across, tokens_at
+from layoutc.schedule import lookups, portable
 
-HEADER_FIELDS = tl.constexpr(len(schedule.HEADER_FIELDS))
-WALK_HEADER_FIELDS = tl.constexpr(len(schedule.WALK_HEADER_FIELDS))
-WALK_FIELDS = tl.constexpr(schedule.WALK_FIELDS)
+HEADER_FIELDS = tl.constexpr(len(portable.HEADER_FIELDS))
+WALK_HEADER_FIELDS = tl.constexpr(len(portable.WALK_HEADER_FIELDS))
+WALK_FIELDS = tl.constexpr(portable.WALK_FIELDS)
 LOOP_FIELDS = tl.constexpr(lookups.LOOP_FIELDS)
-SPAN_FIELDS = tl.constexpr(len(schedule.SPAN_FIELDS))
-EDGE_FIELDS = tl.constexpr(len(schedule.EDGE_FIELDS))
-WHOLE = tl.constexpr(schedule.WHOLE)
-OF_BAD_BOUNDS = tl.constexpr(schedule.OF_BAD_BOUNDS)
-# The few programs that join pieces spend their time waiting for memory.
-PIECES_IN_FLIGHT = tl.constexpr(4)
+SPAN_FIELDS = tl.constexpr(len(portable.SPAN_FIELDS))
+EDGE_FIELDS = tl.constexpr(len(portable.EDGE_FIELDS))
+WHOLE = tl.constexpr(portable.WHOLE)
+OF_BAD_BOUNDS = tl.constexpr(portable.OF_BAD_BOUNDS)
+# The few programs that join splits spend their time waiting for memory.
+SPLITS_IN_FLIGHT = tl.constexpr(4)
 
 
 class Item(NamedTuple):
-    """The tile that a program owns. A `piece` of a long row (0 or more) leaves its result in scratch memory."""
+    """The tile that a program owns. A `split` of a long row (0 or more) leaves its result in scratch memory."""
 
     record: tl.tensor
     batch: tl.tensor
     head: tl.tensor
     first_dim: tl.tensor
-    piece: tl.tensor
+    split: tl.tensor
     tokens: Tokens
 
 
@@ -95,10 +95,11 @@ def find_item(
     if V.has_sequences:
         index += batch * items
     record = tables.items + index.to(tl.int64) * _fields_before(walks, V)
-    head, order_start, row, piece = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+    head, order_start, row, split = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
     order_start = start_of_order(order_start, batch, order_batch_stride, V.owns_keys, V)
-    tokens = tokens_at(tables.own_orders, order_start, row * V.height, _span(record, 0, length, V), V.height, V)
-    return Item(record, batch, head, first_dim, piece, tokens)
+    span = _span(record, 0, length, V)
+    tokens = tokens_at(tables.own_orders, order_start, row * V.height, tl.arange(0, V.height), span, V)
+    return Item(record, batch, head, first_dim, split, tokens)
 
 
 @triton.jit
@@ -169,7 +170,9 @@ def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIA
     else:
         column = column_at(row.tables, loop, step, None, PARTIAL)
     first_slot = column * V.width
-    tokens = tokens_at(row.tables.walk_orders, row.walk.order_start, first_slot, row.walk.span, V.width, V)
+    tokens = tokens_at(
+        row.tables.walk_orders, row.walk.order_start, first_slot, tl.arange(0, V.width), row.walk.span, V
+    )
     if row.tables.walk_orders is not None and not V.has_sequences:
         slots = row.tables.walk_orders + row.walk.order_start + first_slot + tl.arange(0, V.width)
         tokens = Tokens(first_slot, tokens.index, tokens.is_real, load_across(slots[None, :], True))
@@ -231,9 +234,9 @@ def where_bit_set(word: tl.tensor, column: tl.tensor, tile: tl.tensor, otherwise
 
 
 @triton.jit
-def scratch_rows(batch: tl.tensor, piece: tl.tensor, pieces: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Where a piece's rows lie in a [batch, pieces, height] scratch tensor."""
-    return (batch.to(tl.int64) * pieces + piece) * V.height + tl.arange(0, V.height)
+def scratch_rows(batch: tl.tensor, split: tl.tensor, splits: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Where a split's rows lie in a [batch, splits, height] scratch tensor."""
+    return (batch.to(tl.int64) * splits + split) * V.height + tl.arange(0, V.height)
 
 
 @triton.jit

@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 
 class LruCache:
-    """Values may grow while they are held, so their `nbytes` is read afresh whenever one is added."""
+    """Values may grow while they are held, so `most_bytes` is held to their `nbytes` anew whenever one is added."""
 
-    def __init__(self, most_entries: int, most_bytes: float = float("inf")) -> None:
+    def __init__(self, most_entries: int, most_bytes: int | None = None) -> None:
         self._most_entries = most_entries
         self._most_bytes = most_bytes
         self._values: OrderedDict[Hashable, Any] = OrderedDict()
@@ -35,10 +35,13 @@ class LruCache:
         built = build()
         with self._lock:
             value = self._values.setdefault(key, built)
-            size = sum(held.nbytes for held in self._values.values())
-            # The newest value stays even if it alone is over the bound: it is about to be used again.
-            while len(self._values) > 1 and (len(self._values) > self._most_entries or size > self._most_bytes):
-                size -= self._values.popitem(last=False)[1].nbytes
+            if len(self._values) > self._most_entries:
+                self._values.popitem(last=False)
+            if self._most_bytes is not None:
+                size = sum(held.nbytes for held in self._values.values())
+                # The newest value stays even if it alone is over the bound: it is about to be used again.
+                while len(self._values) > 1 and size > self._most_bytes:
+                    size -= self._values.popitem(last=False)[1].nbytes
         return value
 
     def clear(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from layoutc import limits
-from layoutc.backends.choice import BACKEND_NAMES
+from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.language import unused
 from layoutc.language.constructors import causal
 from layoutc.language.narrowing import in_layer

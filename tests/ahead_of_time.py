@@ -13,10 +13,11 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 import layoutc as lc
-from layoutc.backends import fused
-from layoutc.backends.call import Call, Dropout, Scoring, Sequences
-from layoutc.backends.target import Target
+from layoutc.backends import dispatch
+from layoutc.backends.call import Arguments, Call, Sequences, Upstream
 from layoutc.layout.capacity import natural_layout
+from layoutc.ops.attention import draw_dropout_words
+from layoutc.runtime.target import Target
 
 
 @dataclass
@@ -46,33 +47,25 @@ class Launch:
         return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=vars(options))
 
 
-def record_launches(
-    q,
-    k,
-    v,
-    layout,
-    capability,
-    padding=None,
-    scale=0.125,
-    grad_out=None,
-    scoring=None,
-    sequences=None,
-    decodes=False,
-    backend="triton",
-    **target_fields,
-):
+def record_launches(q, k, v, layout, capability, sequences=None, decodes=False, wanted_bias=0, **options):
     """Forward and backward on CPU tensors, launching nothing."""
     launches = []
-    target = Target(
-        capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)), **target_fields
-    )
-    call = Call(q, k, v, padding, layout, scale, scoring, sequences, backend)
-    if decodes:
-        fused.decode(call, target)
-        return launches
-    out, lse = fused.forward(call, target)
-    fused.backward(call, out, lse, torch.empty_like(out) if grad_out is None else grad_out, None, target)
+    target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)))
+    call = Call(Arguments(q, k, v, **{"scale": 0.125, "backend": "triton"} | options), layout, sequences, decodes)
+    out, lse = dispatch.fused_forward(call, target)
+    if not decodes:
+        dispatch.fused_backward(call, Upstream(torch.empty_like(out), None, lse, out, wanted_bias), target)
     return launches
+
+
+def hopper_kernels_of(call, target):
+    """Which of "forward", "dq" and "dkv" a call launches from the Hopper family."""
+    names, kernels = set(), {"hopper_forward": "forward", "hopper_backward_q": "dq", "hopper_backward_kv": "dkv"}
+    target = replace(target, launch=lambda kernel, *_: names.add(kernel.__name__))
+    out, lse = dispatch.fused_forward(call, target)
+    wanted = sum(term.requires_grad << nth for nth, term in enumerate(call.given.bias))
+    dispatch.fused_backward(call, Upstream(out, None, lse, out, wanted), target)
+    return {kernels[name] for name in names & kernels.keys()}
 
 
 def _read_cubin(compiled, tool, *options):
@@ -107,16 +100,11 @@ def _scoring(q, k, features):
         "full bias": (batch, heads, queries, keys),
     }
     bias = [torch.empty(shapes[name], dtype=torch.float16) for name in features if name in shapes]
-    learns = "learned" in features
-    words = torch.empty(batch, heads, queries + keys, dtype=torch.int32)
-    scoring = Scoring(
-        30.0 if "softcap" in features else None,
-        torch.empty(1, heads, 1, 1, dtype=torch.float16) if "alibi" in features else None,
-        tuple(bias),
-        Dropout(0.1, words[:, :, :queries, None], words[:, :, None, queries:]) if "dropout" in features else None,
-        tuple(torch.empty(term.shape) if learns else None for term in bias),
-    )
-    return scoring if bias or {"softcap", "alibi", "dropout"} & set(features) else None
+    options = {f"bias_{nth}": term for nth, term in enumerate(bias)}
+    options["wanted_bias"] = 0b1111 if "learned" in features else 0
+    options["softcap"] = 30.0 if "softcap" in features else None
+    options["alibi_slopes"] = torch.empty(1, heads, 1, 1, dtype=torch.float16) if "alibi" in features else None
+    return options | ({"dropout_p": 0.1, **draw_dropout_words(q, k)} if "dropout" in features else {})
 
 
 def _sequences(features, longest):
@@ -152,8 +140,8 @@ def _launches(
     q, k = tensor(4)[:, :, : 1 if decodes else None], tensor(kv_heads)
     if sequences is not None and not decodes:
         layout = natural_layout(layout.pattern, layout.kv_len, 4)
-    options = {"scoring": _scoring(q, k, features), "sequences": sequences, "decodes": decodes}
-    return record_launches(q, k, k, layout, capability, padding, scale, backend=backend, **options)
+    options = _scoring(q, k, features) | {"key_padding_mask": padding, "scale": scale, "backend": backend}
+    return record_launches(q, k, k, layout, capability, sequences, decodes, **options)
 
 
 def kernels_of_call(capability, *call, **keywords):
@@ -188,17 +176,17 @@ def compile_hopper_call(kernels, **call):
 
 
 def _combined(launches):
-    """A kernel's last launch, with the pieces of its first, so that one compile covers both."""
+    """A kernel's last launch, with the splits of its first, so that one compile covers both."""
     first, last = launches[0].arguments, launches[-1].arguments
-    pieces = {name: value for name, value in first.items() if name.startswith("piece")}
-    return replace(launches[-1], arguments=last | pieces | {"V": last["V"]._replace(has_pieces=first["V"].has_pieces)})
+    splits = {name: value for name, value in first.items() if name.startswith("split")}
+    return replace(launches[-1], arguments=last | splits | {"V": last["V"]._replace(has_splits=first["V"].has_splits)})
 
 
 def _hopper_report(launch):
     compiled = launch.compile()
     sass = _read_cubin(compiled, triton.knobs.nvidia.nvdisasm, "--print-code", "--no-dataflow")
     return {
-        "branches": [name for name in ("continues", "has_pieces") if getattr(launch.arguments["V"], name)],
+        "branches": [name for name in ("continues", "has_splits") if getattr(launch.arguments["V"], name)],
         "shared": compiled.metadata.shared,
         "registers": registers_and_stack(compiled)[0] * compiled.metadata.num_warps * 32,
         "source waits": compiled.asm["ttgir"].count("warp_group_dot_wait"),

@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
-from layoutc.backends import choice
+from layoutc.backends import availability
 
 # Decides who runs when. Tests seed it.
 schedule = random.Random(0)
@@ -86,7 +86,7 @@ class _Shared:
 
 def _allocate(dtype, shape, layout):
     """The compiler adds a few hundred bytes of its own."""
-    from layoutc.backends.settings import SHARED_MEMORY
+    from layoutc.schedule.settings import SHARED_MEMORY
 
     data = np.empty([int(size) for size in shape], interpreter._get_np_dtype(dtype))
     _program.shared_bytes += data.nbytes
@@ -135,13 +135,13 @@ class _Partition:
 class _Program:
     """Only the thread of the `running` partition runs.
 
-    `signals` are what barriers have yet to hear of copies: the threads' in order, and the engine's in any.
+    `signals` are what barriers have yet to hear of copies: the threads' in order, and TMA's in any.
     """
 
     def __init__(self):
         self.running = _Partition(0)
         self.partitions, self.barriers, self.in_flight, self.shared_bytes = [self.running], {}, {}, 0
-        self.signals, self.speeds, self.error = {"threads": [], "engine": []}, {}, None
+        self.signals, self.speeds, self.error = {"threads": [], "tma": []}, {}, None
         # By the address of what threads have copied: the partitions that have passed a proxy fence since it came.
         self.fenced = {}
 
@@ -190,7 +190,7 @@ class _Program:
             speeds = [self.speeds.setdefault(each, 1000 ** schedule.random()) for each in ready]
             if (chosen := schedule.choices(ready, speeds)[0]) not in self.signals:
                 break
-            self.signals[chosen].pop(schedule.randrange(len(self.signals[chosen])) if chosen == "engine" else 0)()
+            self.signals[chosen].pop(schedule.randrange(len(self.signals[chosen])) if chosen == "tma" else 0)()
         self.running = chosen
         chosen.turn.release()
 
@@ -240,7 +240,7 @@ def _arrive_after_copies(memory, increment_count):
     _program.pause()
 
 
-def _copy_by_engine(descriptor, corner, memory, destination):
+def _copy_by_tma(descriptor, corner, memory, destination):
     """What lies past the tensor's shape arrives as zeros."""
     assert list(destination.shape) == list(descriptor.block_shape) and min(map(int, corner)) >= 0
     source = descriptor.base.detach().as_strided(descriptor.shape, descriptor.strides).view(torch.int16).numpy()
@@ -248,7 +248,7 @@ def _copy_by_engine(descriptor, corner, memory, destination):
     data = np.zeros_like(destination.data)
     data[tuple(map(slice, part.shape))] = part.view(data.dtype)
     copy = _program.start_copy(destination, data)
-    _program.signals["engine"].append(partial(_program.barriers[memory.address].update, 0, -data.nbytes, [copy]))
+    _program.signals["tma"].append(partial(_program.barriers[memory.address].update, 0, -data.nbytes, [copy]))
 
 
 class _Product:
@@ -368,7 +368,7 @@ def _replace(module, **stand_ins):
 
 def install():
     """Before the kernels are imported. Whatever is not replaced here raises, as it does outside a compiled kernel."""
-    choice.why_gluon_cannot_run = lambda device: None
+    availability.why_gluon_cannot_run = lambda device: None
     gluon.jit = lambda function=None, **options: _Function(function) if function else _Function
     gluon.constexpr_function = lambda function: wraps(function)(lambda *given: function(*map(_plain, given)))
     # The interpreter swaps Triton's functions at each launch, so they are looked up late.
@@ -384,5 +384,5 @@ def install():
     _replace(hopper, warpgroup_mma=_Product, warpgroup_mma_wait=_wait_for_products, fence_async_shared=_fence)
     _replace(hopper.mbarrier, init=_init_barrier, arrive=_arrive, expect=_arrive, wait=_wait)
     _replace(hopper.async_copy, mbarrier_arrive=_arrive_after_copies)
-    for module, copy in ((hopper.async_copy, _copy_by_threads), (hopper.tma, _copy_by_engine)):
+    for module, copy in ((hopper.async_copy, _copy_by_threads), (hopper.tma, _copy_by_tma)):
         _replace(module, async_load=copy, async_copy_global_to_shared=copy)

@@ -8,10 +8,11 @@ import torch
 
 import layoutc as lc
 from ahead_of_time import Launch, registers_and_stack
-from layoutc.backends import staged_triton
-from layoutc.backends.staged_passes import StagedCall
-from layoutc.backends.target import Target
+from layoutc.backends.call import Arguments, Upstream
+from layoutc.backends.staged import triton_ops
+from layoutc.backends.staged.attention import StagedCall
 from layoutc.layout.blocks import blocks_of
+from layoutc.runtime.target import Target
 
 TOKENS = 4096
 
@@ -32,25 +33,25 @@ def compile_stages(capability, layout, block, dtype, dim=64, with_terms=False, a
     ]
     launches = []
     target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)))
-    with mock.patch.object(staged_triton, "target_of", lambda device: target):
+    with mock.patch.object(triton_ops, "target_of", lambda device: target):
         if as_attention:
             _attend(blocks, dense, [term for term, forbids in terms if not forbids])
         else:
-            staged_triton.sampled_product(blocks, dense, dense, packed)
-            staged_triton.sparse_product(blocks, packed, dense, False, dense)
-            staged_triton.sparse_product(blocks, packed, dense, True, dense)
-            staged_triton.softmax(blocks, packed, terms if with_terms else [], 0.125, packed)
-            staged_triton.softmax_backward(blocks, packed, packed, 0.125, packed)
+            triton_ops.sampled_product(blocks, dense, dense, packed)
+            triton_ops.sparse_product(blocks, packed, dense, False, dense)
+            triton_ops.sparse_product(blocks, packed, dense, True, dense)
+            triton_ops.softmax(blocks, packed, terms if with_terms else [], 0.125, packed)
+            triton_ops.softmax_backward(blocks, packed, packed, 0.125, packed)
     return [_report(launch) for launch in launches]
 
 
 def _attend(blocks, q, bias):
     kv, padding = q[:, :1], torch.zeros(2, TOKENS, dtype=torch.bool)
-    call = StagedCall(q, kv, padding, bias, blocks, 0.125, staged_triton)
-    weights, lse = call.weights()
-    d_scores, _ = call.score_gradients(weights, call.pair_products(q, kv), lse, [False] * len(bias))
-    call.sum_over_keys(d_scores, kv)
-    call.sum_over_queries(d_scores, q, kv)
+    terms = {f"bias_{nth}": term for nth, term in enumerate(bias)}
+    call = StagedCall(Arguments(q, kv, kv, key_padding_mask=padding, scale=0.125, **terms), blocks)
+    with mock.patch.object(StagedCall, "ops", triton_ops):
+        weights, lse = call.weights()
+        call.gradients(weights, lambda: call.pair_products(q, kv), Upstream(q, lse, lse, weights))
 
 
 def _report(launch):

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 import layoutc as lc
 import oracle
 import reference
+from layoutc.backends.call import Arguments
 from layoutc.layout import cache
-from layoutc.ops.library import OPS
-from layoutc.ops.request import Arguments
+from layoutc.ops.fused_attention import OPS
 from processes import run_python
 from random_specs import to_pattern
 from targets import TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on

@@ -10,7 +10,7 @@ import torch
 import layoutc as lc
 import oracle
 import reference
-from layoutc.backends import call
+from layoutc.backends import dtypes
 from layoutc.layout import build, capacity
 from random_specs import to_pattern
 from targets import HOPPER_CUDA, TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, USUAL, Target, only_on
@@ -296,7 +296,7 @@ def test_what_sequences_cannot_serve_is_refused_by_name(pattern, options, error,
 
 @pytest.mark.parametrize("queries", [100, 2])
 def test_float32_on_a_card_with_quick_float64_is_rounded_once(queries, monkeypatch):
-    monkeypatch.setattr(call, "_has_quick_float64", lambda device: True)
+    monkeypatch.setattr(dtypes, "_has_quick_float64", lambda device: True)
     q, k, v = reference.random_inputs(2, 4, queries, 32, keys=100, kv_heads=2)
     check_started(Target("torch", "cpu"), SINKS, [0, 11], q, k, v, **all_options(q, k))
     q, k, v = (x.nan_to_num() for x in (q, k, v))

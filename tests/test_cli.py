@@ -15,7 +15,7 @@ import typer
 
 import layoutc as lc
 from command_line import facts, fails, run, succeeds
-from layoutc.backends import choice
+from layoutc.backends import availability
 from layoutc.cli import options, output
 from layoutc.cli.app import app
 from layoutc.layout import cache
@@ -183,16 +183,18 @@ def test_info_agrees_with_what_attention_does():
 def card(monkeypatch, cache_folder):
     """The properties of a GPU that PyTorch reports. Nothing can run on it, so neither can a comparison."""
     triton = pytest.importorskip("triton")
-    importlib.import_module("layoutc.backends.fused")
+    importlib.import_module("layoutc.backends.portable.attention")
     card = SimpleNamespace(name="a card", major=9, minor=0, total_memory=1 << 30)
     # What is found out about a device is remembered, so each kind of card gets an index that no real one has.
     monkeypatch.setattr("layoutc.cli.info._device_names", lambda: [f"cuda:{100 + card.major}", "cpu"])
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (card.major, card.minor))
     monkeypatch.setattr(triton.knobs, "runtime", SimpleNamespace(interpret=False))
-    monkeypatch.setattr(choice, "choose_backend", choice.choose_backend.__wrapped__)
+    monkeypatch.setattr(availability, "runs_kernels", availability.runs_kernels.__wrapped__)
     # The stand-in for Gluon runs on any device.
-    monkeypatch.setattr(choice, "why_gluon_cannot_run", lambda device: None if card.major == 9 else "it needs sm_90")
+    monkeypatch.setattr(
+        availability, "why_gluon_cannot_run", lambda device: None if card.major == 9 else "it needs sm_90"
+    )
     return card
 
 
@@ -208,18 +210,18 @@ def test_info_says_what_auto_takes(card, major, backends):
     assert ("sizes 40 to 128 in steps of 8 (dQ from 72," in " ".join(succeeds("info").split())) == (major == 9)
 
 
-def test_info_says_whether_the_hopper_kernels_are_trusted(card, monkeypatch):
-    from layoutc.backends import trust
+def test_info_says_whether_the_hopper_kernels_have_been_checked(card, monkeypatch):
+    from layoutc.backends import self_check
 
-    machine, verdicts = trust.machine_of(card.name), {"one kind": None, "another": "their dQ differs"}
+    machine, verdicts = self_check.machine_of(card.name), {"one kind": None, "another": "their dQ differs"}
     assert "on first use verdicts none yet" in " ".join(succeeds("info").split())
-    cache.store_verdicts(trust._name(machine), json.dumps(verdicts))
+    cache.store_verdicts(self_check._name(machine), json.dumps(verdicts))
     expected = {"triton": machine.triton, "ptxas": machine.ptxas, "validated": False, "verdicts": verdicts}
     assert facts("info")["devices"][0]["trust"] == expected
     assert "one kind: agrees another: stays portable, as their dQ differs" in " ".join(succeeds("info").split())
     assert [entry["kind"] for entry in facts("cache", "list")] == ["verdict"]
-    assert facts("cache", "clear")["files"] == 1 and not trust.verdicts(machine)
-    monkeypatch.setattr(trust, "VALIDATED", (machine,))
+    assert facts("cache", "clear")["files"] == 1 and not self_check.verdicts(machine)
+    monkeypatch.setattr(self_check, "VALIDATED", (machine,))
     assert "is validated" in " ".join(succeeds("info").split())
 
 

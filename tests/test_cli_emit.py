@@ -12,10 +12,11 @@ from command_line import fails, succeeds
 
 pytest.importorskip("triton")
 
-from layoutc.backends import fused, staged_triton
-from layoutc.backends.call import Call
-from layoutc.backends.target import Target, target_of
+from layoutc.backends.call import Arguments, Call, Upstream
+from layoutc.backends.portable import attention as portable
+from layoutc.backends.staged import triton_ops
 from layoutc.inspection.launches import MULTIPROCESSORS
+from layoutc.runtime.target import Target, target_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CALL = ("--seq-len", 80, "--head-dim", 16, "--dtype", "float16", "--arch", "sm_86")
@@ -59,9 +60,9 @@ def test_the_emitted_attention_gives_the_same_bits(pattern, emitted):
     q, k, v, grad = inputs(4)
 
     def results(target):
-        call = Call(q, k, v, None, lc.compile(pattern, 80), 0.25)
-        out, lse = fused.forward(call, target)
-        return out, *fused.backward(call, out, lse, grad, None, target)
+        call = Call(Arguments(q, k, v), lc.compile(pattern, 80))
+        out, lse = portable.forward(call, target)
+        return out, *portable.backward(call, Upstream(grad, None, lse, out), target)
 
     assert all(map(torch.equal, results(replaying(module.LAUNCHES)), results(Target(86, MULTIPROCESSORS[86]))))
     assert module.LAUNCHES == []
@@ -76,7 +77,7 @@ def test_the_emitted_stages_give_the_same_bits(emitted, monkeypatch):
         return lc.MatMul(layout, 32, "dsd", backend="triton")(lc.Softmax(layout, 32, backend="triton")(scores), v)
 
     expected = result()
-    monkeypatch.setattr(staged_triton, "target_of", lambda device: replaying(module.LAUNCHES))
+    monkeypatch.setattr(triton_ops, "target_of", lambda device: replaying(module.LAUNCHES))
     assert torch.equal(result(), expected)
     assert module.LAUNCHES == []
 

@@ -1,6 +1,5 @@
 """The estimator's peaks against the allocations that each path makes. No kernel is launched, so they are quick."""
 
-import importlib
 from functools import partial
 
 import pytest
@@ -9,17 +8,15 @@ import torch
 import layoutc as lc
 from benchmarks.cases import SUITE
 from benchmarks.estimator import MODES, naive_attention, step
-from layoutc.backends.call import Call
+from layoutc.backends.call import Arguments, Call
 from layoutc.bench.memory import peak_bytes
 from layoutc.bench.reference import Inputs
 from layoutc.estimator.census import Census
-from layoutc.estimator.launches import crew_for
+from layoutc.estimator.launches import cta_for
 from layoutc.estimator.workload import Workload
-from layoutc.ops.request import Arguments
 from layoutc.ops.staged_attention import staged_attention
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-FUSED_BACKEND = "layoutc.backends.fused"
 LONGFORMER = lc.window(before=128, after=128) | lc.global_(first=8)
 THREE_PASSES = lc.window(last=64) | (lc.stride(61) & lc.causal()) | (lc.stride(64) & lc.causal())
 
@@ -28,13 +25,13 @@ THREE_PASSES = lc.window(last=64) | (lc.stride(61) & lc.causal()) | (lc.stride(6
 def without_launches(monkeypatch, cache_folder):
     """With empty caches too, so that a layout's tables are uploaded within the measurement."""
     pytest.importorskip("triton")
-    from layoutc.backends.target import Target
+    from layoutc.runtime.target import Target
 
     h100 = Target(90, 132, runs_gluon=True, launch=lambda *_: None)
     # On a CPU, `auto` would be the torch backend.
-    monkeypatch.setattr("layoutc.ops.library.choose_backend", lambda *_: importlib.import_module(FUSED_BACKEND))
-    for module in ("replay", "staged_triton"):
-        monkeypatch.setattr(importlib.import_module(f"layoutc.backends.{module}"), "target_of", lambda device: h100)
+    monkeypatch.setattr("layoutc.backends.dispatch.runs_kernels", lambda *_: True)
+    for module in ("dispatch", "staged.triton_ops"):
+        monkeypatch.setattr(f"layoutc.backends.{module}.target_of", lambda device: h100)
 
 
 def measured_and_predicted(path, attend_with, pattern, mode, tokens, batch=1, heads=4, head_dim=64, **sizes):
@@ -51,10 +48,10 @@ def measured_and_predicted(path, attend_with, pattern, mode, tokens, batch=1, he
 
 FUSED = {
     "a band": (lc.window(last=300), {"tokens": 3000, "batch": 2}),
-    "global rows, cut into pieces": (LONGFORMER, {"tokens": 16384}),
-    "pieces at a batch of 3": (LONGFORMER, {"tokens": 8192, "batch": 3, "heads": 2, "head_dim": 80}),
-    "portable pieces": (LONGFORMER, {"tokens": 16384, "head_dim": 32}),
-    "long rows that share a crew's pieces": (LONGFORMER | lc.global_(first=448), {"tokens": 16384, "heads": 1}),
+    "global rows, cut into splits": (LONGFORMER, {"tokens": 16384}),
+    "splits at a batch of 3": (LONGFORMER, {"tokens": 8192, "batch": 3, "heads": 2, "head_dim": 80}),
+    "portable splits": (LONGFORMER, {"tokens": 16384, "head_dim": 32}),
+    "long rows that share a cta's splits": (LONGFORMER | lc.global_(first=448), {"tokens": 16384, "heads": 1}),
     "lists that outweigh one small head": (lc.causal(), {"tokens": 65536, "heads": 1, "head_dim": 40}),
     "two passes": (lc.load("strided"), {"tokens": 8192, "head_dim": 32}),
     "three passes, summed in float32": (THREE_PASSES, {"tokens": 16384, "heads": 2}),
@@ -75,7 +72,7 @@ def test_fused(name, mode, without_launches):
     pattern, sizes = FUSED[name]
     measured, items = measured_and_predicted("fused", by_default, pattern, mode, **sizes)
     assert sum(items.values()) == pytest.approx(measured, rel=0.015), items
-    if "pieces" in name or "summed" in name:
+    if "splits" in name or "summed" in name:
         assert items["scratch"] > 0.02 * measured
 
 
@@ -90,17 +87,17 @@ def test_the_suite(name, mode, without_launches):
 
 @pytest.mark.parametrize("head_dim", [32, 40, 64, 100, 128, 136])
 @pytest.mark.parametrize(("tokens", "dtype"), [(1024, "float16"), (1025, "float16"), (1025, "float32")])
-def test_each_kernel_is_expected_on_the_path_that_it_takes(tokens, dtype, head_dim):
+def test_each_kernel_is_expected_in_the_family_that_it_takes(tokens, dtype, head_dim):
     pytest.importorskip("triton")
-    from layoutc.backends.paths import path_for
-    from layoutc.backends.target import Target
+    from ahead_of_time import hopper_kernels_of
+    from layoutc.runtime.target import Target
 
     layout, q = lc.compile(lc.causal(), tokens), torch.empty(1, 1, tokens, head_dim, dtype=getattr(torch, dtype))
-    call = Call(q, q, q, None, layout, 1.0, backend="auto")
+    found = hopper_kernels_of(Call(Arguments(q, q, q), layout), Target(90, 132, runs_gluon=True))
     workload = Workload(1, 1, 1, tokens, tokens, head_dim, dtype, training=True)
     for kernel in ("forward", "dq", "dkv"):
-        expected = crew_for(kernel, workload, Census(layout.contents.request, 1))
-        assert path_for(kernel, call, Target(90, 132, runs_gluon=True)).is_hopper == (expected is not None)
+        expected = cta_for(kernel, workload, Census(layout.contents.request, 1))
+        assert (kernel in found) == (expected is not None)
 
 
 STAGED = {

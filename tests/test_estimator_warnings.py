@@ -8,6 +8,7 @@ import torch
 import layoutc as lc
 from benchmarks.cases import SUITE
 from layoutc.estimator import once
+from layoutc.lru import LruCache
 from layoutc.text import readable_bytes
 
 SIZES = {"batch": 4, "heads": 16, "kv_heads": 16, "head_dim": 64, "dtype": torch.bfloat16}
@@ -15,7 +16,7 @@ SIZES = {"batch": 4, "heads": 16, "kv_heads": 16, "head_dim": 64, "dtype": torch
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(once, "_judged", set())
+    monkeypatch.setattr(once, "_judged", LruCache(100))
     monkeypatch.setattr(once, "_warned", set())
 
 
@@ -104,7 +105,7 @@ def test_a_repeated_call_counts_nothing(monkeypatch):
 
 
 def test_the_warning_skips_the_frames_of_layoutc_and_torch():
-    inner = {"__name__": "layoutc.ops.library", "warn_once": once.warn_once}
+    inner = {"__name__": "layoutc.backends.dispatch", "warn_once": once.warn_once}
     exec("def forward(*arguments, **sizes): warn_once(*arguments, **sizes)", inner)
     module = torch.nn.Module()
     module.forward = inner["forward"]

@@ -10,9 +10,9 @@ import torch
 import layoutc as lc
 import oracle
 import reference
-from layoutc.backends.settings import Settings
 from layoutc.bench import memory
 from layoutc.compat import deepspeed
+from layoutc.schedule.settings import Settings
 from random_specs import to_pattern
 from staged_reference import check_matmul, check_softmax
 from targets import TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, only_on
@@ -146,7 +146,7 @@ def test_dropout_is_the_same_when_each_kernel_has_tiles_of_its_own(target, monke
         asked.add(kernel)
         return (Settings(*tiles[kernel], 4, 2),)
 
-    monkeypatch.setattr("layoutc.backends.stages._choices", choose)
+    monkeypatch.setattr("layoutc.backends.portable.launch.Launch.choices", choose)
     target.check(*target.inputs(1, 1, 96, 32, dtype=torch.float16), "causal", dropout_p=0.3)
     assert asked == set(tiles)
 

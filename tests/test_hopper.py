@@ -5,6 +5,7 @@ Each test combines several features, since a tile takes long to interpret and a 
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,11 +22,16 @@ from test_attention_sequences import BAD_BOUNDS, SINKS, as_tensors, check_packed
 
 pytest.importorskip("triton")
 
-from layoutc.backends import crews, fused, replay
-from layoutc.backends.settings import recorded_crew
-from layoutc.backends.target import target_of
+from layoutc.backends import dispatch
+from layoutc.backends.hopper import attention as hopper_backend
+from layoutc.backends.portable import attention as portable
+from layoutc.backends.portable.launch import Launch
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
+from layoutc.runtime.recording import Replay
+from layoutc.runtime.target import target_of
+from layoutc.schedule import hopper
+from layoutc.schedule.settings import recorded_hopper_settings
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -59,8 +65,8 @@ def card(target, request, monkeypatch):
 
         gluon_interpreter.schedule.seed(request.node.name)
     card = Card()
-    monkeypatch.setattr(replay, "target_of", card.target_of)
-    monkeypatch.setattr(replay.Replay, "would_hide_launches", staticmethod(lambda: True))
+    monkeypatch.setattr(dispatch, "target_of", card.target_of)
+    monkeypatch.setattr(Replay, "would_hide_launches", staticmethod(lambda: True))
     yield card
     assert card.kernels_with(), "no Hopper kernel ran"
 
@@ -94,7 +100,7 @@ def test_views_of_grouped_heads_with_unequal_lengths_and_empty_rows(target, card
 @EACH_SLICE
 def test_rings_that_wrap_several_times(target, card, dim, dtype):
     card.multiprocessors = 1
-    settings = [recorded_crew(kernel, dim) for kernel in KERNELS]
+    settings = [recorded_hopper_settings(kernel, dim) for kernel in KERNELS]
     slots = max(max(each.own_slots, each.walked_slots) for each in settings)
     target.check(*target.inputs(1, 1, 3 * slots * TILE - 5, dim, dtype=dtype), {"window": {"last": 20}})
 
@@ -109,7 +115,7 @@ def test_the_smallest_head_with_a_negative_scale_and_the_gradient_of_a_sum(targe
 
 
 @EVERYWHERE
-def test_key_bias_and_dropout_beside_the_copy_engine_with_a_head_of_80(target, card):
+def test_key_bias_and_dropout_beside_tma_with_a_head_of_80(target, card):
     q, k, v = target.inputs(2, 2, 100, 80, keys=150, kv_heads=1)
     target.check(q, k, v, USUAL, bias=key_bias(q, k), dropout_p=0.25)
 
@@ -131,12 +137,14 @@ def test_padding_bias_and_dropout_follow_their_tokens_through_two_passes(target,
 @EVERYWHERE
 @pytest.mark.parametrize("chosen", KERNELS)
 def test_each_kernel_beside_the_portable_other_two(target, card, chosen, monkeypatch):
-    path_for = fused.path_for
+    def launch_type(kernel):
+        return hopper_backend.HopperLaunch if kernel == chosen else Launch
 
-    def mixed_path_for(kernel, call, *others):
-        return path_for(kernel, call if kernel == chosen else replace(call, backend="triton"), *others)
-
-    monkeypatch.setattr(fused, "path_for", mixed_path_for)
+    forward = partial(portable.forward, launch_type=launch_type("forward"))
+    monkeypatch.setattr(hopper_backend, "forward", forward)
+    monkeypatch.setattr(
+        hopper_backend, "backward", partial(portable.backward, q_launch=launch_type("dq"), kv_launch=launch_type("dkv"))
+    )
     check_two_passes(target)
     assert card.kernels_with() == {chosen}
 
@@ -165,36 +173,36 @@ def test_grouped_heads_with_unequal_numbers_of_passes(target, card):
 
 
 @pytest.fixture
-def small_pieces(card, monkeypatch, cache_folder):
+def small_splits(card, monkeypatch, cache_folder):
     card.multiprocessors = 132
-    monkeypatch.setattr(crews, "FEWEST_TILES_PER_PIECE", 1)
+    monkeypatch.setattr(hopper, "FEWEST_TILES_PER_SPLIT", 1)
 
 
 @EVERYWHERE
-@pytest.mark.usefixtures("small_pieces")
-def test_global_rows_in_pieces_with_grouped_heads_padding_and_dropout(target, card):
+@pytest.mark.usefixtures("small_splits")
+def test_global_rows_in_splits_with_grouped_heads_padding_and_dropout(target, card):
     case = Case({"global": {"first": 20}}, 630, heads=2)
     q, k, v = target.inputs(1, 2, case.queries, 64, kv_heads=1)
     k, v, padding = padded(k, v, (torch.arange(case.queries) // 150 == 1)[None])
     layout = forced_layout(case, passes=1, reordered=False)
     target.check(q, k, v, case.spec, layout=layout, key_padding_mask=padding, dropout_p=0.25, return_lse=True)
-    assert card.kernels_with(lambda launch: launch["pieces"] > launch["C"].members) == set(KERNELS)
+    assert card.kernels_with(lambda launch: launch["splits"] > launch["C"].consumers) == set(KERNELS)
 
 
 @only_on(HOPPER_INTERPRETED)
-@pytest.mark.usefixtures("small_pieces")
-def test_pieces_in_a_pass_that_continues_another(target, card):
+@pytest.mark.usefixtures("small_splits")
+def test_splits_in_a_pass_that_continues_another(target, card):
     case = Case({"any": [{"stride": {"every": 32}}, {"global": {"at": [7]}}]}, 1024)
     layout = forced_layout(case, passes=2)
     reordered_first = sorted(layout.contents.plans[0], key=lambda part: part.key_order is None)
     layout = lc.Layout(replace(layout.contents, plans=(tuple(reordered_first),)))
     target.check(*target.inputs(1, 1, case.queries, 64), case.spec, layout=layout)
-    assert card.kernels_with(lambda launch: launch["V"].continues and launch["pieces"]) == set(KERNELS)
+    assert card.kernels_with(lambda launch: launch["V"].continues and launch["splits"]) == set(KERNELS)
 
 
 @EVERYWHERE
 def test_packed_documents_with_an_empty_one_and_slack(target, card):
-    """The longest has more rows of tiles than a crew has members."""
+    """The longest has more rows of tiles than a CTA has consumers."""
     q, k, v = target.inputs(1, 2, 380, 64, kv_heads=1)
     check_packed(target, SINKS, [0, 1, 1, 271, 335, 360], q, k, v, return_lse=True)
 

@@ -1,36 +1,21 @@
 """The Hopper kernels compile with each supported Triton, and have none of the faults that their interpreter hides."""
 
-import os
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from assembly import arrivals_follow_barriers, instructions_of, overwritten_factors, product_loops
 from compiler_process import run_compiling
-from layoutc.backends.settings import SHARED_MEMORY, crew_slice_dim, recorded_crew
-from sweeps import sweep
+from layoutc.schedule.settings import SHARED_MEMORY, hopper_slice_dim, recorded_hopper_settings
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-# The Makefile installs those that are not the environment's own.
-RELEASES = ("3.6.0", "3.7.1", "3.8.0", "3.9.0")
+from tritons import EACH_RELEASE, folder_of
+
 KERNELS = {"hopper_forward": "forward", "hopper_backward_q": "dq", "hopper_backward_kv": "dkv"}
-ENGINE_COPY, THREAD_COPY = "UTMALDG.4D", "LDGSTS.E.BYPASS.128"
+TMA_COPY, THREAD_COPY = "UTMALDG.4D", "LDGSTS.E.BYPASS.128"
 # A multiprocessor's registers, and the shared memory that the system keeps for each program.
 REGISTERS, RESERVED_BYTES = 65_536, 1024
-
-
-def folder_of(release):
-    """None for the environment's own. `make test-all` names the folder of the others, and none may be missing."""
-    if release == triton.__version__:
-        return None
-    named = os.environ.get("OTHER_TRITONS")
-    folder = Path(named or Path(sys.prefix, "tritons"), release).absolute()
-    if not (folder / "triton").is_dir():
-        (pytest.fail if named else pytest.skip)(f"Triton {release} is not in {folder}. `make test-all` installs it.")
-    return folder
 
 
 def compile_and_check(release, kernels=tuple(KERNELS), **call):
@@ -42,33 +27,36 @@ def compile_and_check(release, kernels=tuple(KERNELS), **call):
     """
     reports = run_compiling(source, folder_of(release))
     for name, report in reports.items():
-        crew, code = recorded_crew(KERNELS[name], crew_slice_dim(call["head_dim"])), instructions_of(report.pop("sass"))
+        cta, code = (
+            recorded_hopper_settings(KERNELS[name], hopper_slice_dim(call["head_dim"])),
+            instructions_of(report.pop("sass")),
+        )
         opcodes = report["opcodes"] = Counter(each.opcode for each in code)
         arrivals = arrivals_follow_barriers(report.pop("ptx"))
 
-        assert crew.programs * (report["shared"] + RESERVED_BYTES) <= SHARED_MEMORY[90] + RESERVED_BYTES, name
-        assert crew.programs * report["registers"] <= REGISTERS, name
+        assert cta.programs * (report["shared"] + RESERVED_BYTES) <= SHARED_MEMORY[90] + RESERVED_BYTES, name
+        assert cta.programs * report["registers"] <= REGISTERS, name
         assert opcodes["USETMAXREG.TRY_ALLOC.CTAPOOL"] and opcodes[THREAD_COPY], name
         # Where ptxas gives up on overlapping products, it waits after each instruction.
         assert opcodes["WARPGROUP.DEPBAR.LE"] == report["source waits"], name
-        # One thread releases a slot of each ring, for a whole member.
-        assert len(arrivals) >= 2 * crew.members and all(arrivals), name
-        assert [overwritten_factors(loop) for loop in product_loops(code)] == [set()] * crew.members, name
+        # One thread releases a slot of each ring, for a whole consumer.
+        assert len(arrivals) >= 2 * cta.consumers and all(arrivals), name
+        assert [overwritten_factors(loop) for loop in product_loops(code)] == [set()] * cta.consumers, name
     return list(reports.values())
 
 
-@pytest.mark.parametrize("release", sweep(list(dict.fromkeys([triton.__version__, *RELEASES])), quick=1))
+@EACH_RELEASE
 class TestEachRelease:
     @pytest.mark.long
-    def test_a_plain_call_uses_the_copy_engine(self, release):
+    def test_a_plain_call_uses_tma(self, release):
         for report in compile_and_check(release, layout="window", dtype="bfloat16", head_dim=128):
-            assert report["opcodes"][ENGINE_COPY]
+            assert report["opcodes"][TMA_COPY]
 
     def test_every_feature_compiles_together(self, release):
         features = {"kv_heads": 2, "padded": True, "features": ["dropout", "key bias"]}
         for report in compile_and_check(release, layout="passes", dtype="float16", head_dim=64, **features):
-            assert report["branches"] == ["continues", "has_pieces"]
-            assert not report["opcodes"][ENGINE_COPY]
+            assert report["branches"] == ["continues", "has_splits"]
+            assert not report["opcodes"][TMA_COPY]
 
 
 @pytest.mark.long

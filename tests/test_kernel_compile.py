@@ -3,13 +3,13 @@
 import pytest
 
 from compiler_process import run_compiling
-from layoutc.backends.settings import SHARED_MEMORY
+from layoutc.schedule.settings import SHARED_MEMORY
 from sweeps import sweep
 
 pytest.importorskip("triton")
 
 LOOPS = {"attention_forward", "attention_backward_q", "attention_backward_kv"}
-JOINS = {"merge_forward_pieces", "sum_gradient_pieces"}
+JOINS = {"combine_forward_splits", "combine_gradient_splits"}
 CARDS = pytest.mark.parametrize("capability", sweep([80, 86, 90], quick=0), ids="sm_{}".format)
 # In 16 bits sm_80 gets the kernels of sm_86, and has more room for them.
 UNLIKE_CARDS = pytest.mark.parametrize("capability", sweep([86, 90], quick=0), ids="sm_{}".format)
@@ -110,7 +110,7 @@ def test_decoding_compiles_and_fits(capability):
         assert_sm_80_gets_the_kernels_of_sm_86(calls[3:])
         calls = calls[:3]
     reports = compile_calls(capability, calls, expected={"attention_decode"})
-    assert all("merge_decode_pieces" in {kernel["kernel"] for kernel in kernels} for kernels in reports[:3])
+    assert all("combine_decode_splits" in {kernel["kernel"] for kernel in kernels} for kernels in reports[:3])
 
 
 @pytest.mark.parametrize("capability", sweep([80, 90], quick=0), ids="sm_{}".format)

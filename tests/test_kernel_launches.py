@@ -6,7 +6,7 @@ import torch
 
 import layoutc as lc
 from compiler_process import run_compiling
-from layoutc.backends import schedule
+from layoutc.schedule import portable
 
 pytest.importorskip("triton")
 
@@ -37,7 +37,7 @@ def test_fifty_lengths_compile_a_few_kernels(pattern, most_per_kernel):
 
 
 def steps_of(launch):
-    return schedule.count_steps(launch.arguments["tables"].items.numpy())
+    return portable.count_steps(launch.arguments["tables"].items.numpy())
 
 
 def launches_of(pattern, batch, heads, tokens, kv_heads=None):
@@ -53,14 +53,14 @@ def test_a_batch_past_the_limit_of_a_grid_s_second_axis_goes_on_its_first():
 def test_global_rows_and_columns_do_not_set_the_time_at_batch_one():
     for launch in launches_of(lc.load("longformer", radius=256, globals=16), 1, 2, 16384):
         steps = steps_of(launch)
-        assert launch.arguments["pieces"] > 0
+        assert launch.arguments["splits"] > 0
         assert steps.max() <= 2 * np.median(steps)
 
 
 def test_long_rows_start_first_and_stay_whole_where_other_work_hides_them():
     for launch in launches_of(lc.load("longformer", radius=256, globals=16), 16, 8, 8192):
         steps, heavy = steps_of(launch), launch.arguments["heavy_items"]
-        assert (heavy, launch.arguments["pieces"]) == (8, 0)
+        assert (heavy, launch.arguments["splits"]) == (8, 0)
         assert steps[:heavy].min() > 4 * steps[heavy:].max()
 
 

@@ -10,16 +10,18 @@ import torch
 import layoutc as lc
 import oracle
 import reference
-from layoutc.backends.call import Call
-from layoutc.backends.settings import Settings, recorded_settings
+from layoutc.backends.call import Arguments, Call, Upstream
+from layoutc.schedule.settings import Settings, recorded_settings
 from plans import forced_layout
 from random_specs import Case, to_pattern
 from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 pytest.importorskip("triton")
 
-from layoutc.backends import crews, fused, replay, stages
-from layoutc.backends.target import target_of
+from layoutc.backends import dispatch
+from layoutc.backends.portable import attention
+from layoutc.runtime.target import target_of
+from layoutc.schedule import hopper, policy, portable
 
 GLOBALS = {"any": [{"window": {"last": 20}}, {"global": {"at": [3]}}]}
 
@@ -32,9 +34,9 @@ def check(spec, layout, q, k, v, padding=None, **changes):
         launches.append(arguments)
         card.launch(kernel, programs, arguments)
 
-    call, grad_out = Call(q, k, v, padding, layout, q.shape[-1] ** -0.5), reference.random_like(q)
-    out, lse = fused.forward(call, replace(card, launch=launch))
-    dq, dk, dv = fused.backward(call, out, lse, grad_out, None, replace(card, launch=launch))
+    call, grad_out = Call(Arguments(q, k, v, key_padding_mask=padding), layout), reference.random_like(q)
+    out, lse = attention.forward(call, replace(card, launch=launch))
+    dq, dk, dv = attention.backward(call, Upstream(grad_out, None, lse, out), replace(card, launch=launch))
     results = {"out": out, "lse": lse * math.log(2), "dq": dq, "dk": dk, "dv": dv}
     mask = oracle.allowed(spec, q.shape[2], k.shape[2], heads=q.shape[1])
     reference.assert_accurate(results, q, k, v, mask, grad_out, key_padding_mask=padding)
@@ -67,7 +69,7 @@ def test_the_settings_of_ampere(target):
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_one_loop_for_full_and_partial_tiles(target, monkeypatch):
-    monkeypatch.setattr(stages, "LONGEST_UNSPECIALISED", 0)
+    monkeypatch.setattr(policy, "LONGEST_UNSPECIALISED", 0)
     q, k, v = target.inputs(1, 1, 190, 32, dtype=torch.float16)
     settings = (Settings(64, 64, 4, 2, one_loop_from=0.5),)
     launches = check("causal", lc.compile(lc.causal(), 190), q, k, v, settings=lambda *_: settings)
@@ -76,8 +78,8 @@ def test_one_loop_for_full_and_partial_tiles(target, monkeypatch):
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_global_rows_in_pieces_with_grouped_heads_and_padding(target, dtype, monkeypatch):
-    monkeypatch.setattr(stages, "FEWEST_KEYS_PER_PIECE", 256)
+def test_global_rows_in_splits_with_grouped_heads_and_padding(target, dtype, monkeypatch):
+    monkeypatch.setattr(portable, "FEWEST_KEYS_PER_SPLIT", 256)
     settings = (Settings(64, 64, 4, 2),) if target.is_interpreted else None
     changes = {"multiprocessors": 132} | ({"settings": lambda *_: settings} if settings else {})
     q, k, v = target.inputs(1, 2, 1000, 16, kv_heads=1, dtype=dtype)
@@ -87,8 +89,8 @@ def test_global_rows_in_pieces_with_grouped_heads_and_padding(target, dtype, mon
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
-def test_pieces_in_a_pass_that_continues_another(target, monkeypatch):
-    monkeypatch.setattr(stages, "FEWEST_KEYS_PER_PIECE", 128)
+def test_splits_in_a_pass_that_continues_another(target, monkeypatch):
+    monkeypatch.setattr(portable, "FEWEST_KEYS_PER_SPLIT", 128)
     spec = {"any": [{"chunks": {"size": 64}}, {"stride": {"every": 61}}, {"global": {"every": 61 * 20, "offset": 7}}]}
     q, k, v = target.inputs(1 if target.is_interpreted else 2, 1, 1100, 16, dtype=torch.float16)
 
@@ -97,7 +99,7 @@ def test_pieces_in_a_pass_that_continues_another(target, monkeypatch):
     launches = [
         launch for ordered in (layout, swapped) for launch in check(spec, ordered, q, k, v, multiprocessors=132)
     ]
-    assert any(launch["V"].continues and launch["pieces"] for launch in launches)
+    assert any(launch["V"].continues and launch["splits"] for launch in launches)
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
@@ -108,7 +110,7 @@ def test_results_are_written_whole_and_nothing_beside_them(target, monkeypatch):
         buffers.append(like.new_full((*like.shape[:2], like.shape[2] + 128, like.shape[3] + 16), math.nan))
         return buffers[-1][:, :, 64:-64, 8:-8]
 
-    monkeypatch.setattr(fused, "_accumulator", between_sentinels)
+    monkeypatch.setattr(attention, "_accumulator", between_sentinels)
     spec = {"all": ["causal", {"not": {"global": {"at": [5]}}}]}
     q, k, v = target.inputs(1, 2, 33, 24, dtype=torch.float16)
     check(spec, lc.compile(to_pattern(spec), 33), q, k, v)
@@ -127,21 +129,21 @@ def test_a_warm_call_from_a_new_thread(target):
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_INTERPRETED, HOPPER_CUDA)
-def test_reordered_rows_in_pieces_with_padding_in_several_batch_rows(target, monkeypatch, poisoned_memory):
+def test_reordered_rows_in_splits_with_padding_in_several_batch_rows(target, monkeypatch, poisoned_memory):
     """Padding gives each batch row its own order of the keys, and must leave that of the queries alone."""
-    monkeypatch.setattr(stages, "FEWEST_KEYS_PER_PIECE", 128)
-    monkeypatch.setattr(crews, "FEWEST_TILES_PER_PIECE", 2)
+    monkeypatch.setattr(portable, "FEWEST_KEYS_PER_SPLIT", 128)
+    monkeypatch.setattr(hopper, "FEWEST_TILES_PER_SPLIT", 2)
     joined = []
 
     def card(device):
         def launch(kernel, programs, arguments):
-            if kernel.__name__ == "sum_gradient_pieces" and arguments["tables"].own_orders is not None:
+            if kernel.__name__ == "combine_gradient_splits" and arguments["tables"].own_orders is not None:
                 joined.append(bool(arguments["V"].owns_keys))
             return target_of(device).launch(kernel, programs, arguments)
 
         return replace(target_of(device), multiprocessors=132, launch=launch)
 
-    monkeypatch.setattr(replay, "target_of", card)
+    monkeypatch.setattr(dispatch, "target_of", card)
     case = Case({"global": {"every": 37}}, 600)
     layout = forced_layout(case, passes=1, reordered=True)
     q, k, v = target.inputs(2, 1, 600, 16, dtype=torch.float16)

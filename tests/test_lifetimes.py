@@ -8,9 +8,10 @@ import torch
 
 import layoutc as lc
 import reference
+from layoutc.backends import dispatch
+from layoutc.backends.call import Arguments
 from layoutc.layout import cache, capacity
-from layoutc.ops import capture, library
-from layoutc.ops.request import Arguments
+from layoutc.ops import capture, fused_attention
 from processes import run_python
 from targets import HOPPER_CUDA, TARGETS, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
@@ -204,9 +205,9 @@ def test_exactly_the_calls_that_read_on_the_host_are_kept_out_of_graphs(target, 
     for pattern, (queries, options) in [*itertools.product([STREAMING], calls), (one_length, (9, offset))]:
         given = Arguments(q[:, :, :queries], k, v, digest=pattern.digest, backend=target.backend, **options)
         reads.clear()
-        library.attend(given)
+        dispatch.forward(given)
         assert capture.needs_the_host(given) == bool(reads), (queries, options)
-    assert all(torch.Tag.cudagraph_unsafe in op.tags for op in library.OPS[True])
+    assert all(torch.Tag.cudagraph_unsafe in op.tags for op in fused_attention.OPS[True])
 
 
 @only_on(TORCH_CUDA, TRITON_CUDA)

@@ -1,7 +1,6 @@
 """From its third call on, a signature is replayed from a recording. Nothing may tell that from an ordinary run."""
 
 import gc
-import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,11 +17,12 @@ from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
 pytest.importorskip("triton")
 
 from triton import knobs
-from triton.backends.nvidia.driver import wrap_handle_tensordesc
 
-from layoutc.backends import decoding, direct_launch, fused
+from layoutc.backends import dispatch
+from layoutc.backends.call import Arguments
 from layoutc.layout import cache
-from layoutc.ops import inputs, library
+from layoutc.ops import inputs
+from layoutc.runtime import replay
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 PATTERN = lc.window(last=9)
@@ -44,6 +44,11 @@ def options_for(kind, q, seed):
         "packed": terms | {"cu_seqlens": numbers(0, 3 + seed, tokens), "max_seqlen": tokens},
         "decoding": terms | {"starts": numbers(seed)},
         "documents": without_scores | {"cu_seqlens": numbers(0, 3 + seed, tokens), "max_seqlen": tokens},
+        "padded documents": {
+            "key_padding_mask": terms["key_padding_mask"],
+            "cu_seqlens": numbers(0, 3 + seed),
+            "max_seqlen": 9,
+        },
         "offset": {"starts": numbers(seed), "q_offset": numbers(10 + seed), "softcap": 5.0},
     }[kind]
 
@@ -57,16 +62,16 @@ def run(target, kind, seed, **changes):
 
 
 def refuse_launchers(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise RuntimeError("the launcher ran")
 
-    monkeypatch.setattr(fused, "path_for", refuse)
-    monkeypatch.setattr(decoding, "decoding_width", refuse)
+    monkeypatch.setattr(dispatch, "prepare", refuse)
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
-@pytest.mark.parametrize("kind", ["packed", "decoding"])
+@pytest.mark.parametrize("kind", ["packed", "decoding", "documents"])
 def test_a_replay_on_new_tensors_gives_the_launcher_s_bits(target, kind, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # Bounds on the host would be read there.
     expected = run(target, kind, seed=1)
     run(target, kind, seed=2)
     refuse_launchers(monkeypatch)
@@ -74,11 +79,11 @@ def test_a_replay_on_new_tensors_gives_the_launcher_s_bits(target, kind, monkeyp
 
 
 def refuse_the_long_way(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise RuntimeError("it went the long way")
 
     monkeypatch.setattr(inputs, "checked_qkv", refuse)
-    monkeypatch.setattr(library, "gradients_of", refuse)
+    monkeypatch.setattr(dispatch, "prepare", refuse)
 
 
 def known_inputs(target, *extra, **options):
@@ -90,7 +95,7 @@ def known_inputs(target, *extra, **options):
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
-@pytest.mark.parametrize("kind", ["plain", "documents", "offset"])
+@pytest.mark.parametrize("kind", ["plain", "padded documents", "offset"])
 def test_a_recognised_call_gives_the_first_call_s_bits(target, kind, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # Bounds on the host would be read there.
     expected = run(target, kind, seed=1)
@@ -210,11 +215,23 @@ def test_known_calls_follow_new_addresses_streams_threads_and_graphs(target):
     reference.assert_same_bits(captured, expected)
 
 
-def test_the_c_launcher_is_found_inside_this_triton_s_wrapper():
-    wrapped = wrap_handle_tensordesc(print, {"k": "tensordesc<fp16[8, 8]>"}, None)
-    run = types.SimpleNamespace(launch=wrapped, global_scratch_size=0, profile_scratch_size=0)
-    assert direct_launch._take_apart(run)[0] is print
-    assert run.launch is wrapped
+@pytest.mark.parametrize("field", Arguments._fields)
+def test_every_argument_is_in_the_key(field):
+    given = Arguments(*torch.zeros(3, 1, 1, 4, 4))
+    other = torch.zeros(2) if "Tensor" in str(Arguments.__annotations__[field]) else 7
+    assert replay.key_of(given._replace(**{field: other})) not in (None, replay.key_of(given))
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_a_busy_layout_forgets_only_its_oldest_replay(target, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_KEYS", 3)
+    q, k, v = target.inputs(1, 1, 20, 16, dtype=torch.float16)
+    for scale in (1.0, 1.0, 2.0, 2.0, 3.0, 3.0, 4.0):
+        target.attention(q, k, v, PATTERN, scale=scale)
+    refuse_launchers(monkeypatch)
+    target.attention(q, k, v, PATTERN, scale=2.0)
+    with pytest.raises(RuntimeError, match="the launcher ran"):
+        target.attention(q, k, v, PATTERN, scale=1.0)
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
@@ -251,8 +268,9 @@ LAUNCHES_ON_AN_ABSENT_CARD = """
     from triton.compiler import CompiledKernel
     from triton.tools.tensor_descriptor import TensorDescriptor
     import layoutc as lc
-    from layoutc.backends import choice, replay, tables
-    from layoutc.backends.target import Target
+    from layoutc.backends import availability, dispatch
+    from layoutc.runtime import tables
+    from layoutc.runtime.target import Target
 
     class Driver:
         get_current_device = lambda self: 0
@@ -273,8 +291,8 @@ LAUNCHES_ON_AN_ABSENT_CARD = """
     triton.runtime.driver.set_active(Driver())
     CompiledKernel._init_handles = lambda self: None
     CompiledKernel.run = lambda self, *given: calls[-1].append((self.hash, given[:6], describe(given[9:])))
-    choice._why_triton_cannot_run = lambda *_: None
-    replay.target_of = lambda device: Target(90, 132)
+    availability._why_triton_cannot_run = lambda *_: None
+    dispatch.target_of = lambda device: Target(90, 132)
 
     calls, leaks, pattern = [], 0, lc.window(last=100)
     for _ in range(4):

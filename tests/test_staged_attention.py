@@ -8,8 +8,8 @@ import torch
 
 import layoutc as lc
 import oracle
+from layoutc.backends.call import Arguments
 from layoutc.layout.blocks import attention_blocks
-from layoutc.ops.request import Arguments, bias_fields
 from layoutc.ops.staged_attention import staged_attention
 from random_specs import to_pattern
 from reference import assert_accurate, assert_same_bits, differentiate, random_like
@@ -23,7 +23,8 @@ BAND = {"window": {"before": 9, "after": 2}}
 
 def attend(target, q, k, v, pattern, bias=(), **options):
     """With the target's backend for the stages, which `lc.attention` always chooses itself."""
-    given = Arguments(q, k, v, **bias_fields(bias), digest=pattern.digest, backend=target.backend, **options)
+    options |= {f"bias_{nth}": term for nth, term in enumerate(bias)}
+    given = Arguments(q, k, v, digest=pattern.digest, backend=target.backend, **options)
     return staged_attention(given)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from compiler_process import run_compiling
-from layoutc.backends.settings import SHARED_MEMORY
+from layoutc.schedule.settings import SHARED_MEMORY
 from sweeps import sweep
 
 pytest.importorskip("triton")

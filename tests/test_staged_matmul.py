@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import layoutc as lc
-from layoutc.backends.block_tiles import product_tiles
-from layoutc.backends.staged_settings import SAMPLED, SPARSE, ProductSettings
 from layoutc.layout.blocks import blocks_of
+from layoutc.schedule.block_tiles import product_tiles
+from layoutc.schedule.staged_settings import SAMPLED, SPARSE, ProductSettings
 from staged_reference import awkward_layout, check_matmul, differentiate, matmul_operands, random_tensor
 from targets import TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, only_on
 

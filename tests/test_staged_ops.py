@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import layoutc as lc
-from layoutc.backends.staged_passes import ops_for
+from layoutc.backends.staged.attention import ops_for
 from staged_reference import Matrix, awkward_layout, differentiate, matmul_operands, random_tensor
 from targets import TORCH_CPU, TORCH_CUDA, only_on
 
@@ -78,8 +78,8 @@ def test_autocast_casts_operands_as_for_a_dense_product(target):
 
 def test_each_backend_runs_its_own_code(target):
     like = random_tensor(target, 1)
-    assert ops_for(target.backend, like).__name__ == f"layoutc.backends.staged_{target.backend}"
-    assert ops_for("auto", like.cpu()).__name__ == "layoutc.backends.staged_torch"
+    assert ops_for(target.backend, like).__name__ == f"layoutc.backends.staged.{target.backend}_ops"
+    assert ops_for("auto", like.cpu()).__name__ == "layoutc.backends.staged.torch_ops"
 
 
 def test_the_ops_trace_as_one_graph():

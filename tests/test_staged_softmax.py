@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import layoutc as lc
-from layoutc.backends.block_tiles import softmax_rows
-from layoutc.backends.staged_settings import SOFTMAX
 from layoutc.layout.blocks import blocks_of
+from layoutc.schedule.block_tiles import softmax_rows
+from layoutc.schedule.staged_settings import SOFTMAX
 from reference import assert_accurate, random_like
 from reference import differentiate as differentiate_attention
 from staged_reference import Matrix, awkward_layout, check_softmax, differentiate, random_tensor

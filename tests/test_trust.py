@@ -1,4 +1,4 @@
-"""When `auto` takes the Hopper kernels, and how a machine that has not been validated comes to trust them."""
+"""When `auto` takes the Hopper kernels, and how a machine that has not been validated checks them."""
 
 import json
 from collections import Counter
@@ -13,17 +13,18 @@ from targets import HOPPER_CUDA, HOPPER_INTERPRETED, only_on
 
 pytest.importorskip("triton")
 
-from layoutc.backends import fused, paths, trial, trust
-from layoutc.backends.call import Call, Scoring
-from layoutc.backends.crew_stages import crew_stages_for
-from layoutc.backends.target import Target
+from ahead_of_time import hopper_kernels_of
+from layoutc.backends import availability, dispatch, self_check, self_check_call
+from layoutc.backends.call import Arguments, Call, Upstream
+from layoutc.backends.hopper import attention as hopper
 from layoutc.layout import cache
+from layoutc.runtime.target import Target
 
 KERNELS = ("forward", "dq", "dkv")
 VALIDATED = Target(90, 132, runs_gluon=True)
 UNTRIED = replace(VALIDATED, card="a card of next year")
-PLAIN = trust.Kind(torch.float16, 64, False, False, False, False, False, False, 0)
-EVERYTHING = trust.Kind(torch.bfloat16, 128, True, True, True, True, False, True, 2)
+PLAIN = self_check_call.Kind(torch.float16, 64, False, False, False, False, False, False, 0)
+EVERYTHING = self_check_call.Kind(torch.bfloat16, 128, True, True, True, True, False, True, 2)
 PACKED = PLAIN._replace(has_sequences=True)
 REORDERED, SPLIT = PLAIN._replace(is_reordered=True), PLAIN._replace(has_splits=True)
 KINDS = [PLAIN, EVERYTHING, PACKED, REORDERED, SPLIT, SPLIT._replace(is_reordered=True, head_dim=128)]
@@ -32,39 +33,39 @@ WINDOW = lc.window(last=512)
 
 def call_for(pattern=WINDOW, tokens=2048, head_dim=128, dtype=torch.float16, backend="auto"):
     q = torch.empty(1, 1, tokens, head_dim, dtype=dtype)
-    return Call(q, q, q, None, lc.compile(pattern, tokens), 0.125, backend=backend)
+    return Call(Arguments(q, q, q, backend=backend), lc.compile(pattern, tokens))
 
 
 def on_hopper(call, target=VALIDATED):
-    return {kernel for kernel in KERNELS if paths.path_for(kernel, call, target).is_hopper}
+    return hopper_kernels_of(call, target)
 
 
 def start_again():
-    trust._fault.cache_clear()
-    paths._announce.cache_clear()
+    self_check._fault.cache_clear()
+    availability.announce.cache_clear()
 
 
 @pytest.fixture
-def trials(cache_folder, monkeypatch):
+def comparisons(cache_folder, monkeypatch):
     """Stands in for the comparison, which gives or raises its `outcome`."""
 
-    def compare_paths(kind, device):
-        compare_paths.kinds.append(kind)
-        if isinstance(compare_paths.outcome, Exception):
-            raise compare_paths.outcome
-        return compare_paths.outcome
+    def compare_families(kind, device):
+        compare_families.kinds.append(kind)
+        if isinstance(compare_families.outcome, Exception):
+            raise compare_families.outcome
+        return compare_families.outcome
 
-    compare_paths.kinds, compare_paths.outcome = [], None
-    monkeypatch.setattr(trial, "compare_paths", compare_paths)
+    compare_families.kinds, compare_families.outcome = [], None
+    monkeypatch.setattr(self_check_call, "compare_families", compare_families)
     start_again()
-    yield compare_paths
+    yield compare_families
     start_again()
 
 
 def test_auto_chooses_kernel_by_kernel():
     assert on_hopper(call_for()) == set(KERNELS)
     assert on_hopper(call_for(head_dim=64)) == {"forward", "dkv"}
-    assert on_hopper(replace(call_for(head_dim=64), key_padding_mask=torch.zeros(1, 2048).bool())) == set(KERNELS)
+    assert on_hopper(changed(call_for(head_dim=64), key_padding_mask=torch.zeros(1, 2048).bool())) == set(KERNELS)
     assert not on_hopper(call_for(head_dim=32))
     assert not on_hopper(call_for(tokens=1024))
     assert not on_hopper(call_for(), Target(80, 108))
@@ -72,130 +73,134 @@ def test_auto_chooses_kernel_by_kernel():
     assert not on_hopper(call_for(lc.causal(), tokens=1 << 19, head_dim=40))
 
 
+def changed(call, **arguments):
+    return replace(call, given=call.given._replace(**arguments))
+
+
 def _unserved():
     plain, pairs = call_for(), torch.empty(1, 1, 2048, 1)
     shifted = torch.empty(1, 1, 2048, 136, dtype=torch.float16)[..., 4:132]
-    keys = pairs.mT
     return {
         "float32": call_for(dtype=torch.float32),
         "a head size of 256": call_for(head_dim=256),
         "a head size of 100": call_for(head_dim=100),
-        "tensors whose tokens are not": replace(plain, k=shifted),
-        "tensors whose tokens": replace(plain, q=plain.q.as_strided(plain.q.shape, (1, 1, 0, 1))),
-        "softcap": replace(plain, scoring=Scoring(softcap=30.0)),
-        "alibi_slopes": replace(plain, scoring=Scoring(alibi_slopes=torch.ones(1, 1, 1, 1))),
-        "a bias that varies along the queries": replace(plain, scoring=Scoring(bias=(pairs,))),
-        "a bias that needs a gradient": replace(plain, scoring=Scoring(bias=(keys,), bias_gradients=(keys,))),
+        "tensors whose tokens are not": changed(plain, k=shifted),
+        "tensors whose tokens": changed(plain, q=plain.q.as_strided(plain.q.shape, (1, 1, 0, 1))),
+        "softcap": changed(plain, softcap=30.0),
+        "alibi_slopes": changed(plain, alibi_slopes=torch.ones(1, 1, 1, 1)),
+        "a bias that varies along the queries": changed(plain, bias_0=pairs),
+        "a bias that needs a gradient": changed(plain, bias_0=pairs.mT.clone().requires_grad_()),
     }
 
 
 def test_what_the_hopper_kernels_do_not_serve_is_portable_or_refused_by_name():
     for feature, call in _unserved().items():
-        assert not on_hopper(call)
+        assert on_hopper(call) == ({"forward"} if "gradient" in feature else set())
         with pytest.raises(NotImplementedError, match=f"backend='hopper' does not take {feature}"):
-            on_hopper(replace(call, backend="hopper"))
+            on_hopper(changed(call, backend="hopper"))
 
 
-def test_each_kind_of_call_is_compared_once_and_remembered_on_disk(trials):
+def test_each_kind_of_call_is_compared_once_and_remembered_on_disk(comparisons):
     assert on_hopper(call_for(), UNTRIED) == on_hopper(call_for(tokens=4096), UNTRIED) == set(KERNELS)
-    assert len(trials.kinds) == 1
+    assert len(comparisons.kinds) == 1
     on_hopper(call_for(head_dim=64), UNTRIED)
     start_again()
     assert on_hopper(call_for(), UNTRIED) == set(KERNELS)
-    assert [kind.head_dim for kind in trials.kinds] == [128, 64]
+    assert [kind.head_dim for kind in comparisons.kinds] == [128, 64]
     on_hopper(call_for(), replace(UNTRIED, card="yet another"))
-    assert len(trials.kinds) == 3
+    assert len(comparisons.kinds) == 3
 
 
-def test_a_validated_machine_compares_nothing(trials, monkeypatch):
-    monkeypatch.setattr(trust, "VALIDATED", (trust.machine_of(UNTRIED.card),))
+def test_a_validated_machine_compares_nothing(comparisons, monkeypatch):
+    monkeypatch.setattr(self_check, "VALIDATED", (self_check.machine_of(UNTRIED.card),))
     assert on_hopper(call_for(), UNTRIED) == set(KERNELS)
-    assert not trials.kinds
+    assert not comparisons.kinds
 
 
-def test_a_fault_is_announced_avoided_and_remembered(trials):
-    trials.outcome = "their dQ differs"
+def test_a_fault_is_announced_avoided_and_remembered(comparisons):
+    comparisons.outcome = "their dQ differs"
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="portable kernels.*a card of next year.*their dQ differs") as warned:
             assert not on_hopper(call_for(), UNTRIED)
         assert len(warned) == 1
-        with pytest.raises(RuntimeError, match=r"backend='hopper' cannot be trusted.*their dQ differs"):
+        with pytest.raises(RuntimeError, match=r"backend='hopper' fails its self-check.*their dQ differs"):
             on_hopper(call_for(backend="hopper"), UNTRIED)
         start_again()
-    assert len(trials.kinds) == 1
+    assert len(comparisons.kinds) == 1
 
 
-def test_kernels_that_do_not_build_are_tried_again_by_the_next_process(trials):
-    trials.outcome = trial.Unbuilt("they raise OSError: no space left")
+def test_kernels_that_do_not_build_are_tried_again_by_the_next_process(comparisons):
+    comparisons.outcome = self_check_call.Unbuilt("they raise OSError: no space left")
     with pytest.warns(RuntimeWarning, match="no space left"):
         assert not on_hopper(call_for(), UNTRIED)
-    trials.outcome = None
+    comparisons.outcome = None
     start_again()
     assert on_hopper(call_for(), UNTRIED) == set(KERNELS)
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"[]", b'{"float16, head size 128": false}'])
-def test_damaged_verdicts_are_compared_again(trials, cache_folder, damage):
+def test_damaged_verdicts_are_compared_again(comparisons, cache_folder, damage):
     on_hopper(call_for(), UNTRIED)
     (stored,) = (entry.path for entry in cache.own_files(cache_folder) if entry.kind == "verdict")
     stored.write_bytes(damage)
     start_again()
     on_hopper(call_for(), UNTRIED)
-    assert len(trials.kinds) == 2
+    assert len(comparisons.kinds) == 2
     assert json.loads(stored.read_text()) == {"float16, head size 128": None}
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_the_made_up_call_is_of_its_kind_and_draws_nothing(kind):
     state = torch.get_rng_state()
-    call, card = trial.made_up_call(kind, torch.device("cpu"))[0], Target(90, trial.MULTIPROCESSORS)
+    call, card = self_check_call.made_up_call(kind, torch.device("cpu"))[0], Target(90, self_check_call.MULTIPROCESSORS)
     for kernel in KERNELS:
-        assert trust.kind_of(call, any(stage.pieces for stage in crew_stages_for(kernel, call, card))) == kind
+        assert (
+            self_check.kind_of(call, any(plan.splits for plan in hopper.HopperLaunch.plans(kernel, call, card))) == kind
+        )
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_call_with_split_rows_is_compared_on_split_rows(trials):
+def test_a_call_with_split_rows_is_compared_on_split_rows(comparisons):
     on_hopper(call_for(WINDOW | lc.global_(first=8), tokens=8192), UNTRIED)
-    assert [kind.has_splits for kind in trials.kinds] == [True]
+    assert [kind.has_splits for kind in comparisons.kinds] == [True]
 
 
 @pytest.fixture
 def device(target, monkeypatch):
     if target.is_interpreted:
-        monkeypatch.setattr(trial, "TOKENS", 100)
+        monkeypatch.setattr(self_check_call, "TOKENS", 100)
     return torch.zeros(1, device=target.device).device
 
 
 @only_on(HOPPER_CUDA)
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_right_kernels_pass_the_comparison(target, device, kind):
-    assert trial.compare_paths(kind, device) is None
+    assert self_check_call.compare_families(kind, device) is None
 
 
 @only_on(HOPPER_INTERPRETED, HOPPER_CUDA)
 def test_one_wrong_token_fails_the_comparison(target, device, monkeypatch):
-    backward = fused.backward
+    backward = hopper.backward
 
     def faulty_backward(call, *arguments):
         dq, dk, dv = backward(call, *arguments)
-        if call.backend == "hopper":
-            dv[0, 1, 70] *= 1.1
+        dv[0, 1, 70] *= 1.1
         return dq, dk, dv
 
-    monkeypatch.setattr(fused, "backward", faulty_backward)
-    assert trial.compare_paths(PLAIN, device).startswith("their dV differs")
+    monkeypatch.setattr(hopper, "backward", faulty_backward)
+    assert self_check_call.compare_families(PLAIN, device).startswith("their dV differs")
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])
 @pytest.mark.parametrize("kind", [EVERYTHING, PACKED], ids=str)
 def test_compiling_ahead_builds_every_kernel_of_a_call_and_allocates_no_results(kind, backend, monkeypatch):
-    call = replace(trial.made_up_call(kind, torch.device("cpu"))[0], backend=backend)
+    call = changed(self_check_call.made_up_call(kind, torch.device("cpu"))[0], backend=backend)
     launched, built = [], []
     card = replace(VALIDATED, launch=lambda kernel, _, arguments: launched.append((kernel, arguments.get("V"))))
-    out, lse = fused.forward(call, card)
-    fused.backward(call, out, lse, out, None, card)
+    out, lse = dispatch.fused_forward(call, card)
+    dispatch.fused_backward(call, Upstream(out, None, lse, out), card)
 
     for kernel in {kernel for kernel, _ in launched}:
         monkeypatch.setattr(kernel, "run", lambda kernel=kernel, **given: built.append((kernel, given.get("V"))))
-    assert peak_tensor_bytes(lambda: fused.compile_ahead(call, card, with_backward=True), "cpu") < call.k.nbytes / 10
+    assert peak_tensor_bytes(lambda: dispatch.compile_ahead(call, card, with_backward=True), "cpu") < call.k.nbytes / 10
     assert Counter(built) == Counter(launched)

@@ -8,8 +8,8 @@ import torch
 pytest.importorskip("triton")
 
 from benchmarks import tune
-from layoutc.backends.settings import CrewSettings
-from layoutc.backends.target import Target
+from layoutc.runtime.target import Target
+from layoutc.schedule.settings import HopperSettings
 
 
 def bench_for(name, launches, dtype=None, runs_gluon=True):
@@ -20,23 +20,23 @@ def bench_for(name, launches, dtype=None, runs_gluon=True):
 
 @pytest.mark.parametrize("kernel", ["forward", "dq", "dkv"])
 @pytest.mark.parametrize("name", ["window:64", "window"])
-def test_each_crew_is_launched_as_listed_and_replayed_with_fresh_tickets(name, kernel):
+def test_each_cta_is_launched_as_listed_and_replayed_with_fresh_tickets(name, kernel):
     launches = []
     bench = bench_for(name, launches)
-    crews = [settings for settings in bench.candidates(kernel) if isinstance(settings, CrewSettings)]
-    assert len(crews) >= 3
-    for crew in crews:
-        _, (replay,) = bench.run(kernel, crew)
+    tried = [settings for settings in bench.candidates(kernel) if isinstance(settings, HopperSettings)]
+    assert len(tried) >= 3
+    for cta in tried:
+        _, (replay,) = bench.run(kernel, cta)
         replay()
         function, _, arguments = launches[-1]
         assert tune.KERNELS[function.__name__] == kernel
-        assert (arguments["C"].members, arguments["C"].walked_slots) == (crew.members, crew.walked_slots)
+        assert (arguments["C"].consumers, arguments["C"].walked_slots) == (cta.consumers, cta.walked_slots)
         arguments["tickets_taken"].fill_(9)
         replay()
         assert arguments["tickets_taken"] == 0
 
 
-def test_variants_are_honoured_and_crews_are_tried_only_where_they_run():
+def test_variants_are_honoured_and_ctas_are_tried_only_where_they_run():
     assert bench_for("causal_gqa", []).call.k.shape[1] == 8
     assert bench_for("causal_fp16", []).call.q.dtype == torch.float16
     assert bench_for("window_views", []).call.q.transpose(1, 2).is_contiguous()
@@ -47,7 +47,7 @@ def test_variants_are_honoured_and_crews_are_tried_only_where_they_run():
             tune.case_for(name, "bfloat16")
 
 
-def test_crews_are_printed_beside_the_best_portable_settings():
-    slow, quick, *_, crew = bench_for("window", []).candidates("dq")
-    first, second = tune.summary(tune.Task("window", "dq", "bfloat16"), {slow: 4, quick: 3, crew: 2}).splitlines()
+def test_ctas_are_printed_beside_the_best_portable_settings():
+    slow, quick, *_, cta = bench_for("window", []).candidates("dq")
+    first, second = tune.summary(tune.Task("window", "dq", "bfloat16"), {slow: 4, quick: 3, cta: 2}).splitlines()
     assert "triton  3.000 ms" in first and "hopper  2.000 ms  1.50x portable" in second

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import layoutc as lc
+from layoutc.backends import prepare
 from layoutc.language import unused
 from layoutc.layout import cache
-from layoutc.ops import request
 
 A, B, C, D = (lc.window(last=keys) for keys in (2, 3, 4, 5))
 PREFIX = lc.load("prefix_lm", prefix=4)
@@ -20,7 +20,7 @@ SINKS = lc.columns(first=4)
 @pytest.fixture(autouse=True)
 def nothing_warned_yet(monkeypatch, cache_folder):
     monkeypatch.setattr(unused, "_warned", set())
-    request._warn_of_unused_heads.cache_clear()
+    prepare._warn_of_unused_heads.cache_clear()
 
 
 @contextlib.contextmanager

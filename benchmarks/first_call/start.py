@@ -15,7 +15,7 @@ from layoutc.bench.results import OURS
 CONTENDERS = (OURS, "Flex")
 _CACHE_VARIABLES = ("LAYOUTC_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 # What either contender would import during its first call. Both start with all of it.
-_LATE_IMPORTS = ("triton", "torch._inductor.compile_fx", "layoutc.ops.attention", "layoutc.backends.fused")
+_LATE_IMPORTS = ("triton", "torch._inductor.compile_fx", "layoutc.ops.attention", "layoutc.backends.portable.attention")
 
 
 @dataclass(frozen=True)

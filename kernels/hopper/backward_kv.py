@@ -1,4 +1,4 @@
-"""Fused attention on Hopper, dK and dV. Each member owns a tile of keys, as a program does in `kernels.backward_kv`."""
+"""Fused attention on Hopper, dK and dV. A consumer owns a tile of keys, as a program does in `kernels.backward_kv`."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from layoutc.kernels.hopper.crew import SIZES, receive, run_crew
+from layoutc.kernels.hopper.cta import SIZES, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
 from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
-from layoutc.kernels.hopper.loader import Feed, Rings, Statistics
+from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
 from layoutc.kernels.hopper.scores import OwnTerms, Step, across, drop, mask_tile, own_terms, scores_of, weights_of
 from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
@@ -21,15 +21,15 @@ from layoutc.kernels.scores import kept_share
 class Arguments(NamedTuple):
     dk: Strided
     dv: Strided
-    piece_dk: gl.tensor
-    piece_dv: gl.tensor
+    split_dk: gl.tensor
+    split_dv: gl.tensor
     score_scale: gl.tensor
     scale: gl.tensor
     scoring: gl.tuple
 
 
 class Owned(NamedTuple):
-    """What a member holds of its keys."""
+    """What a consumer holds of its keys."""
 
     k: gl.tensor
     v: gl.tensor
@@ -79,21 +79,23 @@ def _anew(slot: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V: gl.constexpr, C: gl.constexpr) -> None:
+def _consumer(
+    work: Work, rings: Rings, given: Arguments, CONSUMER: gl.constexpr, V: gl.constexpr, C: gl.constexpr
+) -> None:
     gl.static_assert(not C.own_in_registers)
-    own_turn, turn = gl.to_tensor(MEMBER), 0
+    own_turn, turn = gl.to_tensor(CONSUMER), 0
     own_slot, ticket = receive(rings, own_turn)
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
-        share = find_share(item, MEMBER)
+        share = find_share(item, CONSUMER)
         dk, dv = no_sums(V), no_sums(V)
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
-            mask = mask_at(work, walk.begin, MEMBER, C)
+            mask = mask_at(work, walk.begin, CONSUMER, C)
             terms = own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             for number in range(walk.begin, walk.end):
-                next_mask = mask_at(work, number + 1, MEMBER, C)
-                slot = wait_until_full(rings.walked, turn, C.by_engine)
+                next_mask = mask_at(work, number + 1, CONSUMER, C)
+                slot = wait_until_full(rings.walked, turn, C.by_tma)
                 if takes_step(share, mask, V):
                     own = Owned(tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms)
                     dk, dv = _accumulate(dk, dv, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
@@ -102,12 +104,12 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)
-            share = find_share(item, MEMBER)
+            share = find_share(item, CONSUMER)
             dk, dv = dk * given.scale, kept_share(dv, given.scoring, V)
-            finish_gradient(given.dk, given.piece_dk, dk, tile_in(rings.own, own_slot, 0), work, item, share, V, C)
-            finish_gradient(given.dv, given.piece_dv, dv, tile_in(rings.own, own_slot, 1), work, item, share, V, C)
+            finish_gradient(given.dk, given.split_dk, dk, tile_in(rings.own, own_slot, 0), work, item, share, V, C)
+            finish_gradient(given.dv, given.split_dv, dv, tile_in(rings.own, own_slot, 1), work, item, share, V, C)
         release(rings.own, own_slot)
-        own_turn += C.members
+        own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
 
 
@@ -122,15 +124,14 @@ def hopper_backward_kv(
     statistics: gl.tensor,
     dk: Strided,
     dv: Strided,
-    piece_dk: gl.tensor,
-    piece_dv: gl.tensor,
+    split_dk: gl.tensor,
+    split_dv: gl.tensor,
     tables: Tables,
-    steps: gl.tensor,
     tickets_taken: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
     walks: gl.tensor,
-    pieces: gl.tensor,
+    splits: gl.tensor,
     heads: gl.tensor,
     passes: gl.tensor,
     queries: gl.tensor,
@@ -143,20 +144,8 @@ def hopper_backward_kv(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work = Work(
-        tables,
-        steps,
-        tickets_taken,
-        batches,
-        items,
-        walks,
-        pieces,
-        heads,
-        keys,
-        queries,
-        order_batch_stride,
-    )
+    work = Work(tables, tickets_taken, batches, items, walks, splits, heads, keys, queries, order_batch_stride)
     left = Statistics(statistics, passes, statistics_stride)
     feed = Feed((k, v), (q, d_out), (q_descriptor, d_out_descriptor), None, left, scoring)
-    given = Arguments(dk, dv, piece_dk, piece_dv, score_scale, scale, scoring)
-    run_crew(_member, work, feed, given, V, C)
+    given = Arguments(dk, dv, split_dk, split_dv, score_scale, scale, scoring)
+    run_cta(_consumer, work, feed, given, V, C)

@@ -8,10 +8,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from layoutc.kernels.backward_q import less_d_lse
 from layoutc.kernels.gradients import statistics_row
-from layoutc.kernels.hopper.crew import SIZES, own_factor, receive, run_crew
+from layoutc.kernels.hopper.cta import SIZES, own_factor, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, TILE, left_factor
 from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
-from layoutc.kernels.hopper.loader import Feed, Rings, Statistics
+from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import Ring, release, tile_in, vector_in, wait_until_full
 from layoutc.kernels.hopper.scores import OwnTerms, Step, mask_tile, own_terms, scores_of, weights_of
 from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
@@ -35,7 +35,7 @@ from layoutc.kernels.work import head_index
 
 class Arguments(NamedTuple):
     dq: Strided
-    piece_dq: gl.tensor
+    split_dq: gl.tensor
     d_lse: gl.tensor
     delta: gl.tensor
     statistics: Statistics
@@ -45,7 +45,7 @@ class Arguments(NamedTuple):
 
 
 class Owned(NamedTuple):
-    """What a member holds of its queries."""
+    """What a consumer holds of its queries."""
 
     q: gl.tensor
     d_out: gl.tensor
@@ -100,13 +100,15 @@ def _accumulate(
 
 
 @gluon.jit
-def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V: gl.constexpr, C: gl.constexpr) -> None:
-    own_turn, turn = gl.to_tensor(MEMBER), 0
+def _consumer(
+    work: Work, rings: Rings, given: Arguments, CONSUMER: gl.constexpr, V: gl.constexpr, C: gl.constexpr
+) -> None:
+    own_turn, turn = gl.to_tensor(CONSUMER), 0
     own_slot, ticket = receive(rings, own_turn)
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
-        share, walk = find_share(item, MEMBER), find_walk(work, item, 0, V, C)
-        mask = mask_at(work, walk.begin, MEMBER, C)
+        share, walk = find_share(item, CONSUMER), find_walk(work, item, 0, V, C)
+        mask = mask_at(work, walk.begin, CONSUMER, C)
         queries = own_tokens(work, item, share.row, DOWN, V, C)
         lse, delta = _find_statistics(rings.own, own_slot, work, item, queries, given, V)
         q, d_out = own_factor(rings, own_slot, 0, C), own_factor(rings, own_slot, 1, C)
@@ -114,8 +116,8 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
             release(rings.own, own_slot)
         own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_sums(V)
         for number in range(walk.begin, walk.end):
-            next_mask = mask_at(work, number + 1, MEMBER, C)
-            slot = wait_until_full(rings.walked, turn, C.by_engine)
+            next_mask = mask_at(work, number + 1, CONSUMER, C)
+            slot = wait_until_full(rings.walked, turn, C.by_tma)
             if takes_step(share, mask, V):
                 dq = _accumulate(dq, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
             release(rings.walked, slot)
@@ -123,10 +125,10 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
         if share.row != NO_ROW:
             _leave_statistics(own, work, item, walk, queries, given.statistics, V)
             spent = tile_in(rings.own, own_slot, 0)
-            finish_gradient(given.dq, given.piece_dq, dq * given.scale, spent, work, item, share, V, C)
+            finish_gradient(given.dq, given.split_dq, dq * given.scale, spent, work, item, share, V, C)
         if not C.own_in_registers:
             release(rings.own, own_slot)
-        own_turn += C.members
+        own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
 
 
@@ -144,13 +146,12 @@ def hopper_backward_q(
     delta: gl.tensor,
     statistics: gl.tensor,
     dq: Strided,
-    piece_dq: gl.tensor,
+    split_dq: gl.tensor,
     tables: Tables,
-    steps: gl.tensor,
     tickets_taken: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
-    pieces: gl.tensor,
+    splits: gl.tensor,
     heads: gl.tensor,
     queries: gl.tensor,
     keys: gl.tensor,
@@ -163,10 +164,10 @@ def hopper_backward_q(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work = Work(tables, steps, tickets_taken, batches, items, 1, pieces, heads, queries, keys, order_batch_stride)
+    work = Work(tables, tickets_taken, batches, items, 1, splits, heads, queries, keys, order_batch_stride)
     feed = Feed(
         (q, d_out) if V.continues else (q, d_out, out), (k, v), (k_descriptor, v_descriptor), lse, None, scoring
     )
     left = Statistics(statistics, passes, statistics_stride)
-    given = Arguments(dq, piece_dq, d_lse, delta, left, score_scale, scale, scoring)
-    run_crew(_member, work, feed, given, V, C)
+    given = Arguments(dq, split_dq, d_lse, delta, left, score_scale, scale, scoring)
+    run_cta(_consumer, work, feed, given, V, C)

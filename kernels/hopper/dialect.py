@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from layoutc.compiler import table
 
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-copy_by_engine = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+copy_by_tma = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
 
 TILE = gl.constexpr(table.TILE)

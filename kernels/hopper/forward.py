@@ -1,4 +1,4 @@
-"""Fused attention on Hopper, forward. Each member owns a tile of queries, as a program does in `kernels.forward`."""
+"""Fused attention on Hopper, forward. Each consumer owns a tile of queries, as a program does in `kernels.forward`."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from layoutc.kernels.hopper.crew import SIZES, own_factor, receive, run_crew
+from layoutc.kernels.hopper.cta import SIZES, own_factor, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
-from layoutc.kernels.hopper.loader import Feed, Rings
+from layoutc.kernels.hopper.producer import Feed, Rings
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
 from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, mask_tile, own_terms, scores_of, weights_of
 from layoutc.kernels.hopper.tiles import (
@@ -18,7 +18,7 @@ from layoutc.kernels.hopper.tiles import (
     no_sums,
     scratch_rows,
     start_pair_products,
-    store_piece,
+    store_split,
     store_sums,
 )
 from layoutc.kernels.hopper.work import (
@@ -34,7 +34,7 @@ from layoutc.kernels.hopper.work import (
     takes_step,
 )
 from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, normaliser, resumed
-from layoutc.kernels.records import KEEP_SCALE, Strided, Tables
+from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share
 from layoutc.kernels.tiles import Tokens, head_of
 from layoutc.kernels.work import OF_BAD_BOUNDS, head_index
@@ -43,8 +43,8 @@ from layoutc.kernels.work import OF_BAD_BOUNDS, head_index
 class Arguments(NamedTuple):
     out: Strided
     lse: gl.tensor
-    piece_out: gl.tensor
-    piece_lse: gl.tensor
+    split_out: gl.tensor
+    split_lse: gl.tensor
     score_scale: gl.tensor
     scoring: gl.tuple
 
@@ -68,10 +68,10 @@ def _beside(vector: gl.tensor, shares: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Arguments, V: gl.constexpr) -> Softmax:
     if V.continues:
-        resuming = Tokens(queries.first_slot, queries.index, queries.is_real & (share.piece < 0), queries.position)
+        resuming = Tokens(queries.first_slot, queries.index, queries.is_real & (share.split < 0), queries.position)
         lse = gl.load(_lse_addresses(work, item, queries, given), resuming.is_real, other=MINUS_INFINITY)
         earlier = load_sums(head_of(given.out, item.batch, item.head, V), resuming, V)
-        state = resumed(earlier / given.scoring[KEEP_SCALE] if V.has_dropout else earlier, lse)
+        state = resumed(earlier / given.scoring.keep_scale if V.has_dropout else earlier, lse)
     else:
         state = Softmax(no_sums(V), gl.full([TILE], NO_PEAK, gl.float32, DOWN), gl.zeros([TILE], gl.float32, DOWN))
     shares = _sum_in_threads(gl.zeros([TILE, TILE], gl.float32, PAIRS))
@@ -115,12 +115,12 @@ def _finish(
     C: gl.constexpr,
 ) -> None:
     total = gl.convert_layout(gl.sum(state.total, 1), DOWN, assert_trivial=True)
-    total, lse = normaliser(Softmax(state.weighted, state.peak, total), share.piece == OF_BAD_BOUNDS, V)
+    total, lse = normaliser(Softmax(state.weighted, state.peak, total), share.split == OF_BAD_BOUNDS, V)
     out = state.weighted * beside_sums(1.0 / total, V)
-    if V.has_pieces and share.piece >= 0:
+    if V.has_splits and share.split >= 0:
         rows = scratch_rows(work, item, share)
-        store_piece(given.piece_out, rows, out, V)
-        gl.store(given.piece_lse + rows, lse)
+        store_split(given.split_out, rows, out, V)
+        gl.store(given.split_lse + rows, lse)
     else:
         head = head_of(given.out, item.batch, item.head, V)
         store_sums(head, kept_share(out, given.scoring, V), spent, work, item, share, V, C)
@@ -128,13 +128,15 @@ def _finish(
 
 
 @gluon.jit
-def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V: gl.constexpr, C: gl.constexpr) -> None:
-    own_turn, turn = gl.to_tensor(MEMBER), 0
+def _consumer(
+    work: Work, rings: Rings, given: Arguments, CONSUMER: gl.constexpr, V: gl.constexpr, C: gl.constexpr
+) -> None:
+    own_turn, turn = gl.to_tensor(CONSUMER), 0
     own_slot, ticket = receive(rings, own_turn)
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
-        share, walk = find_share(item, MEMBER), find_walk(work, item, 0, V, C)
-        mask = mask_at(work, walk.begin, MEMBER, C)
+        share, walk = find_share(item, CONSUMER), find_walk(work, item, 0, V, C)
+        mask = mask_at(work, walk.begin, CONSUMER, C)
         queries = own_tokens(work, item, share.row, DOWN, V, C)
         q = own_factor(rings, own_slot, 0, C)
         if C.own_in_registers:
@@ -142,8 +144,8 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
         terms = own_terms(given.scoring, item, walk, queries, V)
         state = _initial(work, item, share, queries, given, V)
         for number in range(walk.begin, walk.end):
-            next_mask = mask_at(work, number + 1, MEMBER, C)
-            slot = wait_until_full(rings.walked, turn, C.by_engine)
+            next_mask = mask_at(work, number + 1, CONSUMER, C)
+            slot = wait_until_full(rings.walked, turn, C.by_tma)
             if takes_step(share, mask, V):
                 state = _absorb(state, q, terms, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
             release(rings.walked, slot)
@@ -152,7 +154,7 @@ def _member(work: Work, rings: Rings, given: Arguments, MEMBER: gl.constexpr, V:
             _finish(state, tile_in(rings.own, own_slot, 0), work, item, share, queries, given, V, C)
         if not C.own_in_registers:
             release(rings.own, own_slot)
-        own_turn += C.members
+        own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
 
 
@@ -165,14 +167,13 @@ def hopper_forward(
     v_descriptor: gl.tensor,
     out: Strided,
     lse: gl.tensor,
-    piece_out: gl.tensor,
-    piece_lse: gl.tensor,
+    split_out: gl.tensor,
+    split_lse: gl.tensor,
     tables: Tables,
-    steps: gl.tensor,
     tickets_taken: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
-    pieces: gl.tensor,
+    splits: gl.tensor,
     heads: gl.tensor,
     queries: gl.tensor,
     keys: gl.tensor,
@@ -182,7 +183,7 @@ def hopper_forward(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work = Work(tables, steps, tickets_taken, batches, items, 1, pieces, heads, queries, keys, order_batch_stride)
+    work = Work(tables, tickets_taken, batches, items, 1, splits, heads, queries, keys, order_batch_stride)
     feed = Feed((q,), (k, v), (k_descriptor, v_descriptor), None, None, scoring)
-    given = Arguments(out, lse, piece_out, piece_lse, score_scale, scoring)
-    run_crew(_member, work, feed, given, V, C)
+    given = Arguments(out, lse, split_out, split_lse, score_scale, scoring)
+    run_cta(_consumer, work, feed, given, V, C)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from layoutc.kernels.hopper.dialect import DOWN
 from layoutc.kernels.hopper.scores import OwnTerms, Step, drop
-from layoutc.kernels.hopper.tiles import beside_sums, load_sums, scratch_rows, store_piece, store_sums
+from layoutc.kernels.hopper.tiles import beside_sums, load_sums, scratch_rows, store_split, store_sums
 from layoutc.kernels.hopper.work import Item, Share, Work, own_tokens, written_tokens
 from layoutc.kernels.records import Strided
 from layoutc.kernels.scores import kept_share
@@ -31,8 +31,8 @@ def finish_gradient(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    if V.has_pieces and share.piece >= 0:
-        store_piece(scratch, scratch_rows(work, item, share), sums, V)
+    if V.has_splits and share.split >= 0:
+        store_split(scratch, scratch_rows(work, item, share), sums, V)
     else:
         head = head_of(gradient, item.batch, item.head, V)
         if V.has_padding and V.owns_keys:

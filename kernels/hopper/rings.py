@@ -1,7 +1,7 @@
-"""The shared memory through which the loader feeds a crew: one ring of slots for owned tiles, and one for walked ones.
+"""The shared memory through which the producer feeds a CTA: one ring of slots for owned tiles, and one for walked ones.
 
-The loader fills a ring's slots in turn. Its nth *turn* waits until the slot is `empty`, and ends when it is `full`.
-Every member must release every walked slot. An owned slot is one member's, and also tells it its next ticket.
+The producer fills a ring's slots in turn. Its nth *turn* waits until the slot is `empty`, and ends when it is `full`.
+Every consumer must release every walked slot. An owned slot is one consumer's, and also tells it its next ticket.
 """
 
 from typing import NamedTuple
@@ -53,10 +53,10 @@ def _slot_and_parity(ring: Ring, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]
 
 
 @gluon.jit
-def wait_until_full(ring: Ring, turn: gl.tensor, BY_ENGINE: gl.constexpr) -> gl.tensor:
+def wait_until_full(ring: Ring, turn: gl.tensor, BY_TMA: gl.constexpr) -> gl.tensor:
     slot, parity = _slot_and_parity(ring, turn)
     mbarrier.wait(ring.full.index(slot), parity)
-    if not BY_ENGINE:
+    if not BY_TMA:
         # cp.async writes through the generic proxy, and wgmma reads through the async one. This costs under 1%.
         fence_async_shared()
     return slot

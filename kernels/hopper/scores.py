@@ -1,6 +1,6 @@
 """From a tile of products to its scores: bias on the keys, the masks and dropout, rounded as in `kernels.scores`.
 
-The loader stages the walked tokens' terms in their slot: the bias terms or the statistics, then the dropout words.
+The producer stages the walked tokens' terms in their slot: the bias terms or the statistics, then the dropout words.
 """
 
 from typing import NamedTuple
@@ -8,14 +8,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from layoutc.backends import settings
 from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE
 from layoutc.kernels.hopper.rings import Ring, vector_in
 from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, column_at, walked_tokens
-from layoutc.kernels.records import BIAS, FIELDS_PER_BIAS, KEY_WORDS, QUERY_WORDS
-from layoutc.kernels.scores import LOG2_E, multiply_add, where_kept
+from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, LOG2_E, QUERY_WORDS, multiply_add, where_kept
 from layoutc.kernels.tiles import Tokens
 from layoutc.kernels.work import where_bit_set
+from layoutc.schedule import settings
 
 STATISTICS = gl.constexpr(settings.STATISTICS)
 

@@ -65,12 +65,12 @@ def store_sums(
 
 @gluon.jit
 def scratch_rows(work: Work, item: Item, share: Share) -> gl.tensor:
-    """Where a piece's rows lie in a [batch, pieces, TILE] scratch tensor."""
-    return (item.batch.to(gl.int64) * work.pieces + share.piece) * TILE + gl.arange(0, TILE, DOWN)
+    """Where a split's rows lie in a [batch, splits, TILE] scratch tensor."""
+    return (item.batch.to(gl.int64) * work.splits + share.split) * TILE + gl.arange(0, TILE, DOWN)
 
 
 @gluon.jit
-def store_piece(scratch: gl.tensor, rows: gl.tensor, sums: gl.tensor, V: gl.constexpr) -> None:
+def store_split(scratch: gl.tensor, rows: gl.tensor, sums: gl.tensor, V: gl.constexpr) -> None:
     dims = gl.arange(0, V.slice_dim, gl.SliceLayout(0, summed(V.slice_dim)))
     gl.store(scratch + beside_sums(rows, V) * V.slice_dim + dims[None, :], sums)
 

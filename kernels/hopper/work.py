@@ -1,34 +1,33 @@
-"""How the loader and the members read a crew's item. `backends.crews` documents the tables."""
+"""How the producer and the consumers read a CTA's item. `schedule.hopper` documents the tables."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from layoutc.backends import crews
 from layoutc.kernels.hopper.dialect import TILE
 from layoutc.kernels.records import Tables
-from layoutc.kernels.tiles import HOLE_INDEX, Span, Tokens, with_padded_keys
+from layoutc.kernels.tiles import Span, Tokens, tokens_at, with_padded_keys
 from layoutc.kernels.work import SPAN_FIELDS, start_of_order
+from layoutc.schedule import hopper
 
-HEADER_FIELDS = gl.constexpr(len(crews.HEADER_FIELDS))
-MEMBER_FIELDS = gl.constexpr(len(crews.MEMBER_FIELDS))
-WALK_FIELDS = gl.constexpr(len(crews.WALK_FIELDS))
-NO_ROW = gl.constexpr(crews.NO_ROW)
-SKIPPED = gl.constexpr(crews.SKIPPED)
-FULL = gl.constexpr(crews.FULL)
+HEADER_FIELDS = gl.constexpr(len(hopper.HEADER_FIELDS))
+CONSUMER_FIELDS = gl.constexpr(len(hopper.CONSUMER_FIELDS))
+WALK_FIELDS = gl.constexpr(len(hopper.WALK_FIELDS))
+NO_ROW = gl.constexpr(hopper.NO_ROW)
+SKIPPED = gl.constexpr(hopper.SKIPPED)
+FULL = gl.constexpr(hopper.FULL)
 
 
 class Work(NamedTuple):
     """A launch. Each item of each batch row has a ticket. `tickets_taken` counts all but each program's first."""
 
     tables: Tables
-    steps: gl.tensor
     tickets_taken: gl.tensor
     batches: gl.tensor
     items: gl.tensor
     walks: gl.tensor
-    pieces: gl.tensor
+    splits: gl.tensor
     heads: gl.tensor
     own_length: gl.tensor
     walk_length: gl.tensor
@@ -42,10 +41,10 @@ class Item(NamedTuple):
 
 
 class Share(NamedTuple):
-    """A member's row of tiles. A `piece` of a long row (0 or more) leaves its result in scratch memory."""
+    """A consumer's row of tiles. A `split` of a long row (0 or more) leaves its result in scratch memory."""
 
     row: gl.tensor
-    piece: gl.tensor
+    split: gl.tensor
 
 
 class Walk(NamedTuple):
@@ -68,18 +67,18 @@ def find_item(work: Work, ticket: gl.tensor, V: gl.constexpr, C: gl.constexpr) -
 
 @gluon.jit
 def _fields_before(nth_walk: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    return HEADER_FIELDS + C.members * MEMBER_FIELDS + V.has_sequences * SPAN_FIELDS + nth_walk * WALK_FIELDS
+    return HEADER_FIELDS + C.consumers * CONSUMER_FIELDS + V.has_sequences * SPAN_FIELDS + nth_walk * WALK_FIELDS
 
 
 @gluon.jit
 def _span(item: Item, nth: gl.constexpr, length: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Span:
-    at = item.record + HEADER_FIELDS + C.members * MEMBER_FIELDS + 3 * nth
+    at = item.record + HEADER_FIELDS + C.consumers * CONSUMER_FIELDS + 3 * nth
     return Span(gl.load(at), gl.load(at + 1), gl.load(at + 2)) if V.has_sequences else Span(0, 0, length)
 
 
 @gluon.jit
-def find_share(item: Item, member: gl.tensor) -> Share:
-    at = item.record + HEADER_FIELDS + member * MEMBER_FIELDS
+def find_share(item: Item, consumer: gl.tensor) -> Share:
+    at = item.record + HEADER_FIELDS + consumer * CONSUMER_FIELDS
     return Share(gl.load(at), gl.load(at + 1))
 
 
@@ -93,17 +92,17 @@ def find_walk(work: Work, item: Item, nth: gl.tensor, V: gl.constexpr, C: gl.con
 
 @gluon.jit
 def column_at(work: Work, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return gl.load(work.steps + step * (1 + C.members))
+    return gl.load(work.tables.steps + step * (1 + C.consumers))
 
 
 @gluon.jit
-def mask_at(work: Work, step: gl.tensor, MEMBER: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    return gl.load(work.steps + step * (1 + C.members) + (1 + MEMBER))
+def mask_at(work: Work, step: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    return gl.load(work.tables.steps + step * (1 + C.consumers) + (1 + CONSUMER))
 
 
 @gluon.jit
 def takes_step(share: Share, mask: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """The steps are those of the longest sequence, where no member lacks its row."""
+    """The steps are those of the longest sequence, where no consumer lacks its row."""
     return (mask != SKIPPED) & (share.row != NO_ROW) if V.has_sequences else mask != SKIPPED
 
 
@@ -114,7 +113,9 @@ def own_tokens(
     order_start = start_of_order(gl.load(item.record + 1), item.batch, work.order_batch_stride, V.owns_keys, V)
     span = _span(item, 0, work.own_length, V, C)
     span = Span(span.shift, span.begin, gl.where(row == NO_ROW, 0, span.end))
-    return _tokens_at(work.tables.own_orders, order_start, gl.maximum(row, 0) * TILE, span, LAYOUT, V)
+    return tokens_at(
+        work.tables.own_orders, order_start, gl.maximum(row, 0) * TILE, gl.arange(0, TILE, LAYOUT), span, V
+    )
 
 
 @gluon.jit
@@ -127,22 +128,4 @@ def written_tokens(
 
 @gluon.jit
 def walked_tokens(work: Work, walk: Walk, column: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> Tokens:
-    return _tokens_at(work.tables.walk_orders, walk.order_start, column * TILE, walk.span, LAYOUT, V)
-
-
-@gluon.jit
-def _tokens_at(
-    order: gl.tensor, order_start: gl.tensor, first_slot: gl.tensor, span: Span, LAYOUT: gl.constexpr, V: gl.constexpr
-) -> Tokens:
-    slots = first_slot + gl.arange(0, TILE, LAYOUT)
-    if V.has_sequences:
-        index, is_real = slots + span.shift, (slots >= span.begin) & (slots < span.end)
-        if order is not None:
-            index = gl.load(order + order_start + index, is_real, other=HOLE_INDEX)
-            is_real &= index >= 0
-        tokens = Tokens(first_slot + span.shift, index, is_real, slots)
-    else:
-        index = slots if order is None else gl.load(order + order_start + slots)
-        # Compared unsigned, a padded key's negative index is out of range too.
-        tokens = Tokens(first_slot, index, index.to(gl.uint32) < span.end.to(gl.uint32), index)
-    return tokens
+    return tokens_at(work.tables.walk_orders, walk.order_start, column * TILE, gl.arange(0, TILE, LAYOUT), walk.span, V)

@@ -1,1 +1,1 @@
-"""The ways to run attention on a layout. Each is a module with `forward` and `backward`."""
+"""The ways to run attention on a layout, a package for each, and the choice among them."""

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from layoutc import limits
 from layoutc.backends.call import Sequences
-from layoutc.backends.tables import is_capturing
+from layoutc.layout.request import whole_number
+from layoutc.runtime.tables import is_capturing
 
 
 class HostBounds(NamedTuple):
@@ -23,6 +25,16 @@ def refuse_capture(device: torch.device, reader: str, fix: str) -> None:
     """A graph would hold what the host read, or the capture would end in an error that names no cause."""
     if is_capturing(device):
         raise RuntimeError(f"layoutc cannot be captured in a CUDA graph here: {reader} on the host. {fix}")
+
+
+def read_offset(q_offset: Tensor | int, q: Tensor) -> int:
+    if isinstance(q_offset, Tensor):
+        fix = "Pass an int. A tensor must be on the GPU, with a fused backend and a pattern for any length."
+        refuse_capture(q.device, "it would read q_offset", fix)
+        q_offset = int(q_offset)
+    offset = whole_number(q_offset, "q_offset", 0)
+    limits.check_tokens(offset + q.shape[-2])
+    return offset
 
 
 def read_bounds(sequences: Sequences, q: Tensor, keys: int) -> HostBounds:

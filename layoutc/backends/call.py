@@ -1,60 +1,104 @@
-"""What every backend is given."""
+"""The one record of a call's arguments, and what every backend is given.
+
+The op's schema and the replay key are derived from `Arguments`. A new field is in both at once, and the backends that
+name what they serve refuse it until they are taught.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from layoutc.layout.layout import Layout
 
 LOG2_E = math.log2(math.e)
-# These cards multiply float64 as quickly as float32, so exact float32 products are taken in it and rounded once.
-FLOAT64_TENSOR_CORES = (80, 90)
+# The options that say which tokens take part. Every other one changes the scores or the weights.
+PLACING_OPTIONS = frozenset({"key_padding_mask", "cu_seqlens", "max_seqlen", "starts", "q_offset"})
 
 
-@dataclass(frozen=True)
-class Dropout:
-    """A pair is dropped if the 32-bit product of its query's word and its key's word is at most `threshold`.
+class Arguments(NamedTuple):
+    """Those of `attention`, with the tensors first. Once checked, each axis of a term is 1 or as in the scores.
 
-    The words are odd and random, so the products along any row or column are independent and uniform. That costs one
-    multiplication for each pair, and no tiling or token order can change it. Stored seeds depend on these bits.
+    Each bias term has a field, since a list would slow every call. Dropout has an odd, random word for each query and
+    each key, and drops a pair if their 32-bit product is at most `drop_threshold`. The products along any row or
+    column are then independent and uniform, and no tiling or token order can change them.
     """
 
-    probability: float
-    query_words: Tensor
-    key_words: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias_0: Tensor | None = None
+    bias_1: Tensor | None = None
+    bias_2: Tensor | None = None
+    bias_3: Tensor | None = None
+    key_padding_mask: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    query_words: Tensor | None = None
+    key_words: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    starts: Tensor | None = None
+    q_offset_tensor: Tensor | None = None
+    # An op takes no Python object, so the pattern or layout is found in `registry` by this.
+    digest: str = ""
+    layer: int | None = None
+    q_offset: int | None = None
+    max_seqlen: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    backend: str = "auto"
 
     @property
-    def threshold(self) -> int:
-        return min(round(self.probability * (1 << 32)) - (1 << 31), (1 << 31) - 1)
+    def bias(self) -> tuple[Tensor, ...]:
+        return tuple([term for term in (self.bias_0, self.bias_1, self.bias_2, self.bias_3) if term is not None])
+
+    @property
+    def actual_scale(self) -> float:
+        """The default is not filled in earlier, where a trace would fix it."""
+        return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def drop_threshold(self) -> int:
+        return min(round(self.dropout_p * (1 << 32)) - (1 << 31), (1 << 31) - 1)
 
     @property
     def keep_scale(self) -> float:
-        return 1 / (1 - self.probability) if self.probability < 1 else 1.0
+        return 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 1.0
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """What stands between a pair's product and its share of the output, in order.
-
-    Each axis of each tensor is 1 or as in [batch, heads, queries, keys]. A backward pass adds to `bias_gradients`,
-    which are zeros in the shapes of `bias`, or None.
-    """
-
-    softcap: float | None = None
-    alibi_slopes: Tensor | None = None
-    bias: tuple[Tensor, ...] = ()
-    dropout: Dropout | None = None
-    bias_gradients: tuple[Tensor | None, ...] = ()
+TENSOR_COUNT = Arguments._fields.index("digest")
+_NOT_OPTIONS = ("q", "k", "v", "bias_1", "bias_2", "bias_3", "query_words", "key_words", "digest", "layer", "backend")
+_OPTIONS = [
+    (nth, field.removesuffix("_0").removesuffix("_tensor"), Arguments._field_defaults[field])
+    for nth, field in enumerate(Arguments._fields)
+    if field not in (*_NOT_OPTIONS, "scale")
+]
 
 
-@dataclass(frozen=True)
-class Sequences:
+def options_of(given: Arguments) -> list[str]:
+    """The keywords of `attention` that a call uses, and that a backend might not serve."""
+    return [name for nth, name, unset in _OPTIONS if given[nth] is not None and (unset is None or given[nth] != unset)]
+
+
+class Upstream(NamedTuple):
+    """What a backward pass takes besides `Arguments`. `kept` is the output, or the weights of staged attention."""
+
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    lse: Tensor
+    kept: Tensor
+    # Bit n is set if bias term n needs a gradient.
+    wanted_bias: int = 0
+
+    def wants(self, nth_term: int) -> bool:
+        return bool(self.wanted_bias >> nth_term & 1)
+
+
+class Sequences(NamedTuple):
     """Where the sequences lie, each with positions from 0. What is on a GPU has not been checked.
 
     Either `cu_seqlens` packs them, or each row holds one from its entry of `starts` (by default 0) on. Query r stands
@@ -69,73 +113,36 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Call:
-    """Checked, non-empty inputs: q is [batch, heads, queries, dim], and k and v [batch, kv_heads, keys, dim].
+    """Checked, non-empty arguments with their layout. q is [batch, heads, queries, dim].
 
-    With `sequences`, the layout is square and holds the longest. But for `Backend.decode`, it is in natural order.
+    With `sequences`, the layout is square and holds the longest. Unless the call `decodes`, it is in natural order.
+    A backend's forward pass gives the output and `lse`, the base-2 log of each query's normaliser: -inf for no key.
+    Its backward pass gives dQ, dK and dV, and adds to `bias_gradients`: zeros in the terms' shapes, or None.
     """
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    key_padding_mask: Tensor | None
+    given: Arguments
     layout: Layout
-    scale: float
-    scoring: Scoring | None = None
     sequences: Sequences | None = None
-    # The name that the user gave. The fused launcher serves "auto", "hopper" and "triton".
-    backend: str = "triton"
+    decodes: bool = False
+    bias_gradients: tuple[Tensor | None, ...] = ()
+
+    @property
+    def q(self) -> Tensor:
+        return self.given.q
+
+    @property
+    def k(self) -> Tensor:
+        return self.given.k
+
+    @property
+    def v(self) -> Tensor:
+        return self.given.v
+
+    @cached_property
+    def scoring_options(self) -> list[str]:
+        return [name for name in options_of(self.given) if name not in PLACING_OPTIONS]
 
     @property
     def keys_seen(self) -> int:
         """The keys from this one on are never read. For sequences, the work lists narrow it further."""
         return self.layout.keys_seen if self.sequences is None else self.k.shape[2]
-
-
-class Backend(Protocol):
-    """`lse` [batch, heads, queries] is the base-2 log of each query's normaliser. It is -inf for an empty row."""
-
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
-        """The output and `lse`."""
-
-    def decode(self, call: Call) -> tuple[Tensor, Tensor]:
-        """As `forward`, for a few queries of unpacked `sequences`. Reads only the keys that they may see."""
-
-    def backward(
-        self, call: Call, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of q, k and v."""
-
-
-def accumulator_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
-
-
-def is_exact_float32(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-
-
-def working_dtype(tensor: Tensor) -> torch.dtype:
-    """What plain PyTorch ops compute in."""
-    return (
-        torch.float64 if is_exact_float32(tensor) and _has_quick_float64(tensor.device) else accumulator_dtype(tensor)
-    )
-
-
-def _has_quick_float64(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    major, minor = torch.cuda.get_device_capability(device)
-    return major * 10 + minor in FLOAT64_TENSOR_CORES
-
-
-def empty_lse(q: Tensor) -> Tensor:
-    return q.new_empty(q.shape[:3], dtype=accumulator_dtype(q))
-
-
-def has_autocast(device_type: str) -> bool:
-    # torch 2.11 cannot trace the general query, so the usual devices are named first.
-    return device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if has_autocast(device.type) else contextlib.nullcontext()

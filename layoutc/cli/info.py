@@ -8,10 +8,10 @@ from importlib import metadata
 from typing import Any
 
 import layoutc
-from layoutc.backends import settings
 from layoutc.cli import output
 from layoutc.cli.options import Json
 from layoutc.layout.cache import cache_folder
+from layoutc.schedule import policy, settings
 from layoutc.text import readable_bytes
 
 
@@ -47,17 +47,17 @@ def _device_lines(device: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield name, "can run" if state["available"] else f"cannot run: {state['reason']}"
     for nth, choice in enumerate(device["auto"]):
         yield "" if nth else "auto", f"{choice['backend']} for {choice['calls']}"
-    if (trust := device["trust"]) is None:
+    if (check := device["trust"]) is None:
         return
-    machine = f"Triton {trust['triton']} with ptxas {trust['ptxas']} on this card"
-    if trust["validated"]:
-        yield "trust", f"{machine} is validated, so nothing is compared"
+    machine = f"Triton {check['triton']} with ptxas {check['ptxas']} on this card"
+    if check["validated"]:
+        yield "self-check", f"{machine} is validated, so nothing is compared"
         return
     yield (
-        "trust",
+        "self-check",
         f"{machine} is not validated: each kind of call is compared with the portable kernels on first use",
     )
-    verdicts = [f"{kind}: {f'stays portable, as {x}' if x else 'agrees'}" for kind, x in trust["verdicts"].items()]
+    verdicts = [f"{kind}: {f'stays portable, as {x}' if x else 'agrees'}" for kind, x in check["verdicts"].items()]
     for nth, verdict in enumerate(verdicts or ["none yet"]):
         yield "" if nth else "verdicts", verdict
 
@@ -79,7 +79,7 @@ def _device_names() -> list[str]:
 def _device_facts(name: str) -> dict[str, Any]:
     import torch
 
-    from layoutc.backends.choice import BACKEND_NAMES, choose_backend
+    from layoutc.backends.availability import BACKEND_NAMES, runs_kernels
 
     device = torch.device(name)
     facts: dict[str, Any] = {"device": name, "name": platform.machine(), "capability": None, "memory_bytes": None}
@@ -91,7 +91,7 @@ def _device_facts(name: str) -> dict[str, Any]:
         try:
             # Where its kernels cannot run, "staged" is plain PyTorch, as "auto" is.
             if backend != "staged":
-                choose_backend(backend, device, torch.float16)
+                runs_kernels(backend, device, torch.float16)
         except ValueError as refusal:
             reason = str(refusal).removeprefix(f"backend={backend!r} cannot run: ").partition(". backend=")[0]
             return {"available": False, "reason": reason}
@@ -102,7 +102,7 @@ def _device_facts(name: str) -> dict[str, Any]:
     is_fused = device.type == "cuda" and bool(backends["triton"]["available"])
     has_hopper = is_fused and bool(backends["hopper"]["available"])
     auto = [{"backend": backend, "calls": calls} for backend, calls in _auto_choices(is_fused, has_hopper)]
-    return facts | {"backends": backends, "auto": auto, "trust": _trust(facts["name"]) if has_hopper else None}
+    return facts | {"backends": backends, "auto": auto, "trust": _self_check(facts["name"]) if has_hopper else None}
 
 
 def _auto_choices(is_fused: bool, has_hopper: bool) -> Iterator[tuple[str, str]]:
@@ -116,22 +116,22 @@ def _auto_choices(is_fused: bool, has_hopper: bool) -> Iterator[tuple[str, str]]
 
 def _hopper_calls() -> str:
     def smallest_head(kernel: settings.Kernel) -> int:
-        sizes = filter(settings.crew_takes_head, range(1, settings.LARGEST_CREW_HEAD + 1))
-        return min(size for size in sizes if settings.crew_is_quicker(kernel, size, has_padding=False))
+        sizes = filter(policy.hopper_takes_head, range(1, policy.LARGEST_HOPPER_HEAD + 1))
+        return min(size for size in sizes if policy.hopper_is_quicker(kernel, size, has_padding=False))
 
     return (
-        f"float16 and bfloat16 calls of over {settings.LONGEST_UNSPECIALISED:,} tokens and at most "
-        f"{settings.MOST_LISTED_TILES:,} tiles, at head sizes {smallest_head('forward')} to "
-        f"{settings.LARGEST_CREW_HEAD} in steps of {settings.CREW_VECTOR} (dQ from {smallest_head('dq')}, or with "
+        f"float16 and bfloat16 calls of over {policy.LONGEST_UNSPECIALISED:,} tokens and at most "
+        f"{policy.MOST_LISTED_TILES:,} tiles, at head sizes {smallest_head('forward')} to "
+        f"{policy.LARGEST_HOPPER_HEAD} in steps of {policy.HOPPER_VECTOR} (dQ from {smallest_head('dq')}, or with "
         "key_padding_mask), on aligned tensors. Not for decoding, softcap, alibi_slopes, or a bias that varies along "
         "the queries or needs a gradient"
     )
 
 
-def _trust(card: str) -> dict[str, Any]:
+def _self_check(card: str) -> dict[str, Any]:
     """Reads what earlier calls found, and compares nothing."""
-    from layoutc.backends import trust
+    from layoutc.backends import self_check
 
-    machine = trust.machine_of(card)
+    machine = self_check.machine_of(card)
     versions = {"triton": machine.triton, "ptxas": machine.ptxas}
-    return versions | {"validated": machine in trust.VALIDATED, "verdicts": trust.verdicts(machine)}
+    return versions | {"validated": machine in self_check.VALIDATED, "verdicts": self_check.verdicts(machine)}

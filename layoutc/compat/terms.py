@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import has_autocast
+from layoutc.backends.dtypes import has_autocast
 from layoutc.ops.inputs import check_strided
 
 

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from layoutc.compiler.arrays import distinct_rows, pack_words
 from layoutc.compiler.table import HOLE, TILE, full_word
+from layoutc.lru import LruCache
 
 # A span at level n is FAN_OUT ** n tiles. Refining a span looks at its FAN_OUT children.
 FAN_OUT = 8
@@ -64,7 +65,7 @@ class Axis:
         while FAN_OUT**self.levels < self.tiles:
             self.levels += 1
         self._samples: dict[bytes, Axis] = {}
-        self._summaries: dict[object, Summary] = {}
+        self._summaries = LruCache(_SUMMARY_BYTES // max(self.positions.nbytes, 1) + 1)
         self._blocks: dict[int, Blocks | None] = {}
         self._block_words: dict[tuple[int, int], sparse.csr_array] = {}
 
@@ -79,14 +80,11 @@ class Axis:
         return self._samples[tiles.tobytes()]
 
     def summary(self, function: Callable[[np.ndarray], np.ndarray]) -> Summary:
-        if function not in self._summaries:
-            if len(self._summaries) * self.positions.nbytes > _SUMMARY_BYTES:
-                self._summaries.clear()
+        def build() -> Summary:
             values = function(self.positions)
-            self._summaries[function] = Summary(
-                values, self._pyramid(values, np.minimum), self._pyramid(values, np.maximum)
-            )
-        return self._summaries[function]
+            return Summary(values, self._pyramid(values, np.minimum), self._pyramid(values, np.maximum))
+
+        return self._summaries.get(function, build)
 
     def _pyramid(self, values: np.ndarray, extreme: np.ufunc) -> list[np.ndarray]:
         levels = []

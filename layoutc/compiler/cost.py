@@ -17,7 +17,7 @@ MOST_ROUNDINGS = 2
 
 
 @dataclass(frozen=True)
-class Work:
+class TileCounts:
     """What one head does in one pass. Counts are estimates."""
 
     rows: float
@@ -32,7 +32,7 @@ class Work:
     is_gathered: bool
 
     @classmethod
-    def of_full_tiles(cls, table: TileTable) -> Work:
+    def of_full_tiles(cls, table: TileTable) -> TileCounts:
         """Exact, for a table in natural order that has no partial tile."""
         per_row = table.full_per_row()
         tiles = int(per_row.sum())
@@ -60,11 +60,11 @@ class CostModel:
         """The cost of walking these tiles whole, and in halves of which the empty ones are skipped."""
         return full + partial * self.partial_tile, (2 * full + halves * self.partial_tile) * self.half_tile
 
-    def of_plan(self, passes: Sequence[Work]) -> float:
+    def of_plan(self, passes: Sequence[TileCounts]) -> float:
         wide_rows = sum(work.rows for work in passes) if len(passes) > MOST_ROUNDINGS else 0
         return sum(map(self, passes)) + wide_rows * self.wide_row
 
-    def __call__(self, work: Work) -> float:
+    def __call__(self, work: TileCounts) -> float:
         # Forward and dQ walk along keys, and together take about as long as dK/dV, which walks along queries.
         walks = [
             min(self.tile_steps(work.full_tiles, work.partial_tiles, halves))
@@ -73,7 +73,7 @@ class CostModel:
         return self.launch + work.rows * self.row + sum(walks) / 2 * (self.gather if work.is_gathered else 1)
 
 
-def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: bool) -> Work:
+def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: bool) -> TileCounts:
     """Bounds every tile of some rows, and works out the masks of some of the tiles that this leaves undecided."""
     sampled_rows, weights = _sample_rows(predicate, queries, keys)
     tiler = Tiler(predicate, queries.take(sampled_rows), keys)
@@ -92,7 +92,7 @@ def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: 
     is_full = pairs == TILE * TILE
     partial_weights = tile_weights * ((pairs > 0) & ~is_full)
     columns, left = np.bitwise_or.reduce(masks, axis=1), full_word(TILE // 2)
-    return Work(
+    return TileCounts(
         rows=has_tiles @ weights,
         full_tiles=full_tiles + is_full @ tile_weights,
         partial_tiles=partial_weights.sum(),

@@ -12,7 +12,7 @@ import xxhash
 
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.clustering import clustering_arrangements, split_by_distance
-from layoutc.compiler.cost import CostModel, Work, estimate_work
+from layoutc.compiler.cost import CostModel, TileCounts, estimate_work
 from layoutc.compiler.lower import Extent
 from layoutc.compiler.orders import (
     NATURAL,
@@ -47,7 +47,7 @@ class Ordering:
 class PlannedPass:
     predicate: Predicate
     ordering: Ordering
-    work: Work
+    work: TileCounts
     # Where building it was quicker than estimating its work.
     table: TileTable | None = None
 
@@ -75,7 +75,7 @@ class Planner:
 
     def natural_plan(self, predicate: Predicate) -> Plan:
         if table := table_without_waste(predicate, self.natural.queries, self.natural.keys):
-            return (PlannedPass(predicate, self.natural, Work.of_full_tiles(table), table),)
+            return (PlannedPass(predicate, self.natural, TileCounts.of_full_tiles(table), table),)
         return (self._pass(predicate, self.natural),)
 
     def cost(self, plan: Plan) -> float:

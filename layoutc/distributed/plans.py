@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from layoutc.backends.tables import DeviceTables
 from layoutc.distributed.agreement import Peers
 from layoutc.distributed.compaction import compact
 from layoutc.distributed.routes import End, Route, Rows, exchange
@@ -23,6 +22,7 @@ from layoutc.layout.build import compile
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import Request
 from layoutc.ops.attention import attention
+from layoutc.runtime.tables import DeviceTables
 
 
 @dataclass(frozen=True)

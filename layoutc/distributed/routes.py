@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from layoutc.backends.call import accumulator_dtype
-from layoutc.backends.tables import DeviceTables
+from layoutc.backends.dtypes import accumulator_dtype
 from layoutc.ops.registration import refuse_tangents
+from layoutc.runtime.tables import DeviceTables
 
 
 @dataclass(frozen=True)

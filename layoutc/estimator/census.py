@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from layoutc.compiler.cost import CostModel, Work
+from layoutc.compiler.cost import CostModel, TileCounts
 from layoutc.compiler.planner import Planner
 from layoutc.compiler.predicate import (
     NEVER,
@@ -46,7 +46,7 @@ class CountedPass:
     key_order: Hashable
 
     @cached_property
-    def work(self) -> Work:
+    def work(self) -> TileCounts:
         return self.tiles.work(is_gathered=self.query_order is not None or self.key_order is not None)
 
     @cached_property

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from layoutc.backends.settings import TALLEST_TILE
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
 from layoutc.estimator.launches import Launches, table_bytes
 from layoutc.estimator.workload import Workload
+from layoutc.schedule.settings import TALLEST_TILE
 
 Items = dict[str, int]
 
@@ -27,7 +27,7 @@ def fused(workload: Workload, census: Census) -> Items:
 
     def scratch(kernel: Launches, size: int) -> int:
         has_running_sum = workload.itemsize < _FLOAT32 and len(kernel.each) > MOST_ROUNDINGS
-        return kernel.piece_bytes() + has_running_sum * 2 * size
+        return kernel.split_bytes() + has_running_sum * 2 * size
 
     if not workload.training:
         return _peak(held | {"tables": table_bytes(forward), "scratch": scratch(forward, q_bytes)})

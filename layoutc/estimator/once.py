@@ -11,6 +11,7 @@ from layoutc.estimator.census import Census
 from layoutc.estimator.shards import ShardRequest
 from layoutc.estimator.workload import Workload, dtype_name
 from layoutc.layout.layout import Layout
+from layoutc.lru import LruCache
 
 # Up to this many pairs, allowed or not, neither memory nor time can matter, and nothing is counted.
 _TRIVIAL_PAIRS = 1 << 20
@@ -20,7 +21,7 @@ _TRIVIAL_PLAIN_WORK = 1 << 29
 _BUDGET = 1 << 12
 _MOST_REMEMBERED_CALLS = 1 << 12
 
-_judged: set[Hashable] = set()
+_judged = LruCache(_MOST_REMEMBERED_CALLS)
 _warned: set[tuple[str, str, type]] = set()
 
 
@@ -37,24 +38,22 @@ def warn_once(
     on_gpu: bool,
 ) -> None:
     """Each shape is judged, as a small first call must not hide a large one; a layout and path are warned of once."""
-    call = (layout.digest, path, batch, heads, kv_heads, head_dim, dtype, training, on_gpu)
-    if call in _judged:
-        return
     if path not in ("fused", "staged", "torch"):
         raise ValueError(f"path must be 'fused', 'staged' or 'torch', got {path!r}")
-    if len(_judged) >= _MOST_REMEMBERED_CALLS:
-        _judged.clear()
-    _judged.add(call)
-    if isinstance(layout.contents.request, ShardRequest):
-        # Its keys were picked because it needs them, so dense attention on those alone is no alternative.
-        return
-    if batch * heads * max(layout.seq_len, TILE) * max(layout.kv_len, TILE) <= _TRIVIAL_PAIRS:
-        return
-    workload = Workload(batch, heads, kv_heads, layout.seq_len, layout.kv_len, head_dim, dtype_name(dtype), training)
-    for warning in _judge(path, workload, Census(layout.contents.request, heads, layout, _BUDGET), on_gpu):
-        if warning is not None and (layout.digest, path, type(warning)) not in _warned:
-            _warned.add((layout.digest, path, type(warning)))
-            warn_at_caller(warning)
+
+    def judge() -> None:
+        # A shard's keys were picked because it needs them, so dense attention on those alone is no alternative.
+        is_shard = isinstance(layout.contents.request, ShardRequest)
+        if is_shard or batch * heads * max(layout.seq_len, TILE) * max(layout.kv_len, TILE) <= _TRIVIAL_PAIRS:
+            return
+        sizes = (batch, heads, kv_heads, layout.seq_len, layout.kv_len, head_dim)
+        workload = Workload(*sizes, dtype_name(dtype), training)
+        for warning in _judge(path, workload, Census(layout.contents.request, heads, layout, _BUDGET), on_gpu):
+            if warning is not None and (layout.digest, path, type(warning)) not in _warned:
+                _warned.add((layout.digest, path, type(warning)))
+                warn_at_caller(warning)
+
+    _judged.get((layout.digest, path, batch, heads, kv_heads, head_dim, dtype, training, on_gpu), judge)
 
 
 def _judge(path: str, workload: Workload, census: Census, on_gpu: bool) -> list[Warning | None]:

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from layoutc.backends.settings import crew_slice_dim, slice_dim_for
 from layoutc.compiler.cost import CostModel
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
-from layoutc.estimator.launches import crew_for
+from layoutc.estimator.launches import cta_for
 from layoutc.estimator.workload import Workload
+from layoutc.schedule.settings import hopper_slice_dim, slice_dim_for
 
 _PICOSECOND = 1e-12
 _BYTES_PER_SECOND = 3.0e12
@@ -47,8 +47,8 @@ _STAGED_PRODUCT = _Rate(0, 0.0038)
 def fused(workload: Workload, census: Census, tile_density: float | None = None) -> float:
     """With `tile_density`, for a pattern that is like this one but for the share of tiles that it visits."""
     tiles = census.over_passes(lambda part: part.tiles.count)
-    if crew_for("forward", workload, census):
-        rates, row, dimensions = _HOPPER, _HOPPER_ROW, crew_slice_dim(workload.head_dim)
+    if cta_for("forward", workload, census):
+        rates, row, dimensions = _HOPPER, _HOPPER_ROW, hopper_slice_dim(workload.head_dim)
         steps = tiles + _HOPPER_MASK * census.over_passes(lambda part: part.work.partial_tiles)
     else:
         walk = CostModel(launch=0, row=0)

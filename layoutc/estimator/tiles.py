@@ -12,7 +12,7 @@ import numpy as np
 
 from layoutc.compiler.arrays import coverage, distinct_rows
 from layoutc.compiler.axis import Axis
-from layoutc.compiler.cost import Work
+from layoutc.compiler.cost import TileCounts
 from layoutc.compiler.predicate import Predicate, atoms
 from layoutc.compiler.table import TILE, TileTable, triples
 from layoutc.compiler.tiling import Tiler
@@ -103,11 +103,11 @@ class Tiles:
         begun, ended = (np.bincount(edge, self.row_weights[row], self.columns + 1) for edge in (begin, end))
         return (begun - ended).cumsum()[:-1] + np.bincount(self.column, self._weights, self.columns)
 
-    def work(self, is_gathered: bool) -> Work:
+    def work(self, is_gathered: bool) -> TileCounts:
         """As the planner's cost model takes it."""
         uses = self._uses * (self.mask_pairs < TILE * TILE)
         quarters = self._block_hashes(TILE // 2) != 0
-        return Work(
+        return TileCounts(
             rows=float((self.per_row > 0) @ self.row_weights),
             full_tiles=self.count - float(uses.sum()),
             partial_tiles=float(uses.sum()),
@@ -142,15 +142,15 @@ class Tiles:
             most = max(most, int(np.bincount(begins[depth > 0] // pitch).max(initial=0)))
         return most
 
-    def crew_steps(self, members: int, transposed: bool) -> float:
+    def cta_steps(self, consumers: int, transposed: bool) -> float:
         """How many tiles are fetched if so many neighbouring rows, or columns, fetch each of theirs once."""
         row, begin, end = np.concatenate([self.runs, triples(self.row, self.column, self.column + 1)]).T
         listed, pitch = int((end - begin).sum()), np.int64(self.columns + 1)
         # Sampled rows lack their neighbours, so the columns stand in for them.
         if transposed or self.row_weights.max() > 1:
-            begin, end = begin // members, (end - 1) // members + 1
+            begin, end = begin // consumers, (end - 1) // consumers + 1
         else:
-            row = row // members
+            row = row // consumers
         begins, ends, depth = coverage(row * pitch + begin, row * pitch + end, np.ones(len(row), np.int8))
         return self.count * int((ends - begins)[depth > 0].sum()) / max(listed, 1)
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from layoutc.backends.choice import BACKEND_NAMES
+from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.hf.attention import PASS_KEYWORD, TAG, attend
 from layoutc.hf.caches import spans_of
 from layoutc.hf.layers import Layer

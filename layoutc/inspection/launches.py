@@ -7,14 +7,15 @@ from unittest import mock
 
 import torch
 
-from layoutc.backends import fused, staged_triton
-from layoutc.backends.call import Call
-from layoutc.backends.target import Target
+from layoutc.backends.call import Arguments, Call, Upstream
+from layoutc.backends.portable import attention as portable
+from layoutc.backends.staged import triton_ops
 from layoutc.codegen.listing import Launch
 from layoutc.layout.blocks import Blocks
 from layoutc.layout.layout import Layout
+from layoutc.runtime.target import Target
 
-# Those of the H100, A100 and RTX 3090. The count decides only whether long rows are cut into pieces.
+# Those of the H100, A100 and RTX 3090. The count decides only whether long rows are cut into splits.
 MULTIPROCESSORS = {90: 132, 80: 108, 86: 82}
 
 
@@ -31,24 +32,24 @@ class Rehearsal:
 
     def attention(self) -> None:
         q, k = self._queries(), self._keys()
-        call = Call(q, k, torch.empty_like(k), None, self.layout, self.head_dim**-0.5)
-        out, lse = fused.forward(call, self._target())
+        call = Call(Arguments(q, k, torch.empty_like(k)), self.layout)
+        out, lse = portable.forward(call, self._target())
         if self.training:
-            fused.backward(call, out, lse, torch.empty_like(out), None, self._target())
+            portable.backward(call, Upstream(torch.empty_like(out), None, lse, out), self._target())
 
     def stage(self, name: str, blocks: Blocks) -> None:
         """`name` is "sdd", "softmax" or "dsd". Only softmax has a backward kernel of its own."""
         q, k = self._queries(), self._keys()
         packed, scale = q.new_empty(self.batch, blocks.slots, blocks.size, blocks.size), self.head_dim**-0.5
-        with mock.patch.object(staged_triton, "target_of", lambda device: self._target()):
+        with mock.patch.object(triton_ops, "target_of", lambda device: self._target()):
             if name == "sdd":
-                staged_triton.sampled_product(blocks, q, k, packed)
+                triton_ops.sampled_product(blocks, q, k, packed)
             elif name == "dsd":
-                staged_triton.sparse_product(blocks, packed, k, False, q)
+                triton_ops.sparse_product(blocks, packed, k, False, q)
             else:
-                staged_triton.softmax(blocks, packed, [], scale, packed)
+                triton_ops.softmax(blocks, packed, [], scale, packed)
                 if self.training:
-                    staged_triton.softmax_backward(blocks, packed, packed, scale, packed)
+                    triton_ops.softmax_backward(blocks, packed, packed, scale, packed)
 
     def _queries(self) -> torch.Tensor:
         return self._tensor(self.layout.heads, self.layout.seq_len)

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NotRequired, TypedDict, Unpack, cast, overload
+from typing import Any, Literal, NotRequired, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from layoutc import registry
+from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.backends.bounds import longest_document
-from layoutc.backends.choice import BACKEND_NAMES
+from layoutc.backends.call import Arguments
+from layoutc.backends.staged.attention import refuse_unserved
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
-from layoutc.ops import inputs, repeats
-from layoutc.ops.library import attend
-from layoutc.ops.request import Arguments, bias_fields, draw_dropout_words
+from layoutc.ops import inputs
+from layoutc.ops.fused_attention import attend
 from layoutc.ops.staged_attention import staged_attention
 from layoutc.ops.tracing import is_traced
+from layoutc.runtime import replay
+
+_LN_2 = math.log(2)
 
 
 class _Options(TypedDict):
@@ -103,91 +107,104 @@ def attention(
     """
     if not isinstance(pattern, (Pattern, Layout)):
         raise not_a_pattern(pattern, "a Pattern or a Layout")
-    key = extras = None
-    # Without max_seqlen, the layout depends on the values of cu_seqlens.
-    if not is_traced() and bias is None and alibi_slopes is None and (cu_seqlens is None or max_seqlen is not None):
-        on_host, on_device = (q_offset, None) if q_offset is None or type(q_offset) is int else (None, q_offset)
-        if not (key_padding_mask is None and cu_seqlens is None and starts is None and on_device is None):
-            extras = repeats.Extras(key_padding_mask, None, cu_seqlens, starts, cast("Tensor | None", on_device))
-        options = (layer, scale, dropout_p, max_seqlen, on_host, softcap, return_lse, backend)
-        key = repeats.key_of(q, k, v, pattern, extras, options)
-        if key is not None and (returned := repeats.repeat(key, q, k, v, pattern, extras, return_lse)) is not None:
-            return returned
-
-    inputs.check_choice("backend", backend, BACKEND_NAMES)
     if not isinstance(return_lse, bool):
         raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
-    queries, keys, values = inputs.checked_qkv(q, k, v)
-    if key_padding_mask is not None:
-        inputs.check_key_padding_mask(key_padding_mask, keys)
-    if isinstance(pattern, Pattern):
-        layer = checked_layer(pattern, layer)
-        if not torch.compiler.is_compiling():
-            registry.register(pattern.digest, pattern)  # So that an error names this one's file.
-    elif layer is not None:
-        layer = checked_layer(pattern.pattern, layer)
-    dropout_p = inputs.checked_dropout(dropout_p)
-    if backend == "staged":
-        unserved = {"dropout_p": dropout_p or None, "cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen}
-        _refuse_for_staged(unserved | {"starts": starts, "alibi_slopes": alibi_slopes, "softcap": softcap})
-    cu_seqlens, max_seqlen = _checked_packing(cu_seqlens, max_seqlen, starts, q_offset, queries, keys)
-    offset_tensor, offset = _checked_offset(q_offset, queries)
     given = Arguments(
-        queries,
-        keys,
-        values,
-        **bias_fields(inputs.checked_bias(bias, queries, keys, has_heads=q.ndim == 4)),
+        q,
+        k,
+        v,
+        bias_0=bias,  # type: ignore[arg-type]
         key_padding_mask=key_padding_mask,
-        alibi_slopes=None if alibi_slopes is None else inputs.checked_slopes(alibi_slopes, queries),
+        alibi_slopes=alibi_slopes,
         cu_seqlens=cu_seqlens,
-        starts=None if starts is None else inputs.checked_starts(starts, queries),
-        q_offset_tensor=offset_tensor,
+        starts=starts,
+        q_offset_tensor=q_offset if isinstance(q_offset, Tensor) else None,
         digest=pattern.digest,
         layer=layer,
-        q_offset=offset,
+        q_offset=None if isinstance(q_offset, Tensor) else q_offset,
         max_seqlen=max_seqlen,
-        scale=inputs.checked_scale(scale),
-        softcap=inputs.checked_softcap(softcap),
+        scale=scale,
+        softcap=softcap,
         dropout_p=dropout_p,
-        backend="auto" if backend == "staged" else backend,
-        dropout_words=draw_dropout_words(queries, keys) if dropout_p > 0 else None,
+        backend=backend,
     )
-    lse: Tensor | None
+    # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
+    recorded = None if is_traced() or alibi_slopes is not None else replay.find(replay.key_of(given))
+    if recorded is not None and inputs.autocast_dtype(q) in (None, q.dtype):
+        results = attend(given, pattern, return_lse, recorded)
+        return (results[0], results[1] * _LN_2) if return_lse else results[0]
+
+    given = checked(given, pattern)
     if backend == "staged":
-        out, lse = staged_attention(given)
+        results = staged_attention(given._replace(backend="auto"))
     else:
-        out, lse = attend(given) if key is None else repeats.attend_and_learn(key, (q, k, v), extras, given)
-    lse = None if not return_lse else lse if backend == "staged" else lse * math.log(2)
+        results = attend(given, pattern, return_lse)
+        results = (results[0], results[1] * _LN_2) if return_lse else results
     if q.ndim == 3:
-        out, lse = out.squeeze(1), None if lse is None else lse.squeeze(1)
-    return out if lse is None else (out, lse)
+        results = [result.squeeze(1) for result in results[: 1 + return_lse]]
+    return (results[0], results[1]) if return_lse else results[0]
 
 
-def _refuse_for_staged(options: dict[str, object]) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise NotImplementedError(f"backend='staged' does not take {name}. The other backends do.")
+def checked(given: Arguments, pattern: Pattern | Layout) -> Arguments:
+    """From what the caller gave. Whatever already has the form that backends take is left as it is."""
+    inputs.check_choice("backend", given.backend, BACKEND_NAMES)
+    if given.backend == "staged":
+        refuse_unserved(given)
+    q, k, v = inputs.checked_qkv(given.q, given.k, given.v)
+    if given.key_padding_mask is not None:
+        inputs.check_key_padding_mask(given.key_padding_mask, k)
+    if isinstance(pattern, Pattern):
+        checked_layer(pattern, given.layer)
+        layer = None if given.layer is None else whole_number(given.layer, "layer", 0)
+        if not torch.compiler.is_compiling():
+            registry.register(pattern.digest, pattern)  # So that an error names this one's file.
+    else:
+        layer = None if given.layer is None else checked_layer(pattern.pattern, given.layer)
+    terms = inputs.checked_bias(given.bias_0, q, k, has_heads=given.q.ndim == 4)
+    fields: dict[str, Any] = dict(zip(Arguments._fields, given, strict=True))
+    fields.update(q=q, k=k, v=v, bias_0=None, layer=layer)
+    fields.update({f"bias_{nth}": term for nth, term in enumerate(terms)})
+    fields.update(_checked_packing(given, q, k) | _checked_offset(given, q))
+    fields.update(
+        alibi_slopes=None if given.alibi_slopes is None else inputs.checked_slopes(given.alibi_slopes, q),
+        starts=None if given.starts is None else inputs.checked_starts(given.starts, q),
+        scale=inputs.checked_scale(given.scale),
+        softcap=inputs.checked_softcap(given.softcap),
+        dropout_p=inputs.checked_dropout(given.dropout_p),
+    )
+    if fields["dropout_p"] > 0:
+        fields.update(draw_dropout_words(q, k))
+    return Arguments(**fields)
 
 
-def _checked_packing(
-    cu_seqlens: Tensor | None, max_seqlen: int | None, starts: object, q_offset: object, q: Tensor, k: Tensor
-) -> tuple[Tensor | None, int | None]:
-    if cu_seqlens is None:
-        if max_seqlen is not None:
+def draw_dropout_words(q: Tensor, k: Tensor) -> dict[str, Any]:
+    """Torch's generator draws them, so checkpoints and CUDA graphs handle them."""
+    queries = q.shape[2]
+    words = torch.randint(-(1 << 31), 1 << 31, (*q.shape[:2], queries + k.shape[2]), dtype=torch.int32, device=q.device)
+    words = words | 1
+    return {"query_words": words[:, :, :queries, None], "key_words": words[:, :, None, queries:]}
+
+
+def _checked_packing(given: Arguments, q: Tensor, k: Tensor) -> dict[str, Any]:
+    longest = given.max_seqlen
+    if given.cu_seqlens is None:
+        if longest is not None:
             raise ValueError("max_seqlen bounds the documents of cu_seqlens, which was not given")
-        return None, None
-    if starts is not None or q_offset is not None:
+        return {}
+    if given.starts is not None or given.q_offset is not None or given.q_offset_tensor is not None:
         raise ValueError("cu_seqlens sets every position, so it cannot go with starts or q_offset")
-    cu_seqlens = inputs.checked_cu_seqlens(cu_seqlens, q, k)
+    cu_seqlens = inputs.checked_cu_seqlens(given.cu_seqlens, q, k)
     # Under torch.jit.trace, a tensor's value would be fixed.
-    if max_seqlen is not None and not (isinstance(max_seqlen, Tensor) and torch.jit.is_tracing()):
-        return cu_seqlens, whole_number(max_seqlen, "max_seqlen", 1)
+    if longest is not None and not (isinstance(longest, Tensor) and torch.jit.is_tracing()):
+        return {"cu_seqlens": cu_seqlens, "max_seqlen": whole_number(longest, "max_seqlen", 1)}
     # Reading it here spares the backward pass a second wait. A tracer cannot, and leaves it to the op.
-    return cu_seqlens, None if is_traced() else longest_document(cu_seqlens, k.shape[2])
+    return {"cu_seqlens": cu_seqlens, "max_seqlen": None if is_traced() else longest_document(cu_seqlens, k.shape[2])}
 
 
-def _checked_offset(q_offset: int | Tensor | None, q: Tensor) -> tuple[Tensor | None, int | None]:
-    if not isinstance(q_offset, Tensor) or (q_offset.is_cpu and not is_traced()):
-        return None, inputs.checked_q_offset(q_offset, q)
-    inputs.check_q_offset_tensor(q_offset)
-    return q_offset if q_offset.is_cpu else q_offset.to(q.device), None
+def _checked_offset(given: Arguments, q: Tensor) -> dict[str, Any]:
+    tensor = given.q_offset_tensor
+    if tensor is None or (tensor.is_cpu and not is_traced()):
+        offset = inputs.checked_q_offset(given.q_offset if tensor is None else tensor, q)
+        return {"q_offset": offset, "q_offset_tensor": None}
+    inputs.check_q_offset_tensor(tensor)
+    return {"q_offset_tensor": tensor if tensor.is_cpu else tensor.to(q.device)}

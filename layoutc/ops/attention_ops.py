@@ -1,8 +1,8 @@
-"""What the fused and the staged attention ops share: both take `Arguments`, and keep their last two results."""
+"""Defines the ops that take `Arguments`: fused attention, staged attention and its weights."""
 
 from __future__ import annotations
 
-import functools
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,57 +10,87 @@ import torch
 from torch import Tensor
 
 from layoutc import registry
+from layoutc.backends.call import TENSOR_COUNT, Arguments, Upstream
+from layoutc.backends.dispatch import empty_gradients
 from layoutc.ops.registration import define, no_second_derivative
-from layoutc.ops.request import SCHEMA, TENSOR_COUNT, Arguments
 
-BIAS = slice(Arguments._fields.index("bias_0"), Arguments._fields.index("key_padding_mask"))
-_BACKWARD_SCHEMA = f"Tensor grad_out, Tensor? grad_lse, Tensor kept_0, Tensor kept_1, bool[] wanted_bias, {SCHEMA}"
+_FIRST_BIAS = Arguments._fields.index("bias_0")
+_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+
+Forward = Callable[[Arguments], Sequence[Tensor]]
+Backward = Callable[[Upstream, Arguments], Sequence[Tensor]]
 
 
 class Ops(NamedTuple):
-    """`backward` gives the gradients of q, k, v and the wanted terms of the bias."""
+    """They take the fields of `Arguments`, after those of `Upstream` for `backward`."""
 
     forward: Any
     backward: Any
 
 
-def define_attention(
-    name: str, results: str, forward: Callable[..., Any], fake: Callable[..., Any], backward: Callable[..., Any]
-) -> dict[bool, Ops]:
-    """By whether a call needs the host. Only a tag keeps an op out of Inductor's CUDA graphs, so each has a twin."""
+def schema_of(record: type) -> str:
+    def spell(hint: Any) -> str:
+        required, *optional = typing.get_args(hint) or (hint,)
+        return _SCHEMA_TYPES[required] + "?" * len(optional)
 
-    def pair(name: str, *tags: torch.Tag) -> Ops:
-        refuse = no_second_derivative("attention")
-        back = define(f"{name}_backward({_BACKWARD_SCHEMA}) -> Tensor[]", backward, empty_gradients, refuse, tags=tags)
-        gradients = functools.partial(differentiate, back)
-        return Ops(define(f"{name}({SCHEMA}) -> ({results})", forward, fake, gradients, save_for_backward, tags), back)
+    return ", ".join(f"{spell(hint)} {name}" for name, hint in typing.get_type_hints(record).items())
+
+
+def define_attention(
+    name: str, forward: Forward, fake: Forward, backward: Backward, results: Sequence[str] = ("kept", "lse")
+) -> dict[bool, Ops]:
+    """By whether a call needs the host. Only a tag keeps an op out of Inductor's CUDA graphs, so each has a twin.
+
+    `results` name what `forward` gives. The first has the gradient `grad_out`, and the second is the normaliser.
+    """
+    returns = ", ".join(f"Tensor {result}" for result in results)
+
+    def on_arguments(function: Forward) -> Callable[..., Any]:
+        return lambda *fields: tuple(function(Arguments(*fields)))
+
+    def on_upstream(function: Backward) -> Callable[..., Any]:
+        count = len(Upstream._fields)
+        return lambda *fields: list(function(Upstream(*fields[:count]), Arguments(*fields[count:])))
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        given = Arguments(*inputs)
+        save_for_backward(ctx, given, output[1], output[results.index("kept")], registry.lookup(given.digest))
+
+    def pair(op: str, *tags: torch.Tag) -> Ops:
+        def differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> list[Tensor | None]:
+            upstream, given = restore(ctx, grad_out, grad_lse, ctx.needs_input_grad[_FIRST_BIAS:])
+            gradients = in_order(back(*upstream, *given), upstream, given)
+            return gradients + [None] * (len(given) - len(gradients))
+
+        schema = f"{op}_backward({schema_of(Upstream)}, {schema_of(Arguments)}) -> Tensor[]"
+        back = define(
+            schema, on_upstream(backward), on_upstream(empty_gradients), no_second_derivative(name), tags=tags
+        )
+        schema = f"{op}({schema_of(Arguments)}) -> ({returns})"
+        return Ops(define(schema, on_arguments(forward), on_arguments(fake), differentiate, save, tags), back)
 
     return {False: pair(name), True: pair(f"{name}_on_host", torch.Tag.cudagraph_unsafe)}
 
 
-def empty_gradients(
-    grad_out: Tensor, grad_lse: Tensor | None, kept_0: Tensor, kept_1: Tensor, wanted_bias: list[bool], *arguments: Any
-) -> list[Tensor]:
-    given = Arguments(*arguments)
-    d_bias = [term.new_empty(term.shape) for term, wanted in zip(given.bias, wanted_bias, strict=False) if wanted]
-    return [*map(torch.empty_like, (given.q, given.k, given.v)), *d_bias]
-
-
-def save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*output[-2:], *inputs[:TENSOR_COUNT])
-    ctx.options = inputs[TENSOR_COUNT:]
+def save_for_backward(ctx: Any, given: Arguments, lse: Tensor, kept: Tensor, source: object) -> None:
+    ctx.save_for_backward(lse, kept, *given[:TENSOR_COUNT])
     # The caller may drop the pattern or layout before the backward pass needs it.
-    ctx.source = registry.lookup(inputs[TENSOR_COUNT])
+    ctx.numbers, ctx.source = given[TENSOR_COUNT:], source
     ctx.set_materialize_grads(False)
 
 
-def differentiate(
-    backward: Callable[..., Sequence[Tensor]], ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any
-) -> tuple[Tensor | None, ...]:
-    kept_0, kept_1, q, *tensors = ctx.saved_tensors
-    wanted_bias = list(ctx.needs_input_grad[BIAS])
+def restore(
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, wanted_bias: Sequence[bool]
+) -> tuple[Upstream, Arguments]:
+    lse, kept, *tensors = ctx.saved_tensors
+    given = Arguments(*tensors, *ctx.numbers)
     if grad_out is None:
-        grad_out = q.new_zeros(()).expand_as(q)
-    dq, dk, dv, *d_bias = backward(grad_out, grad_lse, kept_0, kept_1, wanted_bias, q, *tensors, *ctx.options)
-    gradients = [dq, dk, dv, *(d_bias.pop(0) if wanted else None for wanted in wanted_bias)]
-    return *gradients, *[None] * (len(Arguments._fields) - len(gradients))
+        grad_out = given.q.new_zeros(()).expand_as(given.q)
+    wanted = sum([wanted_bias[nth] << nth for nth in range(len(given.bias))])
+    return Upstream(grad_out, grad_lse, lse, kept, wanted), given
+
+
+def in_order(gradients: Sequence[Tensor], upstream: Upstream, given: Arguments) -> list[Tensor | None]:
+    """For q, k, v and each term of the bias."""
+    dq, dk, dv, *d_bias = gradients
+    return [dq, dk, dv, *[d_bias.pop(0) if upstream.wants(nth) else None for nth in range(len(given.bias))]]

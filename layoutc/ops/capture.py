@@ -8,9 +8,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from layoutc import registry
-from layoutc.backends import gathered_sequences
-from layoutc.backends.choice import choose_backend
-from layoutc.ops.request import MOST_DECODING_QUERIES, Arguments, obstacle_to_sequences
+from layoutc.backends.availability import runs_kernels
+from layoutc.backends.call import Arguments
+from layoutc.backends.prepare import MOST_DECODING_QUERIES, obstacle_to_sequences
 
 
 def needs_the_host(given: Arguments) -> bool:
@@ -36,4 +36,4 @@ def _is_for_one_length(digest: str) -> bool:
 
 @torch.compiler.assume_constant_result
 def _is_plain_torch(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
-    return choose_backend(backend, device, dtype) is gathered_sequences
+    return not runs_kernels(backend, device, dtype)

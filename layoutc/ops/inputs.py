@@ -11,13 +11,9 @@ import torch
 from torch import Tensor
 
 from layoutc import limits
-from layoutc.backends.bounds import refuse_capture
-from layoutc.backends.call import has_autocast
-from layoutc.layout.request import whole_number
+from layoutc.backends.bounds import read_offset
+from layoutc.backends.dtypes import has_autocast
 
-OFFSET_IN_GRAPHS = (
-    "Pass an int. A tensor must be on the GPU, with a fused backend and a pattern that does not depend on the length."
-)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -39,12 +35,16 @@ def check_operand(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    device_type = "cuda" if tensor.is_cuda else tensor.device.type
+    is_enabled = has_autocast(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_enabled else None
+
+
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Tensors of one device, as autocast would hand them to a matrix product."""
-    device_type = tensors[0].device.type
-    if not (has_autocast(device_type) and torch.is_autocast_enabled(device_type)):
+    if (dtype := autocast_dtype(tensors[0])) is None:
         return tensors
-    dtype = torch.get_autocast_dtype(device_type)
     return tuple(tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in tensors)
 
 
@@ -93,7 +93,7 @@ def check_key_padding_mask(mask: Any, k: Tensor) -> None:
         raise ValueError(f"key_padding_mask must be on {k.device}, as k is, got {mask.device}")
 
 
-def _finite_number(value: Any, name: str) -> float:
+def finite_number(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, float | int | Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     number = float(value)
@@ -103,19 +103,19 @@ def _finite_number(value: Any, name: str) -> float:
 
 
 def checked_scale(scale: Any) -> float | None:
-    return None if scale is None else _finite_number(scale, "scale")
+    return None if scale is None else finite_number(scale, "scale")
 
 
 def checked_softcap(softcap: Any) -> float | None:
     if softcap is None:
         return None
-    if (number := _finite_number(softcap, "softcap")) <= 0:
+    if (number := finite_number(softcap, "softcap")) <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
     return number
 
 
 def checked_dropout(dropout_p: Any) -> float:
-    if not 0 <= (number := _finite_number(dropout_p, "dropout_p")) <= 1:
+    if not 0 <= (number := finite_number(dropout_p, "dropout_p")) <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     return number
 
@@ -124,13 +124,7 @@ def checked_q_offset(q_offset: Any, q: Tensor) -> int | None:
     """Reads a tensor on the host."""
     if isinstance(q_offset, Tensor):
         check_q_offset_tensor(q_offset)
-        refuse_capture(q.device, "it would read q_offset", OFFSET_IN_GRAPHS)
-        q_offset = q_offset.item()
-    if q_offset is None:
-        return None
-    q_offset = whole_number(q_offset, "q_offset", 0)
-    limits.check_tokens(q_offset + q.shape[-2])
-    return q_offset
+    return None if q_offset is None else read_offset(q_offset, q)
 
 
 def check_q_offset_tensor(q_offset: Tensor) -> None:

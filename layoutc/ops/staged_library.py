@@ -3,7 +3,7 @@
 sampled_product  the stored blocks of left @ right.mT
 sparse_product   packed @ dense, with the packed matrix transposed, or the result, on request
 block_softmax    each term is 4-D and broadcasts to the matrix. It is added, or if it `forbids`, its zeros are left out
-pack, unpack     see `backends.packing`. Here the `shape` of unpack leaves the batch out
+pack, unpack     see `backends.staged.packing`. Here the `shape` of unpack leaves the batch out
 
 The two products are each other's gradients, and so are packing and unpacking.
 """
@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from layoutc import registry
-from layoutc.backends import packing
-from layoutc.backends.call import accumulator_dtype
-from layoutc.backends.staged_passes import empty_packed, ops_for
+from layoutc.backends.dtypes import accumulator_dtype
+from layoutc.backends.staged import packing
+from layoutc.backends.staged.attention import empty_packed, ops_for
 from layoutc.layout.blocks import Blocks
 from layoutc.ops.registration import define, no_second_derivative
 

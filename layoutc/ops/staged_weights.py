@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from layoutc import registry
-from layoutc.backends.staged_passes import empty_packed
+from layoutc.backends.call import Arguments, Upstream
+from layoutc.backends.dispatch import empty_gradients
+from layoutc.backends.dtypes import empty_lse
+from layoutc.backends.prepare import exact_layout
+from layoutc.backends.staged.attention import StagedCall, empty_packed
 from layoutc.language.nodes import Pattern
 from layoutc.layout.blocks import Blocks, attention_blocks
 from layoutc.layout.layout import Layout
-from layoutc.layout.request import checked_layer, not_a_pattern
+from layoutc.layout.request import not_a_pattern
 from layoutc.ops import inputs, staged_library
-from layoutc.ops.attention_ops import differentiate, empty_gradients, save_for_backward
-from layoutc.ops.registration import define, no_second_derivative
-from layoutc.ops.request import SCHEMA, Arguments, bias_fields, exact_layout
-from layoutc.ops.staged_attention import staged_call
+from layoutc.ops.attention import checked
+from layoutc.ops.attention_ops import define_attention
 
 
 class AttentionWeights:
@@ -69,78 +71,36 @@ def attention_weights(
         raise not_a_pattern(pattern, "a Pattern or a Layout")
     if isinstance(q_offset, Tensor) and (torch.jit.is_tracing() or torch._C._functorch.is_batchedtensor(q_offset)):
         raise NotImplementedError("layoutc.attention_weights cannot be traced or mapped over q_offset. Pass an int.")
-    queries, keys, _ = inputs.checked_qkv(q, k, k)
-    if key_padding_mask is not None:
-        inputs.check_key_padding_mask(key_padding_mask, keys)
-    if isinstance(pattern, Pattern) or layer is not None:
-        layer = checked_layer(pattern if isinstance(pattern, Pattern) else pattern.pattern, layer)
-    given = Arguments(
-        queries,
-        keys,
-        keys,
-        **bias_fields(inputs.checked_bias(bias, queries, keys, has_heads=q.ndim == 4)),
-        key_padding_mask=key_padding_mask,
-        digest=pattern.digest,
-        layer=layer,
-        q_offset=inputs.checked_q_offset(q_offset, q),
-        scale=inputs.checked_scale(scale),
-    )
-    blocks = attention_blocks(exact_layout(given), int(queries.shape[1]), block)
-    values = _weights_op(*given._replace(digest=blocks.digest))
+    options = {"key_padding_mask": key_padding_mask, "layer": layer, "scale": scale, "bias_0": bias}
+    given = checked(Arguments(q, k, k, digest=pattern.digest, **options), pattern)  # type: ignore[arg-type]
+    given = given._replace(q_offset=inputs.checked_q_offset(q_offset, q))
+    blocks = attention_blocks(exact_layout(given), int(given.q.shape[1]), block)
+    values, _ = _OPS[False].forward(*given._replace(v=given.k.detach()[:, :, :0], digest=blocks.digest))
     return AttentionWeights(values, (*q.shape[:-1], k.shape[-2]), blocks)
 
 
-def _blocks_of(given: Arguments) -> Blocks:
-    """In these ops the digest is that of the blocks."""
+def _call_of(given: Arguments) -> StagedCall:
+    """In these ops the digest is that of the blocks, and there are no values."""
     blocks = cast(Blocks, registry.lookup(given.digest))
     if blocks.shape != (*given.q.shape[1:3], given.k.shape[2]):
         raise ValueError(f"layoutc.attention_weights was traced for [heads, queries, keys] = {list(blocks.shape)}")
-    return blocks
+    return StagedCall(given, blocks)
 
 
-def _empty_weights(*arguments: Any) -> Tensor:
-    given = Arguments(*arguments)
-    return empty_packed(_blocks_of(given), given.q)
+def _empty(given: Arguments) -> tuple[Tensor, Tensor]:
+    return empty_packed(_call_of(given).blocks, given.q), empty_lse(given.q)
 
 
-def _weights(*arguments: Any) -> Tensor:
-    given = Arguments(*arguments)
-    blocks = _blocks_of(given)
-    return staged_call(given, blocks).weights()[0] if len(given.q) and blocks.slots else empty_packed(blocks, given.q)
+def _forward(given: Arguments) -> tuple[Tensor, Tensor]:
+    call = _call_of(given)
+    return call.weights() if len(given.q) and call.blocks.slots else _empty(given)
 
 
-def _empty_gradients(d_weights: Tensor, weights: Tensor, wanted_bias: list[bool], *arguments: Any) -> list[Tensor]:
-    d_q, d_k, _, *d_bias = empty_gradients(d_weights, None, weights, weights, wanted_bias, *arguments)
-    return [d_q, d_k, *d_bias]
+def _backward(upstream: Upstream, given: Arguments) -> list[Tensor]:
+    if upstream.kept.numel() == 0:
+        return [gradient.zero_() for gradient in empty_gradients(upstream, given)]
+    d_q, d_k, *d_bias = _call_of(given).gradients(upstream.kept, lambda: upstream.grad_out, upstream)
+    return [d_q, d_k, torch.empty_like(given.v), *d_bias]
 
 
-def _backward(d_weights: Tensor, weights: Tensor, wanted_bias: list[bool], *arguments: Any) -> list[Tensor]:
-    given = Arguments(*arguments)
-    if weights.numel() == 0:
-        return [x.zero_() for x in _empty_gradients(d_weights, weights, wanted_bias, *arguments)]
-    call = staged_call(given, _blocks_of(given))
-    d_scores, d_bias = call.score_gradients(weights, d_weights, None, wanted_bias)
-    return [call.sum_over_keys(d_scores, given.k), call.sum_over_queries(d_scores, given.q, given.k), *d_bias]
-
-
-def _differentiate(ctx: Any, d_weights: Tensor | None) -> tuple[Tensor | None, ...]:
-    def backward(_: Tensor, __: None, weights: Tensor, ___: Tensor, *rest: Any) -> list[Any]:
-        d_q, d_k, *d_bias = _backward_op(torch.zeros_like(weights) if d_weights is None else d_weights, weights, *rest)
-        return [d_q, d_k, None, *d_bias]
-
-    return differentiate(backward, ctx, d_weights, None)
-
-
-_weights_op = define(
-    f"attention_weights({SCHEMA}) -> Tensor",
-    _weights,
-    _empty_weights,
-    _differentiate,
-    lambda ctx, inputs, weights: save_for_backward(ctx, inputs, (weights, weights)),
-)
-_backward_op = define(
-    f"attention_weights_backward(Tensor d_weights, Tensor weights, bool[] wanted_bias, {SCHEMA}) -> Tensor[]",
-    _backward,
-    _empty_gradients,
-    no_second_derivative("attention_weights"),
-)
+_OPS = define_attention("attention_weights", _forward, _empty, _backward)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
+from layoutc.runtime.replay import PLAIN_TENSORS
 
 
 def is_transformed() -> bool:
@@ -21,10 +22,11 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_transformed() or torch._C._is_tracing()
 
 
-def is_observed(tensors: Sequence[Tensor | None]) -> bool:
+def is_observed(tensors: Sequence[Any]) -> bool:
     """Whether a tracer, a transform, a subclass or a lazy negation needs the op."""
-    return (
-        is_traced()
-        or not PLAIN_TYPES.issuperset(map(type, tensors))
-        or any(x is not None and (x.is_meta or x.is_neg()) for x in tensors)
-    )
+    return is_traced() or any(_is_special(x) for x in tensors if x is not None)
+
+
+def _is_special(x: Tensor) -> bool:
+    """Only an ordinary tensor has storage: not a transform's wrapper that has outlived it, nor a batched gradient."""
+    return type(x) not in PLAIN_TENSORS or x.is_meta or x.is_neg() or not torch._C._has_storage(x)

@@ -1,0 +1,174 @@
+"""The warpgroup that takes tickets and fetches all that the consumers compute on, as far ahead as the rings allow.
+
+Consecutive tokens come by TMA, if the launch has descriptors. Otherwise each thread copies its own share
+of a tile, which serves any token order, and puts zeros in place of padding and of what lies outside a sequence.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from layoutc.kernels.gradients import statistics_row
+from layoutc.kernels.hopper.dialect import (
+    COPIED,
+    COPIED_ROWS,
+    ONE_PER_THREAD,
+    TILE,
+    copy_async,
+    copy_by_tma,
+    sync_warpgroup,
+)
+from layoutc.kernels.hopper.rings import Ring, tile_in, vector_in, wait_until_empty
+from layoutc.kernels.hopper.scores import STATISTICS, term_addresses
+from layoutc.kernels.hopper.tiles import addresses_of
+from layoutc.kernels.hopper.work import (
+    NO_ROW,
+    Item,
+    Walk,
+    Work,
+    column_at,
+    find_item,
+    find_share,
+    find_walk,
+    own_tokens,
+    walked_tokens,
+)
+from layoutc.kernels.records import Strided
+from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, QUERY_WORDS
+from layoutc.kernels.tiles import Tokens, head_of
+from layoutc.kernels.work import head_index
+
+
+class Statistics(NamedTuple):
+    """[batch, heads, passes, statistic, slots], as dQ writes it and dK/dV reads it."""
+
+    pointer: gl.tensor
+    passes: gl.tensor
+    stride: gl.tensor
+
+
+class Feed(NamedTuple):
+    """What the producer fetches: the owned tensors, the two walked ones, and vectors. Whatever is not used is None."""
+
+    own: gl.tuple
+    walked: gl.tuple
+    descriptors: gl.tuple
+    own_lse: gl.tensor
+    walked_statistics: Statistics | None
+    scoring: gl.tuple
+
+
+class Rings(NamedTuple):
+    own: Ring
+    tickets: gl.shared_memory_descriptor
+    walked: Ring
+
+
+@gluon.jit
+def produce(work: Work, rings: Rings, feed: Feed, V: gl.constexpr, C: gl.constexpr) -> None:
+    ticket, own_turn, turn = gl.program_id(0), 0, 0
+    while ticket < work.batches * work.items:
+        item = find_item(work, ticket, V, C)
+        for consumer in range(C.consumers):
+            row = find_share(item, consumer).row
+            slot = wait_until_empty(rings.own, own_turn + consumer)
+            if row != NO_ROW:
+                _fetch_own(work, item, row, rings.own, slot, feed, V, C)
+            _hand_over(rings, slot, ticket)
+        own_turn += C.consumers
+        for nth in range(work.walks):
+            turn = _fetch_walk(work, item, find_walk(work, item, nth, V, C), rings.walked, turn, feed, V, C)
+        ticket = gl.num_programs(0) + gl.atomic_add(work.tickets_taken, 1, sem="relaxed")
+    for consumer in range(C.consumers):
+        _hand_over(rings, wait_until_empty(rings.own, own_turn + consumer), ticket)
+
+
+@gluon.jit
+def _hand_over(rings: Rings, slot: gl.tensor, ticket: gl.tensor) -> None:
+    rings.tickets.index(slot).store(gl.full([1], ticket, gl.int32, ONE_PER_THREAD))
+    sync_warpgroup()
+    mbarrier.arrive(rings.own.full.index(slot))
+    async_copy.mbarrier_arrive(rings.own.full.index(slot), increment_count=False)
+
+
+@gluon.jit
+def _fetch_own(
+    work: Work, item: Item, row: gl.tensor, ring: Ring, slot: gl.tensor, feed: Feed, V: gl.constexpr, C: gl.constexpr
+) -> None:
+    tokens = own_tokens(work, item, row, COPIED_ROWS, V, C)
+    for nth in gl.static_range(len(feed.own)):
+        _copy_tile(tile_in(ring, slot, nth), feed.own[nth], item.batch, item.head, tokens, V)
+    if feed.own_lse is not None:
+        queries = own_tokens(work, item, row, ONE_PER_THREAD, V, C)
+        first = feed.own_lse + head_index(item.batch, item.head, work.heads) * work.own_length
+        copy_async(vector_in(ring, slot, 0), first + queries.index, queries.is_real)
+
+
+@gluon.jit
+def _copy_tile(
+    tile: gl.shared_memory_descriptor,
+    tensor: Strided,
+    batch: gl.tensor,
+    head: gl.tensor,
+    tokens: Tokens,
+    V: gl.constexpr,
+) -> None:
+    addresses, exists = addresses_of(head_of(tensor, batch, head, V), tokens, COPIED, V)
+    copy_async(tile, addresses, exists)
+
+
+@gluon.jit
+def _fetch_walk(
+    work: Work, item: Item, walk: Walk, ring: Ring, turn: gl.tensor, feed: Feed, V: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    column = column_at(work, walk.begin, C)
+    for step in range(walk.begin, walk.end):
+        # The lookups go ahead of the wait, which hides them.
+        next_column = column_at(work, step + 1, C)
+        tokens = walked_tokens(work, walk, column, COPIED_ROWS, V)
+        slot = wait_until_empty(ring, turn)
+        if feed.descriptors[0] is None:
+            for nth in gl.static_range(2):
+                _copy_tile(tile_in(ring, slot, nth), feed.walked[nth], item.batch, walk.head, tokens, V)
+        else:
+            mbarrier.expect(ring.full.index(slot), 2 * TILE * V.slice_dim * 2)
+            corner = [item.batch, walk.head, tokens.first_slot, 0]
+            for nth in gl.static_range(2):
+                tile = tile_in(ring, slot, nth).reshape([1, 1, TILE, V.slice_dim])
+                copy_by_tma(feed.descriptors[nth], corner, ring.full.index(slot), tile)
+        _copy_vectors(work, item, walk, column, ring, slot, feed, V, C)
+        if feed.descriptors[0] is None or C.vectors > 0:
+            async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+        column, turn = next_column, turn + 1
+    return turn
+
+
+@gluon.jit
+def _copy_vectors(
+    work: Work,
+    item: Item,
+    walk: Walk,
+    column: gl.tensor,
+    ring: Ring,
+    slot: gl.tensor,
+    feed: Feed,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    tokens, statistics = walked_tokens(work, walk, column, ONE_PER_THREAD, V), feed.walked_statistics
+    if statistics is not None:
+        lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, work.heads, statistics.passes, V)
+        slots = tokens.first_slot + gl.arange(0, TILE, ONE_PER_THREAD)
+        for nth in gl.static_range(STATISTICS):
+            row = statistics.pointer + (lse_row + nth) * statistics.stride
+            copy_async(vector_in(ring, slot, nth), row + slots, tokens.is_real if V.has_sequences else None)
+    else:
+        for nth in gl.static_range(V.bias_terms):
+            bias = term_addresses(feed.scoring, BIAS + FIELDS_PER_BIAS * nth, item, walk, tokens, V)
+            copy_async(vector_in(ring, slot, nth), bias, tokens.is_real)
+    if V.has_dropout:
+        words = term_addresses(feed.scoring, QUERY_WORDS if V.owns_keys else KEY_WORDS, item, walk, tokens, V)
+        vector = vector_in(ring, slot, C.vectors - 1)
+        copy_async(vector, words.to(gl.pointer_type(gl.float32)), tokens.is_real)

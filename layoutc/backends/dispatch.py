@@ -1,0 +1,141 @@
+"""Takes checked arguments to the backend that serves them, or straight to the replay of an earlier call."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layoutc.backends.availability import announce, runs_kernels
+from layoutc.backends.call import Arguments, Call, Upstream
+from layoutc.backends.dtypes import accumulator_dtype, empty_lse
+from layoutc.backends.prepare import prepare, warn_if_wasteful
+from layoutc.backends.torch import attention as torch_backend
+from layoutc.runtime import replay
+from layoutc.runtime.building import build_side_by_side
+from layoutc.runtime.tables import is_capturing
+from layoutc.runtime.target import Target, target_of
+
+_compiled_ahead: set[Hashable] = set()
+
+
+def forward(given: Arguments) -> Sequence[Tensor]:
+    """The output and the base-2 log-normaliser."""
+    key = replay.key_of(given)
+    if (recorded := replay.find(key)) is not None:
+        return recorded.run(given)
+    is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
+    if (call := prepare(given, may_decode=True)) is None:
+        return torch.zeros_like(given.q), empty_lse(given.q).fill_(-math.inf)
+    if call.sequences is None:
+        warn_if_wasteful(call.layout, "fused" if is_fused else "torch", given)
+    if not is_fused:
+        return torch_backend.forward(call)
+    _compile_ahead_once(call)
+    return _launch(partial(fused_forward, call), call, key, given)
+
+
+def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
+    """The gradients of q, k, v and the wanted terms of the bias."""
+    values = (*given, *upstream)
+    key = replay.key_of(values)
+    if (recorded := replay.find(key)) is not None:
+        return recorded.run(values)
+    if (call := prepare(given, may_decode=False)) is None:
+        return [gradient.zero_() for gradient in empty_gradients(upstream, given)]
+    if not runs_kernels(given.backend, given.q.device, given.q.dtype):
+        return _with_bias_gradients(lambda call: torch_backend.backward(call, upstream), call, upstream, operator.call)
+    return _launch(partial(fused_backward, call, upstream), call, key, values)
+
+
+def fused_forward(call: Call, target: Target) -> Sequence[Tensor]:
+    if call.decodes:
+        from layoutc.backends.portable.decoding import decode
+
+        return decode(call, target)
+    return family_for(call, target, is_backward=False).forward(call, target)
+
+
+def fused_backward(call: Call, upstream: Upstream, target: Target) -> Sequence[Tensor]:
+    def run(call: Call) -> Sequence[Tensor]:
+        return family_for(call, target, is_backward=True).backward(call, upstream, target)
+
+    return _with_bias_gradients(run, call, upstream, target.make)
+
+
+def family_for(call: Call, target: Target, is_backward: bool) -> ModuleType:
+    """The module whose `forward` or `backward` serves a call. Only here are Triton and Gluon imported."""
+    from layoutc.backends import self_check
+    from layoutc.backends.hopper import plans
+    from layoutc.backends.portable import attention as portable
+
+    if call.given.backend == "hopper":
+        if feature := plans.unserved(call):
+            raise NotImplementedError(f"backend='hopper' does not take {feature}. backend='auto' does.")
+    elif call.given.backend != "auto" or not target.runs_gluon or plans.unserved(call) or not plans.is_preferred(call):
+        return portable
+    if (fault := self_check.fault_of(call, plans.has_splits(call, target, is_backward), target)) is None:
+        from layoutc.backends.hopper import attention as hopper
+
+        return hopper
+    if call.given.backend == "hopper":
+        raise RuntimeError(f"backend='hopper' fails its self-check here: {fault}. backend='auto' does without it.")
+    announce(f"its portable kernels, not the Hopper ones: {fault}")
+    return portable
+
+
+def empty_gradients(upstream: Upstream, given: Arguments) -> list[Tensor]:
+    d_bias = [term.new_empty(term.shape) for nth, term in enumerate(given.bias) if upstream.wants(nth)]
+    return [*map(torch.empty_like, (given.q, given.k, given.v)), *d_bias]
+
+
+def _launch(launcher: replay.Launcher, call: Call, key: Hashable, values: Sequence[Any]) -> Sequence[Tensor]:
+    """A key holds no values, so a call whose bounds the host has read is never recorded."""
+    given = call.given
+    has_read_bounds = (
+        any(bound is not None and bound.is_cpu for bound in (given.cu_seqlens, given.starts, given.q_offset_tensor))
+        or (given.cu_seqlens is not None and given.max_seqlen is None)
+        or (given.q_offset_tensor is not None and call.sequences is None)
+    )
+    return replay.launch(launcher, None if has_read_bounds else key, values, call.layout, target_of(call.q.device))
+
+
+def _with_bias_gradients(
+    run: Callable[[Call], Sequence[Tensor]], call: Call, upstream: Upstream, make: Callable[..., Tensor]
+) -> list[Tensor]:
+    def zeros_for(term: Tensor) -> Tensor:
+        # A term that is broadcast sums many gradients, which takes more precision than it may have itself.
+        is_broadcast = term.shape != (*call.q.shape[:3], call.k.shape[2])
+        dtype = accumulator_dtype(call.q) if is_broadcast else term.dtype
+        return make(partial(Tensor.new_zeros, dtype=dtype), term, term.shape)
+
+    terms = call.given.bias
+    totals = tuple(zeros_for(term) if upstream.wants(nth) else None for nth, term in enumerate(terms))
+    gradients = run(replace(call, bias_gradients=totals))
+    pairs = zip(terms, totals, strict=True)
+    return [*gradients, *(make(Tensor.to, total, term.dtype) for term, total in pairs if total is not None)]
+
+
+def _compile_ahead_once(call: Call) -> None:
+    """The first call of a process would otherwise compile its kernels one after another."""
+    q, trains = call.q, call.q.requires_grad or call.k.requires_grad or call.v.requires_grad
+    kind = (call.given.backend, q.device, q.dtype, q.shape[3], trains)
+    if q.is_cuda and not call.decodes and kind not in _compiled_ahead and not is_capturing(q.device):
+        _compiled_ahead.add(kind)
+        compile_ahead(call, target_of(q.device), trains)
+
+
+def compile_ahead(call: Call, target: Target, with_backward: bool) -> None:
+    def launch_all(target: Target) -> None:
+        out, lse = fused_forward(call, target)
+        if with_backward and not any(term.requires_grad for term in call.given.bias):
+            fused_backward(call, Upstream(out, None, lse, out), target)
+
+    build_side_by_side(launch_all, target, call.q.device)

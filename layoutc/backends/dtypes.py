@@ -1,0 +1,46 @@
+"""Which dtypes a call computes in."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+# These cards multiply float64 as quickly as float32, so exact float32 products are taken in it and rounded once.
+FLOAT64_TENSOR_CORES = (80, 90)
+
+
+def accumulator_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def is_exact_float32(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """What plain PyTorch ops compute in."""
+    return (
+        torch.float64 if is_exact_float32(tensor) and _has_quick_float64(tensor.device) else accumulator_dtype(tensor)
+    )
+
+
+def _has_quick_float64(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return major * 10 + minor in FLOAT64_TENSOR_CORES
+
+
+def empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:3], dtype=accumulator_dtype(q))
+
+
+def has_autocast(device_type: str) -> bool:
+    # torch 2.11 cannot trace the general query, so the usual devices are named first.
+    return device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if has_autocast(device.type) else contextlib.nullcontext()

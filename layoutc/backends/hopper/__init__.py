@@ -1,0 +1,1 @@
+"""The fused Gluon kernels for sm_90."""

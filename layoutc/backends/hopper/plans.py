@@ -1,0 +1,74 @@
+"""Which calls the Hopper kernels serve, and with which settings. Nothing here imports Gluon."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from layoutc.backends.call import Call
+from layoutc.backends.portable.plans import launch_plans
+from layoutc.backends.portable.variants import VECTOR_BYTES
+from layoutc.kernels.records import strided_of
+from layoutc.runtime.target import Target
+from layoutc.schedule import policy
+from layoutc.schedule.hopper import tiles_per_row
+from layoutc.schedule.launches import Load
+from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_slice_dim
+
+_SERVED_SCORING = ("bias", "dropout_p")
+
+
+def unserved(call: Call) -> str | None:
+    """What the call has that the Hopper kernels do not serve."""
+    if call.q.element_size() != 2:
+        return str(call.q.dtype).removeprefix("torch.")
+    if not policy.hopper_takes_head(head_dim := call.q.shape[3]):
+        return f"a head size of {head_dim}, only multiples of {policy.HOPPER_VECTOR} up to {policy.LARGEST_HOPPER_HEAD}"
+    if not all(map(has_aligned_vectors, (call.q, call.k, call.v))):
+        return f"tensors whose tokens are not contiguous and aligned to {VECTOR_BYTES} bytes"
+    if any(strided_of(term).token_stride for term in call.given.bias):
+        return "a bias that varies along the queries"
+    if any(gradient is not None for gradient in call.bias_gradients):
+        return "a bias that needs a gradient"
+    return next((name for name in call.scoring_options if name not in _SERVED_SCORING), None)
+
+
+def has_aligned_vectors(tensor: Tensor) -> bool:
+    """And so do the results that are made like it."""
+    if {0, 1} <= set(tensor.stride()[:3]):
+        return False  # `empty_like` may then put another axis innermost.
+    _, *strides, dim_stride = strided_of(tensor)
+    is_aligned = not tensor.data_ptr() % VECTOR_BYTES and not any(stride % policy.HOPPER_VECTOR for stride in strides)
+    return dim_stride == 1 and is_aligned
+
+
+def is_preferred(call: Call) -> bool:
+    def count_tiles() -> np.integer:
+        return np.sum([tiles_per_row(part, False).sum() for plan in call.layout.contents.plans for part in plan])
+
+    head_dim, tokens = call.q.shape[3], max(call.q.shape[2], call.k.shape[2])
+    return policy.prefers_hopper(head_dim, 2, tokens, lambda: int(call.layout.derived("tiles", count_tiles)))
+
+
+def runs_dq(call: Call) -> bool:
+    """Otherwise this family's backward pass takes the portable dQ kernel."""
+    has_padding = call.given.key_padding_mask is not None
+    return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.q.shape[3], has_padding)
+
+
+def count_vectors(kernel: Kernel, call: Call) -> int:
+    """That come with each walked tile."""
+    return (STATISTICS if kernel == "dkv" else len(call.given.bias)) + (call.given.dropout_p > 0)
+
+
+def settings_for(kernel: Kernel, call: Call, target: Target) -> HopperSettings:
+    slice_dim = hopper_slice_dim(call.q.shape[3])
+    return target.hopper_settings(kernel, slice_dim).fitted(kernel, slice_dim, count_vectors(kernel, call))
+
+
+def has_splits(call: Call, target: Target, is_backward: bool) -> bool:
+    """In any Hopper kernel of that direction."""
+    kernels: list[Kernel] = ["forward"] if not is_backward else ["dq", "dkv"] if runs_dq(call) else ["dkv"]
+    load = Load.of(len(call.q), target.multiprocessors)
+    plans = (launch_plans(kernel, call, settings_for(kernel, call, target), load) for kernel in kernels)
+    return any(plan.splits for each in plans for plan in each)

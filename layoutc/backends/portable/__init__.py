@@ -1,0 +1,1 @@
+"""The fused Triton kernels for any NVIDIA GPU from sm_80."""

@@ -1,0 +1,104 @@
+"""Launches the decoding kernel, on tables that a layout of a whole capacity gives once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layoutc.backends.call import Call
+from layoutc.backends.dtypes import empty_lse
+from layoutc.backends.portable.variants import (
+    bounds_arguments,
+    call_constants,
+    score_scale,
+    scoring_record,
+    term_record,
+)
+from layoutc.compiler.table import TILE
+from layoutc.kernels.decode import MOST_SPLITS, attention_decode, combine_decode_splits
+from layoutc.kernels.records import Tables, Variant, constants, strided_of
+from layoutc.runtime.launching import check_programs
+from layoutc.runtime.tables import DeviceTables, tables_for
+from layoutc.runtime.target import Target
+from layoutc.schedule.decoding import MOST_HEADS_PER_BUNDLE, bundle_size, list_rows
+from layoutc.schedule.settings import decoding_width
+
+# A row is split until the card is this busy, but not into splits too short to pay for the launch that joins them.
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_FEWEST_KEYS_PER_SPLIT = 16 * TILE
+
+
+def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
+    """For a few queries of unpacked sequences. Reads only the keys that they may see."""
+    assert call.sequences is not None
+    (batch, heads, queries, head_dim), contents, padding = (
+        call.q.shape,
+        call.layout.contents,
+        call.given.key_padding_mask,
+    )
+    group, width = heads // call.k.shape[1], decoding_width(head_dim, call.q.element_size())
+
+    def upload_rows(owner: DeviceTables) -> tuple[Tables, Tensor, int, int]:
+        rows = list_rows(contents, heads, width)
+        tables = Tables(**{name: owner.upload(table) for name, table in rows.tables.items()})
+        return tables, owner.upload(rows.loops), rows.most_steps, bundle_size(contents, heads, group)
+
+    tables, loops, most_steps, bundle = tables_for(
+        call.layout, ("rows", heads, group, width), call.q.device, upload_rows
+    )
+    passes = tables.items.shape[1]
+
+    out, lse = target.make(torch.empty_like, call.q), target.make(empty_lse, call.q)
+    tensors = {name: strided_of(x) for name, x in (("q", call.q), ("k", call.k), ("v", call.v), ("out", out))}
+    variant = call_constants(call, target, tensors.values(), reads_bytes=padding is not None)
+    whole_rows = batch * queries * heads // bundle * passes * variant["slices"]
+    splits_that_fill = -(-target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // whole_rows)
+    most_splits = min(most_steps * width // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS.value // passes)
+    splits_per_pass = max(min(splits_that_fill, most_splits), 1)
+    splits, dims = passes * splits_per_pass, variant["slices"] * variant["slice_dim"]
+    lookups = (tables.full_columns is not None) + (tables.walk_orders is not None)
+    arguments: dict[str, Any] = {
+        **tensors,
+        **bounds_arguments(call.sequences),
+        "lse": lse,
+        "split_out": target.make(Tensor.new_empty, lse, (lse.numel(), splits, dims)) if splits > 1 else None,
+        "split_lse": target.make(Tensor.new_empty, lse, (lse.numel(), splits)) if splits > 1 else None,
+        "padding": None if padding is None else term_record(target.make(_as_bytes_by_key, padding)),
+        "tables": tables,
+        "loops": loops,
+        "heads": heads,
+        "group": group,
+        "bundle": bundle,
+        "passes": passes,
+        "splits_per_pass": splits_per_pass,
+        "splits": splits,
+        "queries": queries,
+        "keys": call.k.shape[2],
+        "score_scale": score_scale(call),
+        "scoring": scoring_record(call, target),
+        "V": constants(
+            Variant,
+            **variant,
+            owns_keys=False,
+            height=MOST_HEADS_PER_BUNDLE,
+            width=width,
+            has_full=True,
+            full_stages=2 + lookups,
+            partial_stages=4 + lookups,
+            has_splits=splits > 1,
+        ),
+    }
+    launches = [
+        (attention_decode, whole_rows * splits_per_pass),
+        (combine_decode_splits, lse.numel() * variant["slices"]),
+    ]
+    for kernel, programs in launches[: 1 + (splits > 1)]:
+        check_programs(programs)
+        target.launch(kernel, programs, {name: arguments[name] for name in kernel.arg_names})
+    return out, lse
+
+
+def _as_bytes_by_key(padding: Tensor) -> Tensor:
+    return padding.view(torch.uint8)[:, None, None]

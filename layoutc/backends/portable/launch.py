@@ -1,0 +1,179 @@
+"""One launch plan of a call, as the arguments of a portable kernel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from layoutc.backends.call import Call
+from layoutc.backends.portable import variants
+from layoutc.backends.portable.plans import LaunchPlan, launch_plans, portable_choices
+from layoutc.backends.portable.sequences import fit_to_sequences, may_end_early
+from layoutc.codegen.formula import comparisons, jitted_formula
+from layoutc.compiler.table import HOLE
+from layoutc.kernels.backward_kv import attention_backward_kv
+from layoutc.kernels.backward_q import attention_backward_q
+from layoutc.kernels.forward import attention_forward
+from layoutc.kernels.records import Variant, constants, strided_of
+from layoutc.runtime.launching import check_programs
+from layoutc.runtime.target import Target
+from layoutc.schedule.launches import Load
+from layoutc.schedule.settings import Kernel, Settings
+
+
+class Launch:
+    """The arguments by the names that the kernels give them. Each kernel takes those that it names."""
+
+    KERNELS: ClassVar[dict[Kernel, Any]] = {
+        "forward": attention_forward,
+        "dq": attention_backward_q,
+        "dkv": attention_backward_kv,
+    }
+    choices: Any = staticmethod(portable_choices)
+
+    @classmethod
+    def plans(cls, kernel: Kernel, call: Call, target: Target, load: Load | None = None) -> list[LaunchPlan]:
+        load = load or Load.of(len(call.q), target.multiprocessors)
+        return launch_plans(kernel, call, cls.choices(kernel, call, target), load)
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        call: Call,
+        plan: LaunchPlan,
+        target: Target,
+        lse: Tensor,
+        tensors: dict[str, Tensor],
+        measures: bool = False,
+    ) -> None:
+        if call.sequences is not None:
+            plan = fit_to_sequences(plan, call, target)
+        self.kernel, self.call, self.plan, self.target, self.lse = kernel, call, plan, target, lse
+        self.batch, heads, queries, _ = call.q.shape
+        strided = {name: strided_of(tensor) for name, tensor in tensors.items()}
+
+        self.tables, order_batch_stride = plan.tables, 0
+        if (padding := call.given.key_padding_mask) is not None:
+            side = "own_orders" if kernel == "dkv" else "walk_orders"
+            orders = target.make(_mark_padding, getattr(plan.tables, side), padding)
+            self.tables, order_batch_stride = plan.tables._replace(**{side: orders}), orders.stride(0)
+
+        self.arguments: dict[str, Any] = strided | {
+            "lse": lse,
+            "tables": self.tables,
+            "batches": self.batch,
+            "items": plan.items,
+            "heavy_items": plan.heavy_items,
+            "walks": plan.walks,
+            "splits": plan.splits,
+            "heads": heads,
+            "queries": queries,
+            "keys": call.keys_seen,
+            "q_offset": call.layout.q_offset,
+            "order_batch_stride": order_batch_stride,
+            "score_scale": variants.score_scale(call),
+            "scoring": variants.scoring_record(call, target),
+            "scale": call.given.actual_scale,
+        }
+        variant = variants.call_constants(call, target, strided.values()) | self._family_constants()
+        variant.update(height=plan.tiling.height, width=plan.tiling.width, owns_keys=kernel == "dkv")
+        variant.update(has_splits=plan.splits > 0, continues=plan.continues, measures=measures)
+        self.slice_dim, self.slices = variant["slice_dim"], variant["slices"]
+        self.arguments["V"] = constants(Variant, **variant)
+        walked = {name: tensors[name] for name in (("q", "d_out") if kernel == "dkv" else ("k", "v"))}
+        descriptors = zip(walked, self._descriptors(list(walked.values())), strict=True)
+        self.arguments.update({f"{name}_descriptor": descriptor for name, descriptor in descriptors})
+
+    def _family_constants(self) -> dict[str, Any]:
+        settings, call, tables, formula = self.plan.settings, self.call, self.tables, self.call.layout.formula
+        assert isinstance(settings, Settings)
+        uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons
+        self.arguments["FORMULA"] = jitted_formula(formula) if uses_formula else None
+
+        # Triton shares its stages among the loads of a chain, so each lookup ahead of a tile's load needs its own.
+        # The tables that padding adds are read apart from that chain.
+        listed = self.plan.tables
+        full_lookups = (listed.full_columns is not None) + (listed.walk_orders is not None)
+        partial_lookups = max((listed.partial_columns is not None) + (listed.walk_orders is not None), not uses_formula)
+        owns_real_keys = self.kernel == "dkv" and tables.own_orders is None and call.sequences is None
+        has_whole_tiles = call.k.shape[2] % settings.height == 0
+        return {
+            "has_full": not self.plan.tiling.masks_every_tile,
+            "full_stages": 1 + (settings.buffers - 1) * (1 + full_lookups),
+            "partial_stages": 1 + (settings.buffers - 1) * (1 + partial_lookups),
+            "own_all_real": owns_real_keys and has_whole_tiles and variants.count_matrices(call) > 0,
+        }
+
+    def _descriptors(self, walked: list[Tensor]) -> list[Any]:
+        """For each walked tensor that TMA can fetch."""
+        return [self._descriptor(tensor) for tensor in walked]
+
+    def _descriptor(self, tensor: Tensor) -> TensorDescriptor | None:
+        if (strides := self._tma_strides(tensor)) is None:
+            return None
+        width, sequences = self.plan.tiling.width, self.call.sequences
+        ends_early = self.kernel != "dkv" and may_end_early(self.call)
+        if ends_early or (sequences is not None and sequences.cu_seqlens is not None):
+            if self.batch > 1:
+                return None  # A descriptor that stops at a given token has no axis left for the batch.
+            row = tensor.as_strided(tensor.shape[1:], strides[1:])
+            return replace(create_ragged_descriptor(row, [1, width, self.slice_dim], 1), base=tensor)
+        return TensorDescriptor(tensor, self._walked_shape(tensor), strides, [1, 1, width, self.slice_dim])
+
+    def _walked_shape(self, tensor: Tensor) -> list[int]:
+        """TMA gives zeros for what lies outside it. It takes no empty axis."""
+        batch, heads, tokens, dim = tensor.shape
+        return [batch, heads, tokens if self.kernel == "dkv" else max(self.call.keys_seen, 1), dim]
+
+    def _tma_strides(self, tensor: Tensor) -> list[int] | None:
+        """TMA fetches consecutive tokens from aligned memory."""
+        if not self.plan.settings.descriptors or self.tables.walk_orders is not None or self.slices > 1:
+            return None
+        vector = variants.VECTOR_BYTES // tensor.element_size()
+        *strides, dim_stride = (
+            vector if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        if dim_stride != 1 or tensor.data_ptr() % variants.VECTOR_BYTES:
+            return None
+        return None if any(stride % vector or not stride for stride in strides) else [*strides, 1]
+
+    def scratch(self, values_per_token: int | None = None) -> Tensor | None:
+        """For the results of splits. By default, with room for a token's vector."""
+        if not self.plan.splits:
+            return None
+        shape = (
+            self.batch,
+            self.plan.splits,
+            self.plan.tiling.height,
+            values_per_token or self.slices * self.slice_dim,
+        )
+        return self.target.make(Tensor.new_empty, self.lse, shape)
+
+    def run(self) -> None:
+        settings = self.plan.settings
+        assert isinstance(settings, Settings)
+        self._start(self.KERNELS[self.kernel], self.arguments, num_warps=settings.warps, maxnreg=settings.registers)
+
+    def combine_splits(self, kernel: Any, **arguments: Any) -> None:
+        if (combines := self.plan.combines) is not None:
+            arguments |= {"tables": self.tables._replace(items=combines), "items": len(combines)}
+            self._start(kernel, self.arguments | arguments, num_warps=8)
+
+    def _start(
+        self, kernel: Any, arguments: dict[str, Any], most_programs: int | None = None, **options: int | None
+    ) -> None:
+        programs = self.batch * arguments["items"] * self.slices
+        check_programs(programs + (most_programs or 0))
+        named = {name: arguments[name] for name in kernel.arg_names}
+        self.target.launch(kernel, min(programs, most_programs or programs), named | options)
+
+
+def _mark_padding(key_orders: Tensor, padding: Tensor) -> Tensor:
+    """[batch, slots], with padded keys complemented, so that one lookup tells a kernel both which key and whether."""
+    is_padded = padding.index_select(1, key_orders.clamp(max=padding.shape[1] - 1)) & (key_orders != HOLE)
+    return torch.where(is_padded, ~key_orders, key_orders).contiguous()

@@ -1,0 +1,112 @@
+"""Translates a call into the compile-time constants and the records that all the fused kernels take."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layoutc.backends.call import LOG2_E, Call, Sequences
+from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
+from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided
+from layoutc.kernels.scores import scoring_type
+from layoutc.runtime.target import Target
+from layoutc.schedule.settings import slice_dim_for
+
+VECTOR_BYTES = 16
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+_UNUSED = (None,) * len(Strided._fields)
+
+
+def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads_bytes: bool = False) -> dict[str, Any]:
+    """The fields of `Variant` that no choice of tiles changes. `tensors` are those that hold token vectors."""
+    head_dim, itemsize, given, bias = call.q.shape[3], call.q.element_size(), call.given, call.given.bias
+    slice_dim, vector = slice_dim_for(head_dim, itemsize), VECTOR_BYTES // itemsize
+    is_exact = is_exact_float32(call.q)
+    # Triton cannot compile a float64 product that depends on a load of fewer than 32 bits.
+    reads_narrow = reads_bytes or any(term.element_size() < 4 and _is_matrix(term) for term in bias)
+    exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES and not reads_narrow else "ieee"
+    return {
+        "head_dim": head_dim,
+        "slice_dim": slice_dim,
+        "slices": -(-head_dim // slice_dim),
+        "alignment": 1 if any(stride % vector for tensor in tensors for stride in tensor[1:4]) else vector,
+        "precision": exact_precision if is_exact else "tf32",
+        "renormalises": is_exact,
+        "has_padding": given.key_padding_mask is not None,
+        "has_sequences": call.sequences is not None,
+        "scales_late": score_scale(call) >= _SMALLEST_SCALE and not bias and given.alibi_slopes is None,
+        "has_softcap": given.softcap is not None,
+        "has_alibi": given.alibi_slopes is not None,
+        "has_dropout": given.dropout_p > 0,
+        "bias_terms": len(bias),
+        "bias_axes": tuple(map(_axes, bias)),
+        "bias_gradient_axes": tuple(_gradient_axes(gradient, call) for gradient in call.bias_gradients),
+    }
+
+
+def score_scale(call: Call) -> float:
+    """From a product, or from its tanh under a cap, to a score in base-2 units."""
+    return (call.given.softcap or call.given.actual_scale) * LOG2_E
+
+
+def scoring_record(call: Call, target: Target) -> tuple[Any, ...] | None:
+    if not call.scoring_options:
+        return None
+    given, drops = call.given, call.given.dropout_p > 0
+    numbers = {
+        "before_cap": given.softcap and given.actual_scale / given.softcap,
+        "drop_threshold": given.drop_threshold if drops else None,
+        "keep_scale": given.keep_scale if drops else None,
+    }
+    slopes = None if given.alibi_slopes is None else target.make(_float32_if_vector, given.alibi_slopes)
+    terms = {"slopes": slopes, "query_words": given.query_words, "key_words": given.key_words}
+    for nth, (term, gradient) in enumerate(itertools.zip_longest(given.bias, call.bias_gradients)):
+        terms |= {f"bias_{nth}": target.make(_float32_if_vector, term), f"bias_gradient_{nth}": gradient}
+    fields = {
+        f"{name}_{field}": value
+        for name, term in terms.items()
+        for field, value in zip(Strided._fields, _UNUSED if term is None else term_record(term), strict=True)
+    }
+    return scoring_type(len(given.bias))(**numbers, **fields)
+
+
+def _float32_if_vector(term: Tensor) -> Tensor:
+    """Asynchronous copies and float64 products take no narrower values, and shared memory holds no wider ones."""
+    if term.dtype == torch.float32 or _is_matrix(term):
+        return term
+    return term[tuple(slice(None if stride else 1) for stride in term.stride())].float()
+
+
+def term_record(term: Tensor) -> Strided:
+    """An axis of one broadcasts."""
+    return Strided(term, *(stride * (size > 1) for size, stride in zip(term.shape, term.stride(), strict=True)))
+
+
+def bounds_arguments(sequences: Sequences) -> dict[str, Any]:
+    offset = sequences.q_offset
+    on_device, on_host = (offset, 0) if isinstance(offset, Tensor) else (None, offset)
+    return {"bounds": Bounds(sequences.cu_seqlens, sequences.starts, on_device), "q_offset": on_host}
+
+
+def count_matrices(call: Call) -> int:
+    """The bias terms that have a value for each pair of a tile."""
+    return sum(_is_matrix(term) for term in call.given.bias)
+
+
+def _is_matrix(term: Tensor) -> bool:
+    return _axes(term) == QUERY_AXIS.value | KEY_AXIS.value
+
+
+def _axes(term: Tensor) -> int:
+    strided = term_record(term)
+    return QUERY_AXIS.value * (strided.token_stride != 0) | KEY_AXIS.value * (strided.dim_stride != 0)
+
+
+def _gradient_axes(gradient: Tensor | None, call: Call) -> int:
+    if gradient is None:
+        return NO_GRADIENT.value
+    return ONE_TO_ONE.value if gradient.shape == (*call.q.shape[:3], call.k.shape[2]) else _axes(gradient)

@@ -1,0 +1,138 @@
+"""Finds the layout that serves a call's arguments, and where its sequences lie."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import cast
+
+from torch import Tensor
+
+from layoutc import limits, registry
+from layoutc.backends.bounds import check_offset, longest_document, read_bounds, read_offset
+from layoutc.backends.call import Arguments, Call, Sequences
+from layoutc.estimator.once import warn_once
+from layoutc.language.narrowing import in_layer
+from layoutc.language.nodes import Pattern
+from layoutc.language.unused import warn_of_unused_entries
+from layoutc.layout.build import compile
+from layoutc.layout.capacity import capacity_for, length_dependent_node, natural_layout
+from layoutc.layout.layout import Layout
+
+# The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
+MOST_DECODING_QUERIES = 8
+
+
+def prepare(given: Arguments, may_decode: bool) -> Call | None:
+    """None if there are no pairs."""
+    if has_no_pairs(given):
+        return None
+    source, (_, heads, queries, _) = _source_of(given), given.q.shape
+    if (sequences := _sequences(given, source)) is None:
+        return Call(given, exact_layout(given))
+    assert isinstance(source, Pattern)
+    if may_decode and sequences.cu_seqlens is None and queries <= MOST_DECODING_QUERIES:
+        return Call(given, compile(source, capacity_for(sequences.longest), heads), sequences, decodes=True)
+    return Call(given, natural_layout(source, sequences.longest, heads), sequences)
+
+
+def has_no_pairs(given: Arguments) -> bool:
+    """A `Layout` must fit even an empty call."""
+    is_empty = given.q.numel() == 0 or given.k.numel() == 0
+    if is_empty and isinstance(_source_of(given), Layout):
+        exact_layout(given)
+    return is_empty
+
+
+def _source_of(given: Arguments) -> Pattern | Layout:
+    source = registry.lookup(given.digest)
+    assert isinstance(source, Pattern | Layout)
+    if isinstance(source, Layout):
+        return source
+    _warn_of_unused_heads(weakref.ref(source), int(given.q.shape[1]), given.layer)
+    return in_layer(source, given.layer)
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_of_unused_heads(reference: weakref.ref[Pattern], heads: int, layer: int | None) -> None:
+    """`compile` would see each layer's pattern apart, and take a single head for its default."""
+    warn_of_unused_entries([cast(Pattern, reference())], "heads", heads, layer)
+
+
+def exact_layout(arguments: Arguments) -> Layout:
+    source, q_offset = _source_of(arguments), _offset_on_host(arguments)
+    (_, heads, queries, _), keys = arguments.q.shape, arguments.k.shape[2]
+    if isinstance(source, Pattern):
+        return compile(source, queries, heads, keys, q_offset)
+    serves_any_heads = source.heads == 1 and source.contents.head_plans is None
+    for name, compiled_for, given in (
+        ("seq_len", source.seq_len, queries),
+        ("kv_len", source.kv_len, keys),
+        ("heads", source.heads, None if serves_any_heads else heads),
+        ("q_offset", source.q_offset, q_offset),
+        ("layer", source.layer, arguments.layer),
+    ):
+        if given is not None and given != compiled_for:
+            raise ValueError(
+                f"the layout was compiled for {name}={compiled_for}, but this call has {name}={given}. "
+                "Compile it again, or pass the pattern instead."
+            )
+    return source
+
+
+def warn_if_wasteful(layout: Layout, path: str, given: Arguments) -> None:
+    q, k, v = given.q, given.k, given.v
+    batch, heads, _, head_dim = q.shape
+    sizes = {"batch": batch, "heads": heads, "kv_heads": k.shape[1], "head_dim": head_dim}
+    training = q.requires_grad or k.requires_grad or v.requires_grad
+    warn_once(layout, path, **sizes, dtype=q.dtype, training=training, on_gpu=q.is_cuda)
+
+
+def _offset_on_host(given: Arguments) -> int | None:
+    return given.q_offset if given.q_offset_tensor is None else read_offset(given.q_offset_tensor, given.q)
+
+
+def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
+    """None for a call that is best served, or can only be served, by a layout of its exact lengths."""
+    queries, keys = given.q.shape[2], given.k.shape[2]
+    required_by = "cu_seqlens" if given.cu_seqlens is not None else "starts" if given.starts is not None else None
+    offset: int | Tensor | None = given.q_offset_tensor
+    if not isinstance(offset, Tensor) or offset.is_cpu:
+        offset = _offset_on_host(given)
+        offset = max(keys - queries, 0) if offset is None else offset
+        is_decoding = queries <= MOST_DECODING_QUERIES and queries < keys and 0 <= offset <= keys - queries
+        if not (required_by or is_decoding):
+            return None
+        check_offset(offset, queries, keys)
+    elif queries > keys:
+        if required_by:
+            raise ValueError(f"with `starts`, every query must have its own key: got {queries} queries and {keys} keys")
+        return None
+
+    obstacle = obstacle_to_sequences(source)
+    if obstacle is not None:
+        if required_by:
+            raise ValueError(f"{required_by} gives sequences their own lengths, but {obstacle}")
+        return None
+    longest = keys
+    if given.cu_seqlens is not None:
+        longest = longest_document(given.cu_seqlens, keys) if given.max_seqlen is None else min(given.max_seqlen, keys)
+    limits.check_tokens(keys)
+    sequences = Sequences(given.cu_seqlens, given.starts, offset, longest)
+    if given.q.is_cpu:
+        read_bounds(sequences, given.q, keys)
+    return sequences
+
+
+def obstacle_to_sequences(source: Pattern | Layout) -> str | None:
+    if isinstance(source, Layout):
+        return "a Layout is compiled for one length. Pass its pattern instead."
+    node = _length_dependent_node(weakref.ref(source))
+    return node and f"the pattern has {node}, which depends on the length"
+
+
+@functools.lru_cache(maxsize=1024)
+def _length_dependent_node(reference: weakref.ref[Pattern]) -> str | None:
+    pattern = reference()
+    assert pattern is not None
+    return length_dependent_node(pattern)

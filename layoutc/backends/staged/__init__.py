@@ -1,0 +1,1 @@
+"""Attention in stages that store their blocks: sdd, softmax and dsd."""

@@ -1,0 +1,1 @@
+"""The same plans in plain PyTorch, for any device."""

@@ -1,0 +1,124 @@
+"""The `torch` backend's front: it cuts a call on sequences into ordinary calls, and hands on any other.
+
+Sequences of about one length are gathered into one padded batch. It reads their bounds on the host.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from layoutc.backends.bounds import read_bounds
+from layoutc.backends.call import Call, Upstream
+from layoutc.backends.dtypes import empty_lse
+from layoutc.backends.torch import tiles
+from layoutc.backends.torch.decoding import decode
+from layoutc.backends.torch.slabs import Origin
+from layoutc.layout.build import compile
+from layoutc.layout.capacity import keys_seen_by_query, natural_layout
+from layoutc.layout.layout import Layout
+
+# Bounds the gathered copies of q, k and v, unless one sequence alone is larger.
+_MOST_ELEMENTS = 1 << 23
+
+
+class _Sequence(NamedTuple):
+    row: int
+    first_query: int
+    queries: int
+    first_key: int
+    keys: int
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The queries or keys of a batch of sequences. `rows` is [sequences, 1], and the others [sequences, slots]."""
+
+    rows: Tensor
+    tokens: Tensor
+    is_real: Tensor
+
+    def gather(self, tensor: Tensor, filler: float = 0) -> Tensor:
+        values = tensor.transpose(1, 2)[self.rows, self.tokens]
+        values[~self.is_real] = filler
+        return values.transpose(1, 2)
+
+    def scatter(self, tensor: Tensor, values: Tensor) -> None:
+        rows, tokens = self.rows.expand_as(self.tokens)[self.is_real], self.tokens[self.is_real]
+        tensor.transpose(1, 2)[rows, tokens] = values.transpose(1, 2)[self.is_real]
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    if call.decodes:
+        return decode(call)
+    if call.sequences is None:
+        return tiles.forward(call)
+    out, lse = torch.zeros_like(call.q), empty_lse(call.q).fill_(-math.inf)
+    for part, origin, queries, _ in _batches(call):
+        for whole, values in zip((out, lse), tiles.forward(part, origin), strict=True):
+            queries.scatter(whole, values)
+    return out, lse
+
+
+def backward(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+    if call.sequences is None:
+        return tiles.backward(call, upstream)
+    dq, dk, dv = torch.zeros_like(call.q), torch.zeros_like(call.k), torch.zeros_like(call.v)
+    for part, origin, queries, keys in _batches(call):
+        # An infinite normaliser leaves the filling queries no weights.
+        lse, grad_out = queries.gather(upstream.lse, math.inf), queries.gather(upstream.grad_out)
+        grad_lse = None if upstream.grad_lse is None else queries.gather(upstream.grad_lse)
+        gradients = tiles.backward(part, upstream._replace(grad_out=grad_out, grad_lse=grad_lse, lse=lse), origin)
+        for side, whole, values in zip((queries, keys, keys), (dq, dk, dv), gradients, strict=True):
+            side.scatter(whole, values)
+    return dq, dk, dv
+
+
+def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
+    assert call.sequences is not None
+    (_, heads, queries, dim), keys, device = call.q.shape, call.k.shape[2], call.q.device
+    boundaries, starts, q_offset = read_bounds(call.sequences, call.q, keys)
+    extents = [(row, start, keys) for row, start in enumerate(starts)]
+    if boundaries is not None:
+        extents = [(row, *ends) for row, listed in enumerate(boundaries) for ends in itertools.pairwise(listed)]
+
+    pattern = call.layout.pattern
+    by_layout: dict[Layout, list[_Sequence]] = defaultdict(list)
+    for row, begin, end in extents:
+        first_query, first_position = max(begin - q_offset, 0), max(q_offset - begin, 0)
+        count = min(end - q_offset, queries) - first_query
+        if count <= 0:
+            continue
+        if first_position == 0:
+            layout = natural_layout(pattern, end - begin, heads)
+            if boundaries is None:
+                end = min(end, begin + int(keys_seen_by_query(layout)[:count].max()))
+        else:
+            layout = compile(pattern, count, heads, end - begin, first_position)
+        by_layout[layout].append(_Sequence(row, first_query, count, begin, end - begin))
+
+    for layout, sequences in by_layout.items():
+        at_once = max(_MOST_ELEMENTS // (heads * layout.kv_len * dim), 1)
+        for fields in torch.tensor(sequences, device=device).split(at_once):
+            rows, first_queries, query_counts, first_keys, key_counts = fields.split(1, dim=1)
+            own = _side(rows, first_queries, query_counts, layout.seq_len)
+            seen = _side(rows, first_keys, key_counts, layout.kv_len)
+            padding = ~seen.is_real
+            if call.given.key_padding_mask is not None:
+                padding |= call.given.key_padding_mask[rows, seen.tokens]
+            q, k, v = own.gather(call.q), seen.gather(call.k), seen.gather(call.v)
+            given = call.given._replace(q=q, k=k, v=v, key_padding_mask=padding)
+            part = Call(given, layout, bias_gradients=call.bias_gradients)
+            yield part, Origin(rows[:, 0], own.tokens, seen.tokens, q_offset), own, seen
+
+
+def _side(rows: Tensor, firsts: Tensor, counts: Tensor, slots: int) -> _Side:
+    positions = torch.arange(slots, device=rows.device)
+    return _Side(rows, firsts + positions.minimum(counts - 1), positions < counts)

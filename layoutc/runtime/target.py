@@ -1,0 +1,67 @@
+"""The card that the fused kernels are launched for."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from layoutc.schedule.settings import HopperSettings, Kernel, Settings, recorded_hopper_settings, recorded_settings
+
+# Triton 3.9 warns that it will stop fusing multiplications and additions by default.
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
+
+
+def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
+    """Returns the compiled kernel."""
+    return kernel[(programs,)](**arguments, **COMPILER_OPTIONS)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Tests and tuning replace `settings` to try others, and `launch` to compile for a card that is not there."""
+
+    capability: int
+    multiprocessors: int
+    # The name of a real card, and whether it can run the Hopper kernels.
+    card: str | None = None
+    runs_gluon: bool = False
+    settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = recorded_settings
+    hopper_settings: Callable[[Kernel, int], HopperSettings] = recorded_hopper_settings
+    launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
+    # `make(function, *arguments)` returns `function(*arguments)`, a tensor. `replay` says why launchers go through it.
+    make: Callable[..., Any] = operator.call
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        _mend_interpreter()
+        return Target(capability=90, multiprocessors=1)
+    card = torch.cuda.get_device_properties(device)
+    capability = card.major * 10 + card.minor
+    return Target(capability, card.multi_processor_count, card.name, runs_gluon=capability == 90)
+
+
+@functools.cache
+def _mend_interpreter() -> None:
+    """Under NumPy 2.4, Triton 3.6's interpreter cannot run a loop whose bounds are tensors. Later ones can."""
+    import triton
+
+    if not triton.__version__.startswith("3.6."):
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index

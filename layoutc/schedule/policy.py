@@ -1,0 +1,58 @@
+"""Which kernel family `backend="auto"` takes, and which tile shape a launch takes. The estimator asks here too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from layoutc.layout.passes import Pass
+from layoutc.schedule.settings import Kernel, Settings
+
+# Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
+LONGEST_UNSPECIALISED = 1024
+# The Hopper kernels take head sizes that are multiples of the second, up to the first.
+LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 128, 8
+# Their lists name every tile, where the portable ones name runs. This many take seconds to list.
+MOST_LISTED_TILES = 1 << 22
+
+
+def hopper_takes_head(head_dim: int) -> bool:
+    return head_dim <= LARGEST_HOPPER_HEAD and not head_dim % HOPPER_VECTOR
+
+
+def hopper_is_quicker(kernel: Kernel, head_dim: int, has_padding: bool = False) -> bool:
+    """Than the portable kernel."""
+    if head_dim <= 32:
+        return False  # Half of each product would be zeros.
+    return head_dim > 64 or kernel != "dq" or has_padding
+
+
+def prefers_hopper(head_dim: int, itemsize: int, tokens: int, count_tiles: Callable[[], float]) -> bool:
+    """For forward and dK/dV, on the longer side's `tokens`. dQ follows them where `hopper_is_quicker`."""
+    is_served = itemsize == 2 and hopper_takes_head(head_dim)
+    is_quicker = hopper_is_quicker("forward", head_dim) and tokens > LONGEST_UNSPECIALISED
+    return is_served and is_quicker and count_tiles() <= MOST_LISTED_TILES
+
+
+def beside_options(choices: Sequence[Settings], options: int, matrices: int) -> Settings:
+    """For a portable kernel with so many options, of which `matrices` are bias terms with a value for each pair."""
+    # The later choices suit the bare kernel alone. A cap on registers has room for one light option.
+    settings = choices[0] if options <= 1 and not matrices else replace(choices[0], registers=None)
+    if matrices:
+        # Their tiles go through shared memory too.
+        settings = replace(settings, width=min(settings.width, 32), buffers=2 if matrices == 1 else 1)
+    return settings
+
+
+def cheapest(choices: Sequence[Settings], passes: list[Pass], transposed: bool, tokens: int) -> tuple[Settings, bool]:
+    """The settings under which these passes take least time, and whether one loop should then mask every tile."""
+    if tokens <= LONGEST_UNSPECIALISED:
+        return choices[0], False
+
+    def count_tiles(settings: Settings) -> tuple[int, int]:
+        tables = [part.tiles(settings.height, settings.width, transposed) for part in passes]
+        return sum(int(table.full_per_row().sum()) for table in tables), sum(len(table.partials) for table in tables)
+
+    best = min(choices, key=lambda choice: sum(count_tiles(choice)) * choice.height * choice.width * choice.cost)
+    full, partial = count_tiles(best)
+    return best, partial / max(full + partial, 1) >= best.one_loop_from
