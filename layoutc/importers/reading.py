@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layoutc import limits
+from layoutc.compat.deepspeed.parsing import parse_settings
 from layoutc.errors import SpecError
 from layoutc.spec.decoding import clean_text
 from layoutc.spec.syntax import parse
@@ -64,31 +65,18 @@ def _parse(text: str, file: str, wanted: Collection[str]) -> Value:
         return parse(clean_text(bare.replace("\t", " "), file), file).root
     except SpecError as error:
         may_be_hjson = error.problem.startswith(("not valid YAML", "duplicate key"))
-        if not may_be_hjson or (settings := _read_hjson(text)) is None:
+        if not may_be_hjson or max(map(len, text.split("\n"))) > _LONGEST_HJSON_LINE:
             raise
+        try:
+            settings = parse_settings(text, file, parse_int=str, parse_entry=_as_written)
+        except ValueError:
+            raise error from None  # Unlike Hjson's, it names the line and a fix.
     return from_python({key: value for key, value in settings.items() if _setting_name(key) in wanted}, Place(file))
 
 
-def _read_hjson(text: str) -> dict[str, Any] | None:
-    """DeepSpeed's own format, which needs neither commas nor quotes. None if the text is not in it."""
-    if max(map(len, text.split("\n"))) > _LONGEST_HJSON_LINE:
-        return None
-    import hjson
-
-    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(entries := dict(pairs)) < len(pairs):
-            raise ValueError("duplicate key")
-        return {key: as_written(value) for key, value in entries.items()}
-
-    def as_written(value: Any) -> Any:
-        # A bare word such as `None,` runs to the end of its line.
-        return "false" if value is False else value.removesuffix(",") if isinstance(value, str) else value
-
-    try:
-        settings = hjson.loads(text, object_pairs_hook=mapping, parse_int=str)
-    except (ValueError, IndexError, OverflowError, RecursionError):
-        return None
-    return settings if isinstance(settings, dict) else None
+def _as_written(value: Any) -> Any:
+    # In Hjson, a bare word such as `None,` runs to the end of its line.
+    return "false" if value is False else value.removesuffix(",") if isinstance(value, str) else value
 
 
 def _about_a_config(error: SpecError) -> SpecError:

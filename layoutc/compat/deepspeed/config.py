@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import json
 import os
 import warnings
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from layoutc.compat.deepspeed import sparsity_config as classes
+from layoutc.compat.deepspeed.parsing import parse_settings
 from layoutc.compat.parts import BIDIRECTIONAL
 from layoutc.spec.decoding import decode
 
@@ -31,8 +31,10 @@ class DeepSpeedConfig:
     """`sparse_attention` is the section with its mode's defaults filled in, or None. No other section is read."""
 
     def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        settings = config if isinstance(config, Mapping) else _read(Path(config))
-        self.sparse_attention = _with_defaults(settings["sparse_attention"]) if "sparse_attention" in settings else None
+        if not isinstance(config, Mapping):
+            path = Path(config)
+            config = parse_settings(decode(path.read_bytes(), str(path)), str(path))
+        self.sparse_attention = _with_defaults(config["sparse_attention"]) if "sparse_attention" in config else None
 
     def sparsity_config(self, num_heads: int) -> classes.SparsityConfig:
         """An instance of the section's class."""
@@ -67,29 +69,3 @@ def _with_defaults(section: Any) -> dict[str, Any]:
             stacklevel=3,
         )
     return {"mode": mode} | {key: section.get(key, default) for key, default in mode_defaults(mode).items()}
-
-
-def _read(path: Path) -> Mapping[str, Any]:
-    text = decode(path.read_bytes(), str(path))
-    try:
-        try:
-            settings = json.loads(text, object_pairs_hook=_without_duplicates)
-        except json.JSONDecodeError:
-            import hjson
-
-            settings = hjson.loads(text, object_pairs_hook=_without_duplicates)
-    # hjson runs off the end of some unfinished files.
-    except (ValueError, IndexError, OverflowError, RecursionError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
-    if not isinstance(settings, Mapping):
-        raise ValueError(f"{path} must hold a mapping, got {type(settings).__name__}")
-    return settings
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in entries:
-            raise ValueError(f"duplicate key {key!r}")
-        entries[key] = value
-    return entries
