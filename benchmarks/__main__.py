@@ -27,12 +27,14 @@ from benchmarks import lineup, staged
 from benchmarks.arguments import add_deadline, add_rounds, at_least, one_of
 from benchmarks.cases import CASES, GROUPS, MIN_TOKENS
 from benchmarks.findings import Findings, share_cores
+from benchmarks.harness.jobs import Job, run_jobs
+from benchmarks.harness.timing import measure_ceilings
 from benchmarks.lineup import Outcome
 from benchmarks.report import Report
 from layoutc.atomic import write_atomically
 from layoutc.backends.availability import BACKEND_NAMES
-from layoutc.bench.processes import Failure, Job, run_jobs
-from layoutc.bench.timing import device_name, measure_ceilings
+from layoutc.bench.processes import Failure
+from layoutc.bench.timing import device_name
 
 STAGED = "staged"
 NAMES = [*CASES, STAGED]

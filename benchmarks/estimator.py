@@ -26,9 +26,10 @@ from torch import Tensor
 import layoutc as lc
 from benchmarks.arguments import at_least, one_of
 from benchmarks.cases import MIN_TOKENS, SUITE, Case
+from benchmarks.harness.jobs import run_jobs
 from layoutc.bench.contender import Attend, Contender
 from layoutc.bench.memory import allocated_bytes, free_host_bytes, peak_bytes
-from layoutc.bench.processes import Failure, run_jobs
+from layoutc.bench.processes import Failure
 from layoutc.bench.race import DENSE_BACKENDS, dense_attention
 from layoutc.bench.reference import TENSOR_NAMES, TOLERANCE, Inputs
 from layoutc.bench.timing import time_interleaved

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.harness.jobs import Job, run_jobs
 from benchmarks.table import markdown
-from layoutc.bench.processes import Failure, Job, run_jobs
+from layoutc.bench.processes import Failure
 from layoutc.bench.reference import Check
 from layoutc.bench.timing import Timing, device_name
 

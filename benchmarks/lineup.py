@@ -17,11 +17,13 @@ from torch import Tensor
 
 import layoutc as lc
 from benchmarks.cases import SUITE_FOLDER, Case, document_bounds
+from benchmarks.harness import block_masks
+from benchmarks.harness.reference import FullReference
 from benchmarks.masks import mask_mod
 from layoutc.bench import flex, masks
 from layoutc.bench.contender import Attend, Contender
 from layoutc.bench.race import DENSE_BACKENDS, Entry, Race
-from layoutc.bench.reference import Inputs, Reference
+from layoutc.bench.reference import Inputs
 from layoutc.bench.results import OURS
 
 BASELINE = "layoutc baseline"
@@ -109,7 +111,7 @@ class _Lineup:
     def enter_all(self, ready_by: float) -> None:
         case, device = self.case, self.options.device
         allowed, inputs, reference = self._workload(case)
-        pairs_per_block = masks.pairs_per_block(allowed, case.tokens, device, case.heads, case.distinct_heads)
+        pairs_per_block = block_masks.pairs_per_block(allowed, case.tokens, device, case.heads, case.distinct_heads)
         self.outcome.pairs = int(pairs_per_block.sum()) * case.batch * case.heads // len(pairs_per_block)
         self._enter_ours(OURS, lc.attention, case, inputs, reference)
         for backend in self.options.backends:
@@ -125,8 +127,8 @@ class _Lineup:
                 self.outcome.problems.append("no fused SDPA backend ran")
 
         def build_flex(setting: flex.Setting) -> Contender:
-            attend = flex.compiled(setting, flex.block_mask(allowed, pairs_per_block, case.tokens, setting.block))
-            return Contender(attend, inputs, has_backward=device.type == "cuda")
+            mask = block_masks.block_mask(allowed, pairs_per_block, case.tokens, setting.block)
+            return Contender(flex.compiled(setting, mask), inputs, has_backward=device.type == "cuda")
 
         for name in self.options.flex_settings:
             if time.time() + _SECONDS_PER_FLEX_SETTING > ready_by:
@@ -134,14 +136,14 @@ class _Lineup:
             else:
                 self.race.enter_flex(name, partial(build_flex, flex.SETTINGS[name]), reference)
 
-    def _workload(self, case: Case) -> tuple[masks.MaskMod, Inputs, Reference]:
+    def _workload(self, case: Case) -> tuple[masks.MaskMod, Inputs, FullReference]:
         allowed = mask_mod(case, self.options.device)
         dtype = self.options.dtype_of(case)
         inputs = Inputs.random(case.shape, dtype, self.options.device, case.kv_heads, case.tokens_first)
-        return allowed, inputs, Reference(inputs, allowed)
+        return allowed, inputs, FullReference(inputs, allowed)
 
     def _enter_ours(
-        self, name: str, attention: Callable[..., Tensor], case: Case, inputs: Inputs, reference: Reference
+        self, name: str, attention: Callable[..., Tensor], case: Case, inputs: Inputs, reference: FullReference
     ) -> None:
         def build() -> Contender:
             if case.pattern_name == "documents":
@@ -165,4 +167,7 @@ class _Lineup:
     def measure(self) -> Outcome:
         self.race.measure(self.options.rounds)
         self.outcome.notes += self.race.notes
+        for name, entry in self.race.entries.items():
+            if entry.timing and entry.timing.waited_for_host:
+                self.outcome.notes.append(f"the time of {name} includes waiting for the host")
         return self.outcome

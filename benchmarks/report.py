@@ -9,12 +9,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from benchmarks import cases
+from benchmarks.harness.reference import FullCheck
+from benchmarks.harness.timing import Ceilings
 from benchmarks.lineup import BASELINE, Options, Outcome, on_backend
 from benchmarks.table import markdown, table
 from layoutc.bench import flex
 from layoutc.bench.race import DENSE_BACKENDS
 from layoutc.bench.results import OURS
-from layoutc.bench.timing import Ceilings
 
 FLEX_BEST = "flex best"
 DENSE = "dense"
@@ -168,7 +169,7 @@ class Report:
         case, entries = outcome.case, outcome.entries
         row = {"case": _label(outcome), "shape": "x".join(map(str, case.shape))}
         ours = entries.get(OURS)
-        if not (ours and ours.timing and ours.check):
+        if not (ours and ours.timing and isinstance(ours.check, FullCheck)):
             return row
         times = ours.timing.milliseconds
         rates = [n * outcome.pairs * case.head_dim / ms / 1e9 for n, ms in zip(_OPERATIONS, times, strict=True)]

@@ -17,9 +17,10 @@ from torch import Tensor
 import layoutc as lc
 from benchmarks.arguments import add_deadline, add_rounds, at_least
 from benchmarks.findings import Findings, default_device, default_dtype, gather, host_mark
-from layoutc.bench.processes import Job
+from benchmarks.harness.jobs import Job
+from benchmarks.harness.timing import measure_copy_rate
 from layoutc.bench.reference import TOLERANCE
-from layoutc.bench.timing import measure_copy_rate, time_interleaved
+from layoutc.bench.timing import time_interleaved
 
 BATCH, TOKENS, HEAD_DIM, DENSITY, BLOCKS = 32, 4096, 64, 0.1, (16, 64)
 MEMORY_ALLOWANCE = 4 << 30

@@ -20,11 +20,12 @@ import layoutc as lc
 from benchmarks.arguments import add_deadline, add_rounds
 from benchmarks.findings import Findings, answers, default_device
 from benchmarks.gpt import Gpt, Shape
+from benchmarks.harness.block_masks import block_mask, pairs_per_block
+from benchmarks.harness.timing import time_on_the_clock
 from layoutc.bench import flex, masks
 from layoutc.bench.contender import Attend
 from layoutc.bench.memory import peak_bytes
 from layoutc.bench.processes import Failure
-from layoutc.bench.timing import time_on_the_clock
 
 OURS, DENSE, MASKED = "layoutc", "causal SDPA", "masked SDPA"
 FULL = Shape(tokens=16384, layers=12, heads=8, head_dim=128, vocabulary=32768)
@@ -92,8 +93,8 @@ def attention_of(name: str, tokens: int, device: torch.device) -> Attend:
         return partial(sdpa, is_causal=True)
     if name == MASKED:
         return partial(sdpa, attn_mask=masks.token_mask(allowed, tokens, device, heads=1))
-    setting, pairs = flex.SETTINGS[name], masks.pairs_per_block(allowed, tokens, device)
-    return flex.compiled(setting, flex.block_mask(allowed, pairs, tokens, setting.block))
+    setting, pairs = flex.SETTINGS[name], pairs_per_block(allowed, tokens, device)
+    return flex.compiled(setting, block_mask(allowed, pairs, tokens, setting.block))
 
 
 def prepare(name: str, shape: Shape, device: torch.device, rounds: int, ready_by: float) -> Callable[[], Run]:

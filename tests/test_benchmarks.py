@@ -14,13 +14,16 @@ import layoutc as lc
 from benchmarks import __main__ as command
 from benchmarks import chart, cpu, lineup, masks
 from benchmarks.cases import CASES, SUITE, VARIANTS
+from benchmarks.harness.block_masks import block_mask, pairs_per_block
+from benchmarks.harness.jobs import run_jobs
+from benchmarks.harness.reference import FullReference
+from benchmarks.harness.timing import Ceilings
 from benchmarks.report import Report
 from layoutc.bench import flex, race
 from layoutc.bench.contender import Contender
-from layoutc.bench.masks import pairs_per_block
-from layoutc.bench.processes import Failure, run_jobs
+from layoutc.bench.processes import Failure
 from layoutc.bench.reference import Inputs, Reference
-from layoutc.bench.timing import Ceilings, Timing
+from layoutc.bench.timing import Timing
 
 CPU = torch.device("cpu")
 OPTIONS = lineup.Options(CPU, torch.float32, peers="dense", rounds=1)
@@ -53,19 +56,19 @@ def test_block_mask_is_the_one_flex_would_build(block):
     case = replace(SUITE["fixed"], heads=6, tokens=450)
     allowed = masks.mask_mod(case, CPU)
     pairs = pairs_per_block(allowed, case.tokens, CPU, case.heads, case.distinct_heads)
-    ours = flex.block_mask(allowed, pairs, case.tokens, block)
+    ours = block_mask(allowed, pairs, case.tokens, block)
     theirs = create_block_mask(allowed, None, case.heads, case.tokens, case.tokens, "cpu", block)
     for table in ("kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"):
         for name in (table, f"full_{table}"):
             torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), check_stride=True)
 
 
-@pytest.fixture(scope="module")
-def causal_run():
+@pytest.fixture(scope="module", params=[Reference, FullReference])
+def causal_run(request):
     torch.manual_seed(0)
     inputs = Inputs.random((2, 8, 512, 16), torch.bfloat16, CPU)
     attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
-    return Reference(inputs, lambda b, h, i, j: j <= i), Contender(attend, inputs).results()
+    return request.param(inputs, lambda b, h, i, j: j <= i), Contender(attend, inputs).results()
 
 
 def test_check_passes_a_right_result(causal_run):
@@ -89,7 +92,7 @@ def test_check_fails_a_wrong_result(causal_run, index, name, where, factor):
 
 def test_check_adds_up_the_gradients_of_a_kv_head():
     inputs = Inputs.random((2, 8, 96, 16), torch.float32, CPU, kv_heads=2)
-    reference = Reference(inputs, lambda b, h, i, j: j <= i)
+    reference = FullReference(inputs, lambda b, h, i, j: j <= i)
     sdpa = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     assert reference.check(Contender(sdpa, inputs).results()).failures == []
     # No sampled query head is the second, but its KV head is sampled.

@@ -28,7 +28,7 @@ def empty_folder(tmp_path, monkeypatch):
 def in_this_process(monkeypatch):
     def run_here(job):
         with warnings.catch_warnings():
-            return job(float("inf"))()
+            return job()()
 
     monkeypatch.setattr(comparison, "run_alone", run_here)
     monkeypatch.setattr(comparison.gc, "freeze", lambda: None)

@@ -16,10 +16,12 @@ from benchmarks import masks
 from benchmarks.cases import SUITE, Case
 from benchmarks.compiler.cold import HEADS, cold_seconds
 from benchmarks.findings import Findings, default_dtype, gather
+from benchmarks.harness.reference import FullReference
+from benchmarks.harness.timing import synchronize
 from benchmarks.table import table
 from layoutc.bench.contender import Contender
-from layoutc.bench.reference import Inputs, Reference
-from layoutc.bench.timing import device_name, synchronize, time_interleaved
+from layoutc.bench.reference import Inputs
+from layoutc.bench.timing import device_name, time_interleaved
 
 _WINDOW_KEYS = 1024
 
@@ -82,7 +84,7 @@ def _prepare_attention(case: Case, device: torch.device, ready_by: float) -> Cal
         # A window looks the same everywhere, so a span is a problem of its own, except within reach of a cut.
         span = slice(start, start + length)
         exact = slice(_WINDOW_KEYS if start else 0, -_WINDOW_KEYS if span.stop < tokens else None)
-        reference = Reference(Inputs(*(tensor[:, :, span] for tensor in inputs)), allowed, exact)
+        reference = FullReference(Inputs(*(tensor[:, :, span] for tensor in inputs)), allowed, exact)
         checks.append(reference.check([result[:, :, span] for result in results]))
         findings.record(f"attention from token {start:,}", checks[-1])
     if not all(head.isfinite().all() for result in results for head in result[0]):

@@ -20,7 +20,7 @@ from benchmarks.arguments import add_deadline, add_rounds, one_of
 from benchmarks.cases import SUITE
 from benchmarks.features import decoding, host, options
 from benchmarks.findings import default_device, gather
-from layoutc.bench.processes import Job
+from benchmarks.harness.jobs import Job
 
 PARTS = ("dropout", "options", "decoding", "host")
 

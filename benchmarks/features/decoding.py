@@ -12,9 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import layoutc as lc
 from benchmarks.findings import Findings, default_dtype, host_mark
+from benchmarks.harness.timing import time_on_the_clock
 from layoutc.bench.contender import Attend
 from layoutc.bench.reference import TOLERANCE
-from layoutc.bench.timing import time_interleaved, time_on_the_clock
+from layoutc.bench.timing import time_interleaved
 
 OURS, PEER = "layoutc", "SDPA"
 _SINKS = 4

@@ -10,10 +10,10 @@ import torch
 
 import layoutc as lc
 from benchmarks.findings import Findings, default_dtype
+from benchmarks.harness.timing import time_on_the_clock
 from layoutc.bench import flex
 from layoutc.bench.contender import Contender
 from layoutc.bench.reference import Inputs, Reference
-from layoutc.bench.timing import time_on_the_clock
 
 
 @dataclass(frozen=True)

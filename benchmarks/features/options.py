@@ -13,10 +13,11 @@ from torch import Tensor
 import layoutc as lc
 from benchmarks.cases import Case
 from benchmarks.findings import Findings, default_dtype, host_mark
+from benchmarks.harness.reference import Extras, FullReference
 from benchmarks.masks import mask_mod
 from layoutc.bench.contender import Contender
 from layoutc.bench.masks import MaskMod, token_mask
-from layoutc.bench.reference import Extras, Inputs, Reference, sampled_heads
+from layoutc.bench.reference import Inputs, sampled_heads
 from layoutc.bench.timing import time_interleaved
 
 DROPOUT_P = 0.1
@@ -99,8 +100,10 @@ def prepare(case: Case, name: str, device: torch.device, rounds: int, ready_by: 
     feature = FEATURES[name](case, inputs, allowed)
     bare, with_it = Contender(attend, inputs), Contender(partial(attend, **feature.keywords), inputs)
     torch.manual_seed(_SEED)
-    error = findings.record(label, Reference(inputs, feature.allowed, extras=feature.extras).check(with_it.results()))
-    findings.record(f"{case.name} without {name}", Reference(inputs, allowed).check(bare.results()))
+    error = findings.record(
+        label, FullReference(inputs, feature.allowed, extras=feature.extras).check(with_it.results())
+    )
+    findings.record(f"{case.name} without {name}", FullReference(inputs, allowed).check(bare.results()))
     del feature
     torch.cuda.empty_cache()
 

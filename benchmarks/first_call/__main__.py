@@ -18,8 +18,9 @@ from pathlib import Path
 from benchmarks.arguments import add_deadline, at_least, one_of
 from benchmarks.cases import MIN_TOKENS, SUITE
 from benchmarks.first_call.start import CONTENDERS, FirstCall, prepare
+from benchmarks.harness.jobs import run_jobs
 from benchmarks.table import markdown
-from layoutc.bench.processes import Failure, run_jobs
+from layoutc.bench.processes import Failure
 
 DEFAULT_CASES = ("window", "longformer")
 _CORES_PER_JOB = 4

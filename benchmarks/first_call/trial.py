@@ -11,12 +11,14 @@ from torch.nn.attention.flex_attention import create_block_mask
 import layoutc as lc
 from benchmarks.cases import Case
 from benchmarks.findings import default_device, default_dtype
+from benchmarks.harness.reference import FullReference
+from benchmarks.harness.timing import synchronize
 from benchmarks.masks import mask_mod
 from layoutc.bench import flex
 from layoutc.bench.contender import Contender
-from layoutc.bench.reference import Check, Inputs, Reference
+from layoutc.bench.reference import Check, Inputs
 from layoutc.bench.results import OURS
-from layoutc.bench.timing import device_name, synchronize
+from layoutc.bench.timing import device_name
 
 
 class Trial:
@@ -42,7 +44,7 @@ class Trial:
         return time.perf_counter() - started
 
     def check(self) -> Check:
-        return Reference(self.inputs, mask_mod(self.case, self.device)).check(self.results)
+        return FullReference(self.inputs, mask_mod(self.case, self.device)).check(self.results)
 
     def _ours(self) -> Contender:
         return Contender(partial(lc.attention, pattern=self.case.pattern()), self.inputs)

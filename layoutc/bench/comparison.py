@@ -42,7 +42,7 @@ class Comparison:
         # One of them took the process down. Apart, it fails alone.
         return [result for name in names for result in self._run_together([name])]
 
-    def prepare(self, names: Sequence[str], ready_by: float) -> Callable[[], list[Result]]:
+    def prepare(self, names: Sequence[str]) -> Callable[[], list[Result]]:
         """A job for `processes`."""
         # What PyTorch says of a peer's settings is not the user's to act on, and ours are known from the figures.
         warnings.simplefilter("ignore")

@@ -10,10 +10,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from layoutc.bench import masks
 from layoutc.bench.contender import Attend
 
 
@@ -55,21 +53,6 @@ def compiled(setting: Setting, mask: BlockMask) -> Attend:
     return lambda q, k, v: attend(
         q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1], kernel_options=setting.kernel_options
     )
-
-
-def block_mask(allowed: masks.MaskMod, pairs_per_block: Tensor, tokens: int, block: int) -> BlockMask:
-    """What `create_block_mask` returns, without the tokens x tokens tensors that it would need."""
-    counts = masks.sum_blocks(pairs_per_block, block // masks.COUNT_BLOCK)[None]
-    full = counts == block * block
-    partial = (counts > 0) & ~full
-    return BlockMask.from_kv_blocks(
-        *_listed(partial), *_listed(full), BLOCK_SIZE=block, mask_mod=allowed, seq_lengths=(tokens, tokens)
-    )
-
-
-def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    flags = blocks.int()
-    return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
 
 
 @contextmanager

@@ -16,7 +16,6 @@ Index = Tensor | int
 MaskMod = Callable[[Index, Index, Tensor, Tensor], Tensor]
 """(batch row, head, query position, key position) -> allowed."""
 
-COUNT_BLOCK = 64
 _LOOKUP_BLOCKS = (128, 64, 32, 16)
 _MOST_LOOKUP_ROWS = 4096
 _PAIRS_PER_CHUNK = 1 << 24
@@ -53,33 +52,12 @@ def _looked_up(blocks: Tensor, block: int, causal: bool) -> MaskMod:
     return lambda b, h, i, j: blocks[h, i // block, j // block]
 
 
-def pairs_per_block(allowed: MaskMod, tokens: int, device: torch.device, heads: int = 1, period: int = 1) -> Tensor:
-    """Allowed pairs in each block of `COUNT_BLOCK`, as [1 or heads, rows, columns]. Heads repeat after `period`."""
-    positions, chunks = _positions_in_chunks(tokens, device)
-    counts = [
-        torch.cat([sum_blocks(allowed(0, head, rows[:, None], positions[None]), COUNT_BLOCK) for rows in chunks])
-        for head in range(period)
-    ]
-    return torch.stack(counts if period == 1 else [counts[head % period] for head in range(heads)])
-
-
 def token_mask(allowed: MaskMod, tokens: int, device: torch.device, heads: int) -> Tensor:
     """bool [1, heads, tokens, tokens]."""
-    positions, chunks = _positions_in_chunks(tokens, device)
+    positions = torch.arange(tokens, device=device, dtype=torch.int32)
+    step = max(_PAIRS_PER_CHUNK // tokens, 1)
     mask = torch.empty(1, heads, tokens, tokens, dtype=torch.bool, device=device)
     for head in range(heads):
-        for rows, part in zip(chunks, mask[0, head].split(len(chunks[0])), strict=True):
+        for rows, part in zip(positions.split(step), mask[0, head].split(step), strict=True):
             part.copy_(allowed(0, head, rows[:, None], positions[None]))
     return mask
-
-
-def _positions_in_chunks(tokens: int, device: torch.device) -> tuple[Tensor, tuple[Tensor, ...]]:
-    positions = torch.arange(tokens, device=device, dtype=torch.int32)
-    return positions, positions.split(max(_PAIRS_PER_CHUNK // tokens // COUNT_BLOCK, 1) * COUNT_BLOCK)
-
-
-def sum_blocks(values: Tensor, block: int) -> Tensor:
-    """Sums square blocks of the last two axes. Blocks at the edges may be short."""
-    rows, columns = values.shape[-2:]
-    padded = torch.nn.functional.pad(values, (0, -columns % block, 0, -rows % block))
-    return padded.unflatten(-1, (-1, block)).unflatten(-3, (-1, block)).sum((-3, -1), dtype=torch.int32)

@@ -1,21 +1,18 @@
-"""Prepares jobs side by side, each in its own process, then measures them one at a time."""
+"""Runs a job in a process of its own, so that a crash or a lack of memory is reported rather than fatal."""
 
 from __future__ import annotations
 
-import math
 import multiprocessing
-import sys
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any
 
-Job = Callable[[float], Callable[[], Any]]
-"""Takes the `time.time()` by which it must be ready, prepares, and returns the function that measures."""
+Job = Callable[[], Callable[[], Any]]
+"""Prepares, and returns the function that measures."""
 
-_SECONDS_TO_MEASURE = 3
 _KILLED = -9
 _SECONDS_TO_LEAVE = 1
 _PATIENCE_SECONDS = 15
@@ -38,55 +35,15 @@ class Failure:
 
 def run_alone(job: Job) -> Any:
     """The job's measurement, however long it takes, or a `Failure`."""
-    worker = _Worker(job, math.inf)
+    worker = Worker(job)
     try:
-        answer = worker.receive(None, "compiling")
-        return answer if isinstance(answer, Failure) else worker.measure(None)
+        answer = worker.receive("compiling")
+        return answer if isinstance(answer, Failure) else worker.measure()
     finally:
-        _dismiss([worker])
+        dismiss([worker])
 
 
-def run_jobs(jobs: Mapping[str, Job], at_once: int, deadline: float) -> Iterator[tuple[str, Any]]:
-    """Yields each job's name with its measurement, or with a `Failure` if it raised, died or ran out of time."""
-    names = list(jobs)
-    waves = math.ceil(len(names) / at_once)
-    for wave in range(waves):
-        share = (deadline - time.time()) / (waves - wave)
-        members = names[wave * at_once : (wave + 1) * at_once]
-        for name, answer in _run_wave({name: jobs[name] for name in members}, time.time() + share):
-            if isinstance(answer, Failure):
-                print(answer.trace, end="", file=sys.stderr, flush=True)
-            yield name, answer
-
-
-def _run_wave(jobs: Mapping[str, Job], deadline: float) -> Iterator[tuple[str, Any]]:
-    started = time.time()
-    ready_by = deadline - min(_SECONDS_TO_MEASURE * len(jobs), (deadline - started) / 2)
-    workers = {name: _Worker(job, ready_by) for name, job in jobs.items()}
-    try:
-        preparing: dict[Any, str] = {worker.pipe: name for name, worker in workers.items()}
-        ready = set()
-        while preparing:
-            # Once time is up, nothing has answered, and all that remain are collected as failures.
-            for pipe in wait(list(preparing), max(ready_by - time.time(), 0)) or list(preparing):
-                name = preparing.pop(pipe)
-                answer = workers[name].receive(0, "compiling")
-                if isinstance(answer, Failure):
-                    yield name, answer
-                else:
-                    ready.add(name)
-                    print(f"{name} is compiled after {time.time() - started:.0f} s", flush=True)
-        for name in (name for name in jobs if name in ready):
-            ready.remove(name)
-            left = max(deadline - time.time(), 0)
-            seconds = max(left - _SECONDS_TO_MEASURE * len(ready), min(left, _PATIENCE_SECONDS))
-            yield name, workers[name].measure(seconds)
-    finally:
-        # Not sooner: tearing down a CUDA context would disturb the job being timed.
-        _dismiss(workers.values())
-
-
-def _dismiss(workers: Collection[_Worker]) -> None:
+def dismiss(workers: Collection[Worker]) -> None:
     for worker in workers:
         worker.pipe.close()
     # A process that leaves by itself removes its named semaphores. One that is killed leaks them.
@@ -98,30 +55,33 @@ def _dismiss(workers: Collection[_Worker]) -> None:
         worker.process.join(_PATIENCE_SECONDS)
 
 
-class _Worker:
-    def __init__(self, job: Job, ready_by: float) -> None:
+class Worker:
+    def __init__(self, job: Job) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, their_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(job, ready_by, their_end), daemon=True)
+        self.process = context.Process(target=_serve, args=(job, their_end), daemon=True)
         self.process.start()
         their_end.close()
 
-    def measure(self, seconds: float | None) -> Any:
+    def measure(self) -> Any:
         try:
             self.pipe.send("measure")
         except OSError:
             return self._died("waiting")
-        return self.receive(seconds, "being timed")
+        return self.receive("being timed")
 
-    def receive(self, seconds: float | None, activity: str) -> Any:
+    def receive(self, activity: str) -> Any:
         try:
-            answer = self.pipe.recv() if self.pipe.poll(seconds) else Failure(f"ran out of time while {activity}")
+            answer = self.pipe.recv()
         except (EOFError, OSError):
             return self._died(activity)
         if isinstance(answer, Failure):
-            self.process.kill()
-            self.process.join(_PATIENCE_SECONDS)
+            self.kill()
         return answer
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join(_PATIENCE_SECONDS)
 
     def _died(self, activity: str) -> Failure:
         self.process.join(_PATIENCE_SECONDS)
@@ -131,9 +91,9 @@ class _Worker:
         return Failure(f"its process died with exit code {code} while {activity}")
 
 
-def _serve(job: Job, ready_by: float, pipe: Connection) -> None:
+def _serve(job: Job, pipe: Connection) -> None:
     try:
-        measure = job(ready_by)
+        measure = job()
         pipe.send("ready")
         pipe.recv()
         pipe.send(measure())

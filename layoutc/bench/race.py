@@ -99,8 +99,6 @@ class Race:
             phases[fastest] = dense[fastest]
         for name, timing in time_interleaved(phases, rounds, self.device).items():
             self.entries[name].timing = timing
-            if timing.waited_for_host:
-                self.notes.append(f"the time of {name} includes waiting for the host")
         self._release_memory()
 
     def _release_memory(self) -> None:

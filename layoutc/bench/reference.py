@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,20 +16,8 @@ TENSOR_NAMES = ("out", "dq", "dk", "dv")
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 # One wrong row hardly moves the error of a whole head, so rows have a limit of their own.
 _ROW_TOLERANCE_FACTOR = 15
-_NEGLIGIBLE = 1e-10
+NEGLIGIBLE = 1e-10
 _SCORES_PER_CHUNK = 1 << 23
-
-
-PairMod = Callable[[Tensor, int, int, Tensor, Tensor], Tensor]
-"""(values, batch row, head, query positions, key positions) -> new values."""
-
-
-@dataclass(frozen=True)
-class Extras:
-    """What attention does beyond its mask, to the scaled scores and to the weights after softmax."""
-
-    scores: PairMod = lambda values, *_: values
-    weights: PairMod = lambda values, *_: values
 
 
 class Inputs(NamedTuple):
@@ -55,69 +44,42 @@ class Inputs(NamedTuple):
         )
         return cls(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), grad_out)
 
-    @property
-    def group(self) -> int:
-        """Query heads for each KV head."""
-        return self.q.shape[1] // self.k.shape[1]
-
 
 @dataclass(frozen=True)
 class Check:
-    """Relative errors against float64, by tensor: of the worst head that was sampled, and of the worst row."""
-
     errors: dict[str, float]
-    row_errors: dict[str, float]
-    over_plain: float
-    """The largest ratio of an error to that of plain PyTorch in the same dtype."""
+    """By tensor, the relative error against float64 of the worst head that was sampled."""
     failures: list[str]
 
 
 class Reference:
-    """The expected output and gradients on the `sampled_heads`.
+    """The expected output and gradients on the `sampled_heads`."""
 
-    With `rows`, only those tokens are compared.
-    """
-
-    def __init__(
-        self, inputs: Inputs, allowed: MaskMod, rows: slice = slice(None), extras: Extras | None = None
-    ) -> None:
+    def __init__(self, inputs: Inputs, allowed: MaskMod) -> None:
         self._samples = sampled_heads(inputs)
-        self._group = inputs.group
-        self._extras = extras or Extras()
-        self._rows = rows
         self._tolerance = TOLERANCE[inputs.q.dtype]
         self._expected = self._dense(inputs, allowed, torch.float64)
-        plain = self._dense(inputs, allowed, inputs.q.dtype)
-        self._plain_errors = [_errors(*pair)[0] for pair in zip(plain, self._expected, strict=True)]
 
     def _dense(self, inputs: Inputs, allowed: MaskMod, dtype: torch.dtype) -> list[Tensor]:
-        by_sample = [self._sample(inputs, allowed, row, head, dtype) for row, head in self._samples]
-        return [torch.stack(tensors)[:, self._rows] for tensors in zip(*by_sample, strict=True)]
+        heads = [dense_head([t[sample] for t in inputs], partial(allowed, *sample), dtype) for sample in self._samples]
+        return [torch.stack(tensors) for tensors in zip(*heads, strict=True)]
 
-    def _sample(self, inputs: Inputs, allowed: MaskMod, row: int, head: int, dtype: torch.dtype) -> list[Tensor]:
-        """The head's output and dQ, and the dK and dV that its whole group adds up to."""
-        nth = head % self._group
-        group = [dense_head(inputs, allowed, self._extras, row, head - nth + n, dtype) for n in range(self._group)]
-        outs, dqs, dks, dvs = zip(*group, strict=True)
-        return [outs[nth], dqs[nth], torch.stack(dks).sum(0), torch.stack(dvs).sum(0)]
+    def _sampled(self, result: Tensor) -> Tensor:
+        return torch.stack([result.detach()[sample] for sample in self._samples])
 
     def check(self, results: Sequence[Tensor]) -> Check:
         """`results` holds the output, then dQ, dK and dV if there was a backward pass."""
-        errors, row_errors, ratios, failures = {}, {}, [], []
+        errors, failures = {}, []
         row_tolerance = self._tolerance * _ROW_TOLERANCE_FACTOR
-        for index, result in enumerate(results):
-            name = TENSOR_NAMES[index]
-            group = self._group if name in ("dk", "dv") else 1
-            sampled = torch.stack([result.detach()[row, head // group, self._rows] for row, head in self._samples])
-            errors[name], row_errors[name] = _errors(sampled, self._expected[index])
-            ratios.append(errors[name] / max(self._plain_errors[index], _NEGLIGIBLE))
+        for name, result, expected in zip(TENSOR_NAMES, results, self._expected, strict=False):
+            errors[name], row_error = relative_errors(self._sampled(result), expected)
             if not result.isfinite().all():
                 failures.append(f"{name} holds NaN or infinity")
             elif not errors[name] <= self._tolerance:
                 failures.append(f"{name} is off by {errors[name]:.1e}, over the limit of {self._tolerance:.1e}")
-            elif not row_errors[name] <= row_tolerance:
-                failures.append(f"a row of {name} is off by {row_errors[name]:.1e}, over {row_tolerance:.1e}")
-        return Check(errors, row_errors, max(ratios), failures)
+            elif not row_error <= row_tolerance:
+                failures.append(f"a row of {name} is off by {row_error:.1e}, over {row_tolerance:.1e}")
+        return Check(errors, failures)
 
 
 def sampled_heads(inputs: Inputs) -> list[tuple[int, int]]:
@@ -126,12 +88,18 @@ def sampled_heads(inputs: Inputs) -> list[tuple[int, int]]:
     return sorted({(0, 0), (batch // 3, heads // 3), (batch // 2, 5 * heads // 8), (batch - 1, heads - 1)})
 
 
+def masked_softmax(scores: Tensor, mask: Tensor, *positions: Tensor) -> Tensor:
+    return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
+
+
 def dense_head(
-    inputs: Inputs, allowed: MaskMod, extras: Extras, row: int, head: int, dtype: torch.dtype
+    inputs: Sequence[Tensor],
+    allowed: Callable[[Tensor, Tensor], Tensor],
+    dtype: torch.dtype,
+    weigh: Callable[..., Tensor] = masked_softmax,
 ) -> list[Tensor]:
-    """Output, dQ, dK and dV of one query head, computed in `dtype` a few queries at a time."""
-    q, grad_out = (tensor.detach()[row, head].to(dtype) for tensor in (inputs.q, inputs.grad_out))
-    k, v = (tensor.detach()[row, head // inputs.group].to(dtype) for tensor in (inputs.k, inputs.v))
+    """Output, dQ, dK and dV from one head of the `Inputs`, computed in `dtype` a few queries at a time."""
+    q, k, v, grad_out = (tensor.detach().to(dtype) for tensor in inputs)
     tokens, head_dim = q.shape
     positions = torch.arange(tokens, device=q.device, dtype=torch.int32)
     # Summing the chunks in a low precision would add an error that one large product does not have.
@@ -139,14 +107,12 @@ def dense_head(
     step = max(_SCORES_PER_CHUNK // tokens, 1)
     for start in range(0, tokens, step):
         chunk = slice(start, start + step)
-        mask = allowed(row, head, positions[chunk, None], positions[None]).expand(len(q[chunk]), tokens)
+        mask = allowed(positions[chunk, None], positions[None]).expand(len(q[chunk]), tokens)
         # Leaving out the keys that no query here sees saves the CPU most of its work, and would make a GPU wait.
         seen = mask.any(0) if q.is_cpu else slice(None)
         queries, keys, values = leaves = [tensor.detach().requires_grad_() for tensor in (q[chunk], k[seen], v[seen])]
-        where = row, head, positions[chunk, None], positions[None, seen]
-        scores = extras.scores(queries @ keys.T * head_dim**-0.5, *where).to(dtype)
-        weights = scores.masked_fill(~mask[:, seen], torch.finfo(dtype).min).softmax(-1)
-        chunk_out = (extras.weights(weights, *where) @ values).masked_fill(~mask.any(1, keepdim=True), 0)
+        weights = weigh(queries @ keys.T * head_dim**-0.5, mask[:, seen], positions[chunk, None], positions[None, seen])
+        chunk_out = (weights @ values).masked_fill(~mask.any(1, keepdim=True), 0)
         # Autograd's thread has no CUDA context until it runs a kernel, and cuBLAS warns if it has to come first.
         chunk_dq, chunk_dk, chunk_dv = torch.autograd.grad((chunk_out * grad_out[chunk]).sum(), leaves)
         out[chunk], dq[chunk] = chunk_out.detach(), chunk_dq
@@ -155,11 +121,11 @@ def dense_head(
     return [tensor.to(dtype) for tensor in (out, dq, dk, dv)]
 
 
-def _errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+def relative_errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     """Of the worst head and of the worst row, for [heads, tokens, head size]."""
     distance, size = (actual.double() - expected).norm(dim=-1), expected.norm(dim=-1)
     # Where the right answer is zero, as dQ is for queries with one key, the unit-normal inputs give the scale.
-    size = size.where(size.amax(-1, keepdim=True) > _NEGLIGIBLE, expected.shape[-1] ** 0.5)
+    size = size.where(size.amax(-1, keepdim=True) > NEGLIGIBLE, expected.shape[-1] ** 0.5)
     typical_size = size.square().mean(-1, keepdim=True).sqrt()
     by_head = distance.norm(dim=-1) / size.norm(dim=-1)
     return by_head.max().item(), (distance / size.maximum(typical_size)).max().item()

@@ -1,4 +1,4 @@
-"""One way to time every contender, and the device's two ceilings."""
+"""One way to time every contender."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -31,12 +30,6 @@ class Timing:
     """The GPU could not be kept behind the host, as happens when a call synchronises."""
 
 
-@dataclass(frozen=True)
-class Ceilings:
-    flops_per_second: float
-    bytes_per_second: float
-
-
 def time_interleaved(contenders: Mapping[str, Phases], rounds: int, device: torch.device) -> dict[str, Timing]:
     """After a round of warm-up, each round runs every contender once, in a new order, so that drift hits all alike."""
     flush = torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.uint8, device=device) if device.type == "cuda" else None
@@ -47,27 +40,6 @@ def time_interleaved(contenders: Mapping[str, Phases], rounds: int, device: torc
             phases = contenders[name]
             samples[name].append((_on_host(phases), False) if flush is None else _on_gpu(phases, flush))
     return {name: _summarise(taken[1:]) for name, taken in samples.items()}
-
-
-def time_on_the_clock(
-    contenders: Mapping[str, Callable[[], object]], calls: int, rounds: int, device: torch.device
-) -> dict[str, float]:
-    """Milliseconds for each of `calls` calls in a row, as a program sees them: the host's time counts."""
-
-    def repeat(call: Callable[[], object]) -> None:
-        for _ in range(calls):
-            call()
-        synchronize(device)
-
-    synchronize(device)
-    repeated = {name: [partial(repeat, call)] for name, call in contenders.items()}
-    timings = time_interleaved(repeated, rounds, torch.device("cpu"))
-    return {name: timing.milliseconds[0] / calls for name, timing in timings.items()}
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
 
 
 def _on_host(phases: Phases) -> list[float]:
@@ -113,19 +85,3 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({counted(torch.get_num_threads(), 'thread')})"
-
-
-def measure_ceilings(dtype: torch.dtype, device: torch.device) -> Ceilings:
-    """A large matrix product, and a large copy."""
-    side = 8192 if device.type == "cuda" else 512
-    left, right = torch.randn(2, side, side, dtype=dtype, device=device)
-    (milliseconds,) = time_interleaved({"product": [lambda: left @ right]}, 9, device)["product"].milliseconds
-    return Ceilings(2 * side**3 / milliseconds * 1e3, measure_copy_rate(device))
-
-
-def measure_copy_rate(device: torch.device) -> float:
-    """Bytes a second, counting those read and those written."""
-    source = torch.randn(1 << 28 if device.type == "cuda" else 1 << 24, device=device)
-    target = torch.empty_like(source)
-    (milliseconds,) = time_interleaved({"copy": [lambda: target.copy_(source)]}, 9, device)["copy"].milliseconds
-    return 2 * source.nbytes / milliseconds * 1e3

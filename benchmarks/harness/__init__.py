@@ -1,0 +1,1 @@
+"""What the benchmarks need beyond the measuring that `layoutc bench` ships with."""

@@ -1,0 +1,54 @@
+"""Times that include the host's, and the device's two ceilings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from layoutc.bench.timing import time_interleaved
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops_per_second: float
+    bytes_per_second: float
+
+
+def time_on_the_clock(
+    contenders: Mapping[str, Callable[[], object]], calls: int, rounds: int, device: torch.device
+) -> dict[str, float]:
+    """Milliseconds for each of `calls` calls in a row, as a program sees them: the host's time counts."""
+
+    def repeat(call: Callable[[], object]) -> None:
+        for _ in range(calls):
+            call()
+        synchronize(device)
+
+    synchronize(device)
+    repeated = {name: [partial(repeat, call)] for name, call in contenders.items()}
+    timings = time_interleaved(repeated, rounds, torch.device("cpu"))
+    return {name: timing.milliseconds[0] / calls for name, timing in timings.items()}
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def measure_ceilings(dtype: torch.dtype, device: torch.device) -> Ceilings:
+    """A large matrix product, and a large copy."""
+    side = 8192 if device.type == "cuda" else 512
+    left, right = torch.randn(2, side, side, dtype=dtype, device=device)
+    (milliseconds,) = time_interleaved({"product": [lambda: left @ right]}, 9, device)["product"].milliseconds
+    return Ceilings(2 * side**3 / milliseconds * 1e3, measure_copy_rate(device))
+
+
+def measure_copy_rate(device: torch.device) -> float:
+    """Bytes a second, counting those read and those written."""
+    source = torch.randn(1 << 28 if device.type == "cuda" else 1 << 24, device=device)
+    target = torch.empty_like(source)
+    (milliseconds,) = time_interleaved({"copy": [lambda: target.copy_(source)]}, 9, device)["copy"].milliseconds
+    return 2 * source.nbytes / milliseconds * 1e3
