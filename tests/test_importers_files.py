@@ -76,8 +76,11 @@ def test_a_file_reads_like_the_clean_one(saved, text, change):
         "  horizontal_global_attention: on\n",
         pytest.param(DS_CONFIG.replace(",\n", "\n").replace("null", "None,"), marks=needs_hjson),
         pytest.param(DS_CONFIG.replace('"output"', '"labels": {"a": 0, "A": 1}, "output"'), marks=needs_hjson),
+        pytest.param(
+            DS_CONFIG.replace('"output"', '"a": 0, "A": 1, "output"').replace("true", "1.0"), marks=needs_hjson
+        ),
     ],
-    ids=["yaml", "hjson", "labels that differ in case"],
+    ids=["yaml", "hjson", "labels that differ in case", "Hjson's numbers in JSON"],
 )
 def test_other_syntaxes(saved, text):
     assert import_file(saved(text)) == import_file(saved(DS_CONFIG))

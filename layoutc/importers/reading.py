@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +68,10 @@ def _parse(text: str, file: str, wanted: Collection[str]) -> Value:
         may_be_hjson = error.problem.startswith(("not valid YAML", "duplicate key"))
         if not may_be_hjson or max(map(len, text.split("\n"))) > _LONGEST_HJSON_LINE:
             raise
+        import hjson
+
         try:
-            settings = parse_settings(text, file, parse_int=str, parse_entry=_as_written)
+            settings = parse_settings(text, file, partial(hjson.loads, parse_int=str), _as_written)
         except ValueError:
             raise error from None  # Unlike Hjson's, it names the line and a fix.
     return from_python({key: value for key, value in settings.items() if _setting_name(key) in wanted}, Place(file))

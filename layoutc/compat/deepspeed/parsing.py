@@ -7,8 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 
+def _json_or_hjson(text: str, **options: Any) -> Any:
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError:
+        import hjson
+
+        return hjson.loads(text, **options)
+
+
 def parse_settings(
-    text: str, file: str, parse_int: Callable[[str], Any] = int, parse_entry: Callable[[Any], Any] = lambda entry: entry
+    text: str, file: str, loads: Callable[..., Any] = _json_or_hjson, parse_entry: Callable[[Any], Any] = lambda x: x
 ) -> dict[str, Any]:
     """`parse_entry` is applied to the value of every key. Raises `ValueError` for all that is not a config."""
 
@@ -21,12 +30,7 @@ def parse_settings(
         return entries
 
     try:
-        try:
-            settings = json.loads(text, object_pairs_hook=mapping, parse_int=parse_int)
-        except json.JSONDecodeError:
-            import hjson
-
-            settings = hjson.loads(text, object_pairs_hook=mapping, parse_int=parse_int)
+        settings = loads(text, object_pairs_hook=mapping)
     # hjson runs off the end of some unfinished files.
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
         raise ValueError(f"cannot read {file}: {error}") from None
