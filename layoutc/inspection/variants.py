@@ -99,11 +99,10 @@ def find_variants(
     pattern: nodes.Pattern, seq_len: int, heads: int, kv_len: int | None, layer: int | None
 ) -> list[Variant]:
     """Without a `layer`, a pattern with `layers` is taken through one whole cycle of them."""
-    layers = range(_period(pattern)) if layer is None else [layer]
-    if len(layers) > _LONGEST_PERIOD:
+    if layer is None and pattern.layer_cycle > _LONGEST_PERIOD:
         raise ValueError(f"the pattern's layers repeat only after more than {_LONGEST_PERIOD}, so choose one layer")
     found: dict[Predicate, Variant] = {}
-    for nth in layers:
+    for nth in range(pattern.layer_cycle) if layer is None else [layer]:
         request = Request.checked(pattern, seq_len, heads, kv_len, None, nth)
         predicates, depends_on_head = request.lower()
         for head, predicate in enumerate(predicates):
@@ -120,10 +119,6 @@ def of_heads(variants: list[Variant], heads: Collection[int] | None) -> list[Var
     if max(heads) >= variants[0].request.heads:
         raise ValueError(f"there is no head {max(heads)} among {variants[0].request.heads}: heads count from 0")
     return [variant for variant in variants if any(head is None or head in heads for _, head in variant.uses)]
-
-
-def _period(pattern: nodes.Pattern) -> int:
-    return min(pattern.layer_cycle, _LONGEST_PERIOD + 1)
 
 
 def _listed(noun: str, numbers: Sequence[int | None]) -> str:

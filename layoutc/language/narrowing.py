@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from layoutc import limits
@@ -22,14 +23,9 @@ def in_layer(pattern: Pattern, layer: int | None) -> Pattern:
 def _without_layers(node: Pattern, layer: int) -> Pattern:
     if not node.has_layers:
         return node
-    match node:
-        case nodes.Layers(parts):
-            return _without_layers(parts[layer % len(parts)], layer)
-        case nodes.Not() | nodes.Block():
-            return replace(node, part=_without_layers(node.part, layer))
-    assert isinstance(node, nodes.Group)
-    parts = tuple(_without_layers(part, layer) for part in node.parts)
-    return node.join(parts) if isinstance(node, nodes.SetOperation) else replace(node, parts=parts)
+    if isinstance(node, nodes.Layers):
+        return _without_layers(node.parts[layer % len(node.parts)], layer)
+    return _map_parts(node, lambda part: _without_layers(part, layer))
 
 
 def narrow_heads(pattern: Pattern, start: int, stop: int) -> Pattern:
@@ -52,8 +48,11 @@ def _narrow(node: Pattern, heads: range) -> Pattern:
             return nodes.Matrix(MatrixData.from_heads(data.heads[heads.start : heads.stop]), origin=node.origin)
         case nodes.Heads(parts):
             return nodes.Heads(tuple(_narrow(parts[head % len(parts)], heads) for head in heads[: len(parts)]))
-        case nodes.Group(parts):
-            return replace(node, parts=tuple(_narrow(part, heads) for part in parts))
-        case nodes.Not() | nodes.Block():
-            return replace(node, part=_narrow(node.part, heads))
-    return node
+    return _map_parts(node, lambda part: _narrow(part, heads))
+
+
+def _map_parts(node: Pattern, change: Callable[[Pattern], Pattern]) -> Pattern:
+    if isinstance(node, nodes.Group):
+        parts = tuple(map(change, node.parts))
+        return node.join(parts) if isinstance(node, nodes.SetOperation) else replace(node, parts=parts)
+    return replace(node, part=change(node.part)) if isinstance(node, nodes.Not | nodes.Block) else node
