@@ -208,5 +208,8 @@ def test_smoke_run_on_the_cpu(tmp_path, capsys):
     assert "Flex has no backward" in capsys.readouterr().out
 
 
-def test_cpu_benchmark_runs():
+def test_cpu_benchmark_prints_speedups_over_sdpa(capsys):
     assert cpu.main(["--tokens=320", "--rounds=1"]) == 0
+    rows = [line.rsplit(maxsplit=5) for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[0] for row in rows] == [cpu.SDPA, "window", f"window + {cpu.GLOBAL_TOKENS} global"]
+    assert rows[0][4] == "1.00x" and all(float(row[5]) < 1e-5 for row in rows)

@@ -24,12 +24,19 @@ from processes import ROOT, run_python
 
 HOSTILE = "[bold]x[/nope] :smile: \x1b]0;title\x07 \x9b2J \u202e \r {0}"
 COMMANDS = [command.name or command.callback.__name__ for command in app.registered_commands]
-WITHOUT_TENSORS = [
-    *(["--help"], ["presets"], ["schema"], ["cache", "list"], ["cache", "size"]),
-    *([name, "strided", "--seq-len", "64"] for name in ("compile", "show", "explain", "estimate")),
-    ["show", "strided", "--seq-len", "64", "-o", "strided.png"],
-    ["import", "ds_config.json"],
-]
+# Each command line, with a part of what it prints.
+WITHOUT_TENSORS = {
+    "--help": "Usage: layoutc",
+    "presets": "longformer",
+    "schema": '"$schema"',
+    "cache list": "is empty",
+    "cache size": "0 files",
+    "compile strided --seq-len 64": "50.8%",
+    "show strided --seq-len 64": "strided: 64 tokens",
+    "explain strided --seq-len 64": "2,080 (50.8% of all)",
+    "estimate strided --seq-len 64": "50.8%",
+    "import ds_config.json": "chunks: {size: 4}",
+}
 
 
 def echo(
@@ -54,11 +61,14 @@ def test_commands_without_tensors_import_neither_torch_nor_triton(tmp_path):
         import json, os, sys
         from command_line import succeeds
         os.chdir({str(tmp_path)!r})
-        for arguments in {WITHOUT_TENSORS!r}:
-            succeeds(*arguments)
+        os.environ["LAYOUTC_CACHE_DIR"] = os.path.abspath("cache")
+        for line, expected in {WITHOUT_TENSORS!r}.items():
+            assert expected in succeeds(*line.split()), line
+        succeeds("show", "strided", "--seq-len", "64", "-o", "strided.png")
         print(json.dumps(sorted({{"torch", "triton"}} & set(sys.modules))))
     """
     assert run_python(script) == []
+    assert (tmp_path / "strided.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("name", COMMANDS)

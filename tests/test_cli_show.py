@@ -104,6 +104,7 @@ def test_a_million_tokens_take_little_memory(tmp_path):
         print(peak_bytes())
     """
     assert run_python(PEAK_BYTES, script) < 512 << 20
+    assert min(Image.open(tmp_path / "a.png").size) > 512
 
 
 def test_a_name_stays_text(tmp_path, monkeypatch):

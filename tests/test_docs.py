@@ -19,6 +19,16 @@ from public_names import resolve, signature_of
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These take minutes at the docs' sizes, so only their command lines are checked. Each has a test file of its own.
 SLOW_COMMANDS = ("bench", "emit")
+# What each other command must print, by its first two words. Runs of white space count as one space.
+PRINTED = {
+    "show strided": ["^strided: 4,096 tokens", "─ pattern ─", "pass 1, natural order", "pass 2"],
+    "estimate strided": [r"q \[1, 16, 32768, 64\]", "pair density 0.779%", r"the fused path is [\d.]+ times faster"],
+    "estimate longformer": [r"q \[4, 16, 16384, 64\]", "pair density 3.12%", r"the fused path is [\d.]+ times faster"],
+    "estimate local": [r"k and v \[1, 8, 65536, 128\]", "On 4 ranks, keys are exchanged: at most 8 MiB received"],
+    "compile gemma3": ["8,192 0 11.7% 1 ", "8,192 5 50% 1 ", r"32,768 47 50% 1 [\w. ,]+ hit$"],
+    "compile model.yaml": [r"4,096 6.15% .* model-4096\.layout 16,384 1.57% .* model-16384\.layout$"],
+    "import ds_config.json": [r"^pattern: block: 16 any: - chunks: \{size: 4\} - columns: \{every: 4, offset: 3\}$"],
+}
 
 
 def samples(page, *languages):
@@ -58,13 +68,15 @@ def test_specs_load_and_compile(page):
 
 
 @pages_with("sh")
-def test_commands_run(page):
+def test_commands_print_what_the_docs_promise(page):
     for line in "".join(samples(page, "sh")).splitlines():
         match shlex.split(line, comments=True):
             case ["layoutc", name, *arguments] if name in SLOW_COMMANDS:
                 typer.main.get_command(app).commands[name].make_context(name, arguments)
             case ["layoutc", *arguments, ">", _] | ["layoutc", *arguments]:
-                assert succeeds(*arguments)
+                printed = " ".join(succeeds(*arguments).split())
+                for expected in PRINTED[" ".join(arguments[:2])]:
+                    assert re.search(expected, printed), (line, expected)
             case ["make", target, *_]:
                 assert f"\n{target}:" in (ROOT / "Makefile").read_text()
             case ["python", "-m", module, *_]:

@@ -164,7 +164,7 @@ def test_the_manuals_example_is_what_the_command_prints(tmp_path):
         run_python(f"""
         import json, sys
         from command_line import succeeds
-        succeeds("import", {str(tmp_path / "ds_config.json")!r})
+        assert succeeds("import", {str(tmp_path / "ds_config.json")!r}) == {spec!r}
         print(json.dumps([name for name in ("torch", "triton", "hjson") if name in sys.modules]))
     """)
         == []
