@@ -1,6 +1,6 @@
 """What each path holds on the GPU at its peak, item by item, inputs included.
 
-Each function lists the moments at which its path can peak. tests/test_estimator_memory.py holds them to the
+Each function lists the moments at which its path can peak. tests/estimator holds them to the
 allocations that the paths really make.
 """
 

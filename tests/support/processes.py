@@ -7,7 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 # Unlike ru_maxrss, this peak is not inherited from the parent process.
 PEAK_BYTES = """
@@ -19,7 +19,7 @@ def peak_bytes():
 
 def start_python(*sources, **variables):
     """Starts the joined sources with the checkout and the test helpers importable. None removes a variable."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | variables
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(Path(__file__).parent)])} | variables
     return subprocess.Popen(
         [sys.executable, "-c", "\n".join(map(textwrap.dedent, sources))],
         env={name: str(value) for name, value in environment.items() if value is not None},

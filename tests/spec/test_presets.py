@@ -1,7 +1,6 @@
 """Each preset against its predicate, written out in NumPy."""
 
 from importlib import resources
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +9,9 @@ import yaml
 import layoutc as lc
 from layoutc import spec
 from layoutc.language.draws import draw_keys
+from processes import ROOT
 
 HEADS = 5
-ROOT = Path(__file__).parents[1]
 
 
 def bigbird(h, i, j, block, random, seed):

@@ -89,7 +89,7 @@ def test_commands_print_what_the_docs_promise(page):
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_some_test_runs_each_example(example):
-    assert any(f'{example}"' in path.read_text(encoding="utf-8") for path in (ROOT / "tests").glob("test_*.py"))
+    assert any(f'{example}"' in path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
 
 
 @pages_with("console")
