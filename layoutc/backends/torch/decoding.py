@@ -16,7 +16,7 @@ from layoutc.backends.bounds import read_bounds
 from layoutc.backends.call import LOG2_E, Call
 from layoutc.backends.dtypes import empty_lse, without_autocast, working_dtype
 from layoutc.backends.torch.scoring import Pairs
-from layoutc.backends.torch.tiles import merge, weigh
+from layoutc.backends.torch.tiles import combine, weigh
 from layoutc.compiler.arrays import expand_ranges, unpack_words
 from layoutc.compiler.table import TILE
 from layoutc.layout.layout import Layout
@@ -49,7 +49,7 @@ def decode(call: Call) -> tuple[Tensor, Tensor]:
                     continue
                 chunks = torch.tensor(seen, device=device).split(keys_at_once)
                 results = (_attend(call, rows, own_heads, query, chunk, q_offset) for chunk in chunks)
-                result, result_lse = functools.reduce(lambda old, new: merge(*old, *new), results)
+                result, result_lse = functools.reduce(lambda old, new: combine(*old, *new), results)
                 out[rows[:, None, None], own_heads, query] = result.to(out.dtype)
                 lse[rows[:, None, None], own_heads, query] = result_lse.to(lse.dtype)
     return out, lse

@@ -26,7 +26,7 @@ def forward(call: Call, origin: Origin | None = None) -> tuple[Tensor, Tensor]:
     with without_autocast(call.q.device):
         for slab in slabs(call, origin):
             results = (_forward_pass(_Tiles(slab, nth)) for nth in range(len(slab.passes)))
-            slab_out, slab_lse = functools.reduce(lambda old, new: merge(*old, *new), results)
+            slab_out, slab_lse = functools.reduce(lambda old, new: combine(*old, *new), results)
             slab.heads.write(out, slab_out)
             slab.heads.write(lse, slab_lse)
     return out, lse
@@ -165,13 +165,13 @@ def _forward_pass(tiles: _Tiles) -> tuple[Tensor, Tensor]:
         weights, total, result_lse = weigh(scores, tiles.to_base_2, pairs)
         result = tiles.workspace.matmul("result", weights, v).div_(total)
         if strips.continues:
-            result, result_lse = merge(out[:, strips.rows], lse[:, strips.rows], result, result_lse)
+            result, result_lse = combine(out[:, strips.rows], lse[:, strips.rows], result, result_lse)
         assign(out, strips.rows, result)
         lse.index_copy_(1, strips.rows, result_lse)
     return tiles.part.queries.restore(out), tiles.part.queries.restore(lse)
 
 
-def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
+def combine(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over the union of two disjoint sets of keys. Overwrites `out`."""
     other_share = torch.sigmoid((other_lse - lse.clamp(min=torch.finfo(lse.dtype).min)) / LOG2_E)
     return out.lerp_(other_out, other_share[..., None]), torch.logaddexp2(lse, other_lse)
