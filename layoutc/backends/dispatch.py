@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.availability import announce, runs_kernels
-from layoutc.backends.call import Arguments, Call, Upstream
+from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Upstream
 from layoutc.backends.dtypes import accumulator_dtype, empty_lse
 from layoutc.backends.prepare import prepare, warn_if_wasteful
 from layoutc.backends.torch import attention as torch_backend
@@ -28,7 +28,7 @@ _compiled_ahead: set[Hashable] = set()
 
 def forward(given: Arguments) -> Sequence[Tensor]:
     """The output and the base-2 log-normaliser."""
-    key = replay.key_of(given)
+    key = replay.key_of(given, TENSOR_COUNT)
     if (recorded := replay.find(key)) is not None:
         return recorded.run(given)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
@@ -44,15 +44,24 @@ def forward(given: Arguments) -> Sequence[Tensor]:
 
 def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
     """The gradients of q, k, v and the wanted terms of the bias."""
-    values = (*given, *upstream)
-    key = replay.key_of(values)
-    if (recorded := replay.find(key)) is not None:
-        return recorded.run(values)
+    if (gradients := replayed_backward(upstream, given)) is not None:
+        return gradients
     if (call := prepare(given, may_decode=False)) is None:
         return [gradient.zero_() for gradient in empty_gradients(upstream, given)]
     if not runs_kernels(given.backend, given.q.device, given.q.dtype):
         return _with_bias_gradients(lambda call: torch_backend.backward(call, upstream), call, upstream, operator.call)
-    return _launch(partial(fused_backward, call, upstream), call, key, values)
+    return _launch(partial(fused_backward, call, upstream), call, *_backward_key(upstream, given))
+
+
+def replayed_backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor] | None:
+    key, values = _backward_key(upstream, given)
+    return None if (recorded := replay.find(key)) is None else recorded.run(values)
+
+
+def _backward_key(upstream: Upstream, given: Arguments) -> tuple[Hashable, tuple[Any, ...]]:
+    """And the values that it is of."""
+    values = (*upstream[:-1], *given, upstream.wanted_bias)
+    return replay.key_of(values, len(upstream) - 1 + TENSOR_COUNT), values
 
 
 def fused_forward(call: Call, target: Target) -> Sequence[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from layoutc import registry
 from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.backends.bounds import longest_document
-from layoutc.backends.call import Arguments
+from layoutc.backends.call import TENSOR_COUNT, Arguments
 from layoutc.backends.staged.attention import refuse_unserved
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
@@ -109,6 +109,7 @@ def attention(
         raise not_a_pattern(pattern, "a Pattern or a Layout")
     if not isinstance(return_lse, bool):
         raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
+    is_tensor = q_offset is not None and isinstance(q_offset, Tensor)
     given = Arguments(
         q,
         k,
@@ -118,10 +119,10 @@ def attention(
         alibi_slopes=alibi_slopes,
         cu_seqlens=cu_seqlens,
         starts=starts,
-        q_offset_tensor=q_offset if isinstance(q_offset, Tensor) else None,
+        q_offset_tensor=q_offset if is_tensor else None,  # type: ignore[arg-type]
         digest=pattern.digest,
         layer=layer,
-        q_offset=None if isinstance(q_offset, Tensor) else q_offset,
+        q_offset=None if is_tensor else q_offset,  # type: ignore[arg-type]
         max_seqlen=max_seqlen,
         scale=scale,
         softcap=softcap,
@@ -129,8 +130,10 @@ def attention(
         backend=backend,
     )
     # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
-    recorded = None if is_traced() or alibi_slopes is not None else replay.find(replay.key_of(given))
-    if recorded is not None and inputs.autocast_dtype(q) in (None, q.dtype):
+    recorded = None if is_traced() or alibi_slopes is not None else replay.find(replay.key_of(given, TENSOR_COUNT))
+    if recorded is not None and (
+        not torch._C._is_any_autocast_enabled() or inputs.autocast_dtype(q) in (None, q.dtype)
+    ):
         results = attend(given, pattern, return_lse, recorded)
         return (results[0], results[1] * _LN_2) if return_lse else results[0]
 

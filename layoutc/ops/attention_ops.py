@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from layoutc.backends.dispatch import empty_gradients
 from layoutc.ops.registration import define, no_second_derivative
 
 _FIRST_BIAS = Arguments._fields.index("bias_0")
+_NONES = (None,) * TENSOR_COUNT
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 
 Forward = Callable[[Arguments], Sequence[Tensor]]
@@ -73,7 +75,9 @@ def define_attention(
 
 
 def save_for_backward(ctx: Any, given: Arguments, lse: Tensor, kept: Tensor, source: object) -> None:
-    ctx.save_for_backward(lse, kept, *given[:TENSOR_COUNT])
+    # Even a None takes time to save.
+    is_bare = all(map(operator.is_, given[_FIRST_BIAS:TENSOR_COUNT], _NONES))
+    ctx.save_for_backward(lse, kept, *given[: _FIRST_BIAS if is_bare else TENSOR_COUNT])
     # The caller may drop the pattern or layout before the backward pass needs it.
     ctx.numbers, ctx.source = given[TENSOR_COUNT:], source
     ctx.set_materialize_grads(False)
@@ -83,10 +87,10 @@ def restore(
     ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, wanted_bias: Sequence[bool]
 ) -> tuple[Upstream, Arguments]:
     lse, kept, *tensors = ctx.saved_tensors
-    given = Arguments(*tensors, *ctx.numbers)
+    given = Arguments._make((*tensors, *_NONES[len(tensors) :], *ctx.numbers))
     if grad_out is None:
         grad_out = given.q.new_zeros(()).expand_as(given.q)
-    wanted = sum([wanted_bias[nth] << nth for nth in range(len(given.bias))])
+    wanted = 0 if given.bias_0 is None else sum([wanted_bias[nth] << nth for nth in range(len(given.bias))])
     return Upstream(grad_out, grad_lse, lse, kept, wanted), given
 
 

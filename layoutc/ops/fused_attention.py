@@ -22,9 +22,10 @@ def attend(given: Arguments, source: object, return_lse: bool, replay: Replay | 
     """The output, and with `return_lse` the base-2 log-normaliser. `replay`, if known, is that of these arguments."""
     if replay is None and is_observed(given[:TENSOR_COUNT]):
         return _ops_for(given).forward(*given)
-    operands = (given.q, given.k, given.v, *(() if given.bias_0 is None else given.bias))
+    operands: tuple[Any, ...] = given[:3] if given.bias_0 is None else (*given[:3], *given.bias)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
-        return _EagerAttention.apply((given, source, return_lse, replay), *operands)
+        results = _EagerAttention.apply((given, source, return_lse, replay), *operands)
+        return results if return_lse else (results,)
     return dispatch.forward(given) if replay is None else replay.run(given)
 
 
@@ -43,20 +44,22 @@ class _EagerAttention(torch.autograd.function._SingleLevelFunction):
     apply: Any
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Arguments, object, bool, Replay | None], *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[Arguments, object, bool, Replay | None], *operands: Tensor) -> Any:
         given, source, return_lse, replay = call
         out, lse = dispatch.forward(given) if replay is None else replay.run(given)
         save_for_backward(ctx, given, lse, out, source)
-        return (out, lse) if return_lse else (out,)
+        return (out, lse) if return_lse else out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         upstream, given = restore(ctx, grad_out, grad_lse, ctx.needs_input_grad[4:])
         # With gradients enabled, the op is there to refuse a second derivative.
-        if torch.is_grad_enabled() or is_observed((*upstream[:-1], *given[:TENSOR_COUNT])):
-            gradients = _ops_for(given).backward(*upstream, *given)
-        else:
-            gradients = dispatch.backward(upstream, given)
+        needs_op = torch.is_grad_enabled() or is_traced()
+        if needs_op or (gradients := dispatch.replayed_backward(upstream, given)) is None:
+            if needs_op or is_observed((*upstream[:-1], *given[:TENSOR_COUNT])):
+                gradients = _ops_for(given).backward(*upstream, *given)
+            else:
+                gradients = dispatch.backward(upstream, given)
         return None, *in_order(gradients, upstream, given)
 
 

@@ -34,7 +34,7 @@ def build_side_by_side(launcher: Callable[[Target], object], target: Target, dev
 
     try:
         with on_device(device):
-            launcher(replace(target, launch=start_building, make=_make_without_memory))
+            launcher(replace(target, launch=start_building, make=_make_without_memory, allocate=_make_without_memory))
     finally:
         futures.wait(builds)
 

@@ -5,8 +5,8 @@ The slots begin with the call's values and the stream. The rest hold constants, 
 
 from __future__ import annotations
 
-import copy
 import dataclasses
+import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from triton import knobs
-from triton.runtime import driver
 
 from layoutc.runtime.c_launcher import launcher_by_address
 from layoutc.runtime.launching import on_device
@@ -25,6 +24,7 @@ from layoutc.runtime.target import Target
 
 # The function, what takes its arguments from the slots, the slot of its result, and the slots that it uses last.
 _Step = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[Any]], int, list[int]]
+_Filler = Callable[[Sequence[Any]], Any]
 
 
 class _Thread(threading.local):
@@ -51,12 +51,13 @@ class Replay:
     def run(self, values: Sequence[Any]) -> Sequence[Tensor]:
         index, stream = self._index, 0
         if index is not None:
-            if not _thread.bound_index == index == torch.cuda.current_device():
+            if not _thread.bound_index == index == torch._C._cuda_getDevice():
                 with on_device(self._tables.device):
                     _thread.bound_index = index
                     return self.run(values)
-            if stream := driver.active.get_current_stream(index):
-                self._tables.mark_used()  # They are allocated on the default stream, and it cannot be captured.
+            # The default stream cannot be captured.
+            if (stream := torch._C._cuda_getCurrentRawStream(index)) or stream not in self._tables.marked_streams:
+                self._tables.mark_used()
         slots = [*values, stream, *self._later_slots]
         for function, take, result, spent in self._steps:
             slots[result] = function(*take(slots))
@@ -69,7 +70,7 @@ class Recorder:
     """Give `target` to a launcher, and its results to `finish`."""
 
     def __init__(self, values: Sequence[Any], target: Target) -> None:
-        self.target = dataclasses.replace(target, launch=self._launch, make=self._make)
+        self.target = dataclasses.replace(target, launch=self._launch, make=self._make, allocate=self._allocate)
         self._real, self._tables, self._stream = target, DeviceTables(values[0].device), len(values)
         # Weak, so that recording holds no more memory than an ordinary run.
         self._slot_of = WeakIdKeyDictionary({x: slot for slot, x in enumerate(values) if isinstance(x, Tensor)})
@@ -92,9 +93,16 @@ class Recorder:
             self._slot_of[made] = self._add_step(function, [self._slot_for(argument) for argument in arguments])
         return made
 
+    def _allocate(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        made = function(*arguments)
+        again = functools.partial(torch.empty_strided, made.shape, made.stride(), dtype=made.dtype, device=made.device)
+        self._slot_of[made] = self._add_step(again, [])
+        return made
+
     def _launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
         compiled, slots = self._real.launch(kernel, programs, arguments), list[int]()
-        fill = self._filler(tuple(arguments[name] for name in kernel.arg_names), slots)
+        _, fill = self._template(tuple(arguments[name] for name in kernel.arg_names), slots, compiled is not None)
+        assert fill is not None
         if compiled is None:
             launch = _interpreted(self._real, kernel, programs, fill)
         else:
@@ -102,24 +110,27 @@ class Recorder:
         self._add_step(launch, [self._stream, *slots])
         return compiled
 
-    def _filler(self, value: Any, slots: list[int]) -> Callable[[Sequence[Any]], Any]:
-        """Makes the like of `value` from stand-ins for its tensors. Adds the slots of those to `slots`."""
+    def _template(self, value: Any, slots: list[int], by_address: bool) -> tuple[Any, _Filler | None]:
+        """`value` without the call's tensors, and what puts stand-ins for them in. Adds their slots to `slots`."""
+        if isinstance(value, Tensor) and is_table(value):
+            self._tables.borrow([value])
+            return value.data_ptr() if by_address else value, None
         if isinstance(value, Tensor):
             slots.append(self._slot_for(value))
-            return operator.itemgetter(len(slots) - 1)
+            return None, operator.itemgetter(len(slots) - 1)
         if hasattr(value, "block_shape"):  # Triton and Gluon each have their own class of descriptors.
-            base, bare = self._filler(value.base, slots), _rebased(value, None)
-            return lambda tensors: _rebased(bare, base(tensors))
-        before = len(slots)
-        items = [self._filler(item, slots) for item in value] if isinstance(value, tuple) else []
-        if len(slots) == before:
-            return lambda tensors: value
-        build = getattr(type(value), "_make", tuple)
-        return lambda tensors: build([item(tensors) for item in items])
+            slots.append(self._slot_for(value.base))
+            return None, functools.partial(_rebased, type(value), vars(value) | {"base": None}, len(slots) - 1)
+        if not isinstance(value, tuple):
+            return value, None
+        parts = [self._template(item, slots, by_address) for item in value]
+        build, fixed = getattr(type(value), "_make", tuple), [item for item, _ in parts]
+        fillers = [(nth, fill) for nth, (_, fill) in enumerate(parts) if fill is not None]
+        return (None, functools.partial(_filled, build, fixed, fillers)) if fillers else (build(fixed), None)
 
     def _slot_for(self, value: Any) -> int:
         if isinstance(value, Tensor) and not is_table(value):
-            assert value in self._slot_of, "a launcher made a tensor without `Target.make`"
+            assert value in self._slot_of, "a launcher made a tensor without its `Target`"
             return self._slot_of[value]
         if isinstance(value, Tensor):
             self._tables.borrow([value])
@@ -134,14 +145,23 @@ class Recorder:
 
 
 def _taker(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    return operator.itemgetter(*slots) if len(slots) > 1 else lambda held: [held[slot] for slot in slots]
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
-def _rebased(descriptor: Any, base: Any) -> Any:
-    """Copying skips the constructor's checks, which want a real tensor."""
-    copied = copy.copy(descriptor)
-    copied.base = base
-    return copied
+def _filled(build: Any, fixed: list[Any], fillers: list[tuple[int, _Filler]], tensors: Sequence[Any]) -> Any:
+    items = fixed.copy()
+    for nth, fill in fillers:
+        items[nth] = fill(tensors)
+    return build(items)
+
+
+def _rebased(kind: type, fields: dict[str, Any], nth: int, tensors: Sequence[Any]) -> Any:
+    """Skips the constructor's checks, which want a real tensor."""
+    descriptor: Any = object.__new__(kind)
+    descriptor.__dict__ = fields | {"base": tensors[nth]}
+    return descriptor
 
 
 def _interpreted(target: Target, kernel: Any, programs: int, fill: Callable[..., Any]) -> Callable[..., Any]:

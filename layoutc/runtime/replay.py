@@ -1,12 +1,13 @@
 """Repeats a call's allocations and launches on new tensors, without the Python that decided them.
 
 All that a launcher decides follows from the call's *key*: its numbers, and the form of each of its tensors. When a key
-comes a second time, the run is recorded. For that, a launcher must make every tensor through `Target.make` and launch
-through `Target.launch`. Only checked calls are recorded, so arguments whose key has a replay need no checking.
+comes a second time, the run is recorded. For that, a launcher must make every tensor and launch through its `Target`.
+Only checked calls are recorded, so arguments whose key has a replay need no checking.
 """
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,8 @@ Launcher = Callable[[Target], Sequence[Tensor]]
 
 PLAIN_TENSORS = {Tensor, torch.nn.Parameter}
 # Values of other types may change while they stay equal to themselves.
-_IMMUTABLE = {bool, int, float, str}
+_RECORDED_TYPES = {type(None), bool, int, float, str, *PLAIN_TENSORS}
+_form = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 # Triton specialises a kernel on whether each pointer is a multiple of this.
 _ALIGNMENT = 16
 # For one layout, which all the layers of a model may share, forward and backward.
@@ -36,28 +38,28 @@ _MOST_KEYS = 512
 _replays: weakref.WeakValueDictionary[Hashable, Replay] = weakref.WeakValueDictionary()
 
 
-def key_of(values: Sequence[Any]) -> Hashable:
-    """All that a launcher may know of these values, checked or not. None if a replay cannot take one of them."""
-    key: list[Any] = []
+def key_of(values: tuple[Any, ...], tensors: int) -> Hashable:
+    """All that a launcher may know of these values, checked or not. The first `tensors` are each a tensor or None.
+
+    The types come first. True, 1 and 1.0 are equal, but the checks tell them apart.
+    """
+    key = [tuple(map(type, values)), values[tensors:]]
     try:
-        for x in values:
-            if x is None:
-                key.append(None)
-            elif (kind := type(x)) in _IMMUTABLE:
-                key += kind, x  # True, 1 and 1.0 are equal, but the checks tell them apart.
-            elif kind in PLAIN_TENSORS and not x.is_neg():
-                key += x.shape, x.stride(), (dtype := x.dtype), x.device, x.data_ptr() % _ALIGNMENT, x.requires_grad
-                if dtype is torch.float32:
-                    key.append(torch.backends.cuda.matmul.fp32_precision)
-            else:
-                return None
-    except RuntimeError:  # It is sparse, nested or batched, and has no strides or no address.
+        for x in values[:tensors]:
+            if x is not None:
+                key += _form(x), x.stride(), x.data_ptr() % _ALIGNMENT, x.is_neg()
+        if values[0].dtype is torch.float32:
+            key.append(torch.backends.cuda.matmul.fp32_precision)
+    except (AttributeError, RuntimeError):  # It is no tensor, or is sparse, nested or batched.
         return None
     return tuple(key)
 
 
 def find(key: Hashable) -> Replay | None:
-    found = _replays.get(key)
+    try:
+        found = _replays.get(key)
+    except TypeError:  # An unchecked value has no hash.
+        return None
     return None if found is None or found.would_hide_launches() else found
 
 
@@ -68,7 +70,7 @@ def launch(
     from layoutc.runtime.recording import Recorder, Replay
 
     with on_device(values[0].device):
-        if key is None or Replay.would_hide_launches():
+        if key is None or not _RECORDED_TYPES.issuperset(map(type, values)) or Replay.would_hide_launches():
             return launcher(target)
         history = holder.derived("replays", lambda: _Histories(_MOST_KEYS)).get(key, _History)
         tensors = [id(x) for x in values if isinstance(x, Tensor)]

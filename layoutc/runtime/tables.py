@@ -6,6 +6,7 @@ That is too soon for a kernel that waits on another stream, and for a CUDA graph
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, Protocol, TypeVar, overload
 
@@ -35,7 +36,7 @@ class DeviceTables:
     def __init__(self, device: torch.device) -> None:
         self.device, self.nbytes = device, 0
         self._tensors: list[Tensor] = []
-        self._marked_streams: set[int] = set()
+        self.marked_streams: set[int] = set()
 
     @overload
     def upload(self, array: np.ndarray) -> Tensor: ...
@@ -68,11 +69,11 @@ class DeviceTables:
             return
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self)
-        elif (stream := torch._C._cuda_getCurrentRawStream(self.device.index)) not in self._marked_streams:
+        elif (stream := torch._C._cuda_getCurrentRawStream(self.device.index)) not in self.marked_streams:
             # The allocator then waits for all that the stream holds at the time when a table is freed.
             for table in self._tensors:
                 table.record_stream(torch.cuda.current_stream(self.device))
-            self._marked_streams.add(stream)
+            self.marked_streams.add(stream)
 
 
 def tables_for(holder: Holder, key: Hashable, device: torch.device, build: Callable[[DeviceTables], T]) -> T:
@@ -107,8 +108,18 @@ def _copy(array: np.ndarray, device: torch.device) -> Tensor:
             return torch.tensor(array, device=device)
 
     def copy() -> Tensor:
-        with torch.inference_mode(False), torch.cuda.stream(torch.cuda.default_stream(device)):
+        with torch.inference_mode(False), torch.cuda.stream(_upload_stream(device)):
             return torch.tensor(array, device=device)
 
     # While torch.compile warms a CUDA graph up, this thread allocates from a pool in which nothing may stay.
     return in_thread(copy).result()
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    """A copy on it waits for no kernel, and takes no memory that another stream has freed.
+
+    A warm-up of torch.compile frees its inputs on the default stream while its own has yet to read them. The priority
+    keeps this one apart from the pool of ordinary streams.
+    """
+    return torch.cuda.Stream(device, priority=-1)

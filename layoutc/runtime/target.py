@@ -35,6 +35,8 @@ class Target:
     launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
     # `make(function, *arguments)` returns `function(*arguments)`, a tensor. `replay` says why launchers go through it.
     make: Callable[..., Any] = operator.call
+    # The same, for a tensor whose values are left unset.
+    allocate: Callable[..., Any] = operator.call
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import gc
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from layoutc.backends import dispatch
 from layoutc.backends.call import Arguments
 from layoutc.layout import cache, capacity
 from layoutc.ops import capture, fused_attention
+from layoutc.runtime.tables import DeviceTables
 from processes import run_python
 from targets import HOPPER_CUDA, TARGETS, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
@@ -122,6 +124,26 @@ def test_reordered_tokens_give_the_same_bits_on_two_streams_beside_a_graph(targe
         wrong[2] += sum((x != y).sum() for x, y in zip(captured, expected[0], strict=True))
     torch.cuda.synchronize()
     assert wrong.tolist() == [0, 0, 0]
+
+
+@pytest.mark.gpu
+def test_an_upload_neither_waits_for_a_stream_nor_takes_what_it_has_yet_to_read():
+    """As torch.compile warms a CUDA graph up: on a stream of its own, freeing inputs that the default one made."""
+    owner, side = DeviceTables(torch.device("cuda", 0)), torch.cuda.Stream()
+    owner.upload(np.zeros(128, np.int32))
+    inputs = [torch.ones(128, device="cuda") for _ in range(50)]
+    torch.stack(inputs)  # Loading its kernel would wait.
+    torch.cuda.synchronize()
+    torch.cuda._sleep(CYCLES)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(CYCLES)
+        read = torch.stack(inputs)
+        del inputs
+        for _ in range(50):
+            owner.upload(np.zeros(128, np.int32))
+    assert not torch.cuda.default_stream().query()
+    torch.cuda.synchronize()
+    assert bool((read == 1).all())
 
 
 AFTER_THE_MAIN_THREAD = """

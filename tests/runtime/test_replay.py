@@ -19,7 +19,7 @@ pytest.importorskip("triton")
 from triton import knobs
 
 from layoutc.backends import dispatch
-from layoutc.backends.call import Arguments
+from layoutc.backends.call import TENSOR_COUNT, Arguments
 from layoutc.layout import cache
 from layoutc.ops import inputs
 from layoutc.runtime import replay
@@ -219,7 +219,10 @@ def test_known_calls_follow_new_addresses_streams_threads_and_graphs(target):
 def test_every_argument_is_in_the_key(field):
     given = Arguments(*torch.zeros(3, 1, 1, 4, 4))
     other = torch.zeros(2) if "Tensor" in str(Arguments.__annotations__[field]) else 7
-    assert replay.key_of(given._replace(**{field: other})) not in (None, replay.key_of(given))
+    assert replay.key_of(given._replace(**{field: other}), TENSOR_COUNT) not in (
+        None,
+        replay.key_of(given, TENSOR_COUNT),
+    )
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)

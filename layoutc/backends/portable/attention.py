@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ from layoutc.schedule.settings import TALLEST_TILE
 
 def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> tuple[Tensor, Tensor]:
     plans, make = launch_type.plans("forward", call, target), target.make
-    out, lse = make(_accumulator, call.q, len(plans)), make(empty_lse, call.q)
+    out, lse = _accumulator(target, call.q, len(plans)), target.allocate(empty_lse, call.q)
     for plan in plans:
         launch = launch_type("forward", call, plan, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
         launch.arguments.update(
@@ -41,15 +43,15 @@ def backward(
     q_plans, kv_plans, make = q_launch.plans("dq", call, target), kv_launch.plans("dkv", call, target), target.make
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
     assert min(plan.tiling.height for plan in q_plans) >= max(plan.tiling.width for plan in kv_plans)
-    dq = make(_accumulator, call.q, len(q_plans))
-    dk, dv = (make(_accumulator, tensor, len(kv_plans), call.keys_seen) for tensor in (call.k, call.v))
+    dq = _accumulator(target, call.q, len(q_plans))
+    dk, dv = (_accumulator(target, tensor, len(kv_plans), call.keys_seen) for tensor in (call.k, call.v))
     lse, d_out = make(Tensor.contiguous, upstream.lse), make(with_vectors_in_memory, upstream.grad_out)
-    statistics = make(Tensor.new_empty, lse, _statistics_shape(call))
+    statistics = target.allocate(Tensor.new_empty, lse, _statistics_shape(call))
     row_sums = make(Tensor.new_zeros, lse, (*lse.shape, 2)) if is_exact_float32(call.q) else None
     sweeps = [(plan, False) for plan in q_plans]
     if row_sums is not None:
         sweeps = [(plan, True) for plan in q_launch.plans("dq", call, target, NEVER_SPLIT)] + sweeps
-    delta = make(torch.empty_like, lse) if len(q_plans) > 1 and row_sums is None else None
+    delta = target.allocate(torch.empty_like, lse) if len(q_plans) > 1 and row_sums is None else None
     d_lse = None if upstream.grad_lse is None else make(Tensor.contiguous, upstream.grad_lse)
     shared = {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
     inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
@@ -85,11 +87,17 @@ def _combine_gradients(
     )
 
 
-def _accumulator(like: Tensor, launches: int, written_tokens: int | None = None) -> Tensor:
-    total = torch.empty_like(like, dtype=torch.float32 if launches > MOST_ROUNDINGS else like.dtype)
-    if written_tokens is not None and written_tokens < like.shape[2]:
-        total[:, :, written_tokens:].zero_()
-    return total
+def _accumulator(target: Target, like: Tensor, launches: int, written_tokens: int | None = None) -> Tensor:
+    dtype = torch.float32 if launches > MOST_ROUNDINGS else like.dtype
+    total = target.allocate(partial(torch.empty_like, dtype=dtype), like)
+    if written_tokens is None or written_tokens == like.shape[2]:
+        return total
+    return target.make(_with_zeros_from, total, written_tokens)
+
+
+def _with_zeros_from(total: Tensor, token: int) -> Tensor:
+    total[:, :, token:].zero_()
+    return total.detach()  # `make` takes a function that returns its own argument for one that does nothing.
 
 
 def _statistics_shape(call: Call) -> tuple[int, ...]:

@@ -50,7 +50,7 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     )
     passes = tables.items.shape[1]
 
-    out, lse = target.make(torch.empty_like, call.q), target.make(empty_lse, call.q)
+    out, lse = target.allocate(torch.empty_like, call.q), target.allocate(empty_lse, call.q)
     tensors = {name: strided_of(x) for name, x in (("q", call.q), ("k", call.k), ("v", call.v), ("out", out))}
     variant = call_constants(call, target, tensors.values(), reads_bytes=padding is not None)
     whole_rows = batch * queries * heads // bundle * passes * variant["slices"]
@@ -63,8 +63,8 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         **tensors,
         **bounds_arguments(call.sequences),
         "lse": lse,
-        "split_out": target.make(Tensor.new_empty, lse, (lse.numel(), splits, dims)) if splits > 1 else None,
-        "split_lse": target.make(Tensor.new_empty, lse, (lse.numel(), splits)) if splits > 1 else None,
+        "split_out": target.allocate(Tensor.new_empty, lse, (lse.numel(), splits, dims)) if splits > 1 else None,
+        "split_lse": target.allocate(Tensor.new_empty, lse, (lse.numel(), splits)) if splits > 1 else None,
         "padding": None if padding is None else term_record(target.make(_as_bytes_by_key, padding)),
         "tables": tables,
         "loops": loops,

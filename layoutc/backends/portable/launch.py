@@ -152,7 +152,7 @@ class Launch:
             self.plan.tiling.height,
             values_per_token or self.slices * self.slice_dim,
         )
-        return self.target.make(Tensor.new_empty, self.lse, shape)
+        return self.target.allocate(Tensor.new_empty, self.lse, shape)
 
     def run(self) -> None:
         settings = self.plan.settings

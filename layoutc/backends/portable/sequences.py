@@ -49,7 +49,7 @@ def fit_to_sequences(plan: LaunchPlan, call: Call, target: Target) -> LaunchPlan
     spare_slots = 1 if owns_keys or sequences.cu_seqlens is not None else 2
     slots = own_tokens // height + spare_slots * (cut_count + 1)
     fields = plan.tables.items.shape[1] + added_fields
-    items = target.make(Tensor.new_empty, plan.tables.items, (batch, heads, slots, fields))
+    items = target.allocate(Tensor.new_empty, plan.tables.items, (batch, heads, slots, fields))
     check_programs(batch * heads * slots)
     arguments = {
         "items": items,
