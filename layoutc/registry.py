@@ -18,7 +18,8 @@ def register(digest: str, value: object) -> Entry:
     Among equal values, a lookup finds the last to be registered. They may differ in the file that they came from.
     """
     with _lock:
-        entry = _entries.setdefault(digest, Entry())
+        if (entry := _entries.get(digest)) is None:
+            entry = _entries[digest] = Entry()
         entry.pop(id(value), None)
         entry[id(value)] = value
     return entry

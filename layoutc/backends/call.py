@@ -54,8 +54,6 @@ class Arguments(NamedTuple):
 
     @property
     def bias(self) -> tuple[Tensor, ...]:
-        if self.bias_0 is None:
-            return ()
         return tuple([term for term in (self.bias_0, self.bias_1, self.bias_2, self.bias_3) if term is not None])
 
     @property

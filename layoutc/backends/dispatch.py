@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,9 +27,9 @@ _compiled_ahead: set[Hashable] = set()
 
 def forward(given: Arguments) -> Sequence[Tensor]:
     """The output and the base-2 log-normaliser."""
-    key = replay.key_of(given, TENSOR_COUNT)
-    if (recorded := replay.find(key)) is not None:
-        return recorded.run(given)
+    signature, tensors = replay.split(given, TENSOR_COUNT)
+    if (recorded := replay.find(key := replay.key_of(signature, tensors))) is not None:
+        return recorded.run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
     if (call := prepare(given, may_decode=True)) is None:
         return torch.zeros_like(given.q), empty_lse(given.q).fill_(-math.inf)
@@ -39,29 +38,29 @@ def forward(given: Arguments) -> Sequence[Tensor]:
     if not is_fused:
         return torch_backend.forward(call)
     _compile_ahead_once(call)
-    return _launch(partial(fused_forward, call), call, key, given)
+    return _launch(partial(fused_forward, call), call, key, tensors)
 
 
 def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
     """The gradients of q, k, v and the wanted terms of the bias."""
-    if (gradients := replayed_backward(upstream, given)) is not None:
-        return gradients
+    signature, inputs = replay.split(given, TENSOR_COUNT)
+    saved = (upstream.lse, upstream.kept, *inputs)
+    key, tensors = backward_key(signature, saved, upstream.grad_out, upstream.grad_lse, upstream.wanted_bias)
+    if (recorded := replay.find(key)) is not None:
+        return recorded.run(tensors)
     if (call := prepare(given, may_decode=False)) is None:
         return [gradient.zero_() for gradient in empty_gradients(upstream, given)]
     if not runs_kernels(given.backend, given.q.device, given.q.dtype):
         return _with_bias_gradients(lambda call: torch_backend.backward(call, upstream), call, upstream, operator.call)
-    return _launch(partial(fused_backward, call, upstream), call, *_backward_key(upstream, given))
+    return _launch(partial(fused_backward, call, upstream), call, key, tensors)
 
 
-def replayed_backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor] | None:
-    key, values = _backward_key(upstream, given)
-    return None if (recorded := replay.find(key)) is None else recorded.run(values)
-
-
-def _backward_key(upstream: Upstream, given: Arguments) -> tuple[Hashable, tuple[Any, ...]]:
-    """And the values that it is of."""
-    values = (*upstream[:-1], *given, upstream.wanted_bias)
-    return replay.key_of(values, len(upstream) - 1 + TENSOR_COUNT), values
+def backward_key(
+    signature: replay.Signature, saved: Sequence[Tensor], grad_out: Tensor, grad_lse: Tensor | None, wanted_bias: int
+) -> tuple[Hashable, Sequence[Tensor]]:
+    """And the tensors that it is of. `saved` are the normaliser, the output and the call's own."""
+    tensors = (*saved, grad_out) if grad_lse is None else (*saved, grad_out, grad_lse)
+    return replay.key_of((signature, wanted_bias), tensors), tensors
 
 
 def fused_forward(call: Call, target: Target) -> Sequence[Tensor]:
@@ -105,7 +104,7 @@ def empty_gradients(upstream: Upstream, given: Arguments) -> list[Tensor]:
     return [*map(torch.empty_like, (given.q, given.k, given.v)), *d_bias]
 
 
-def _launch(launcher: replay.Launcher, call: Call, key: Hashable, values: Sequence[Any]) -> Sequence[Tensor]:
+def _launch(launcher: replay.Launcher, call: Call, key: Hashable, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """A key holds no values, so a call whose bounds the host has read is never recorded."""
     given = call.given
     has_read_bounds = (
@@ -113,7 +112,7 @@ def _launch(launcher: replay.Launcher, call: Call, key: Hashable, values: Sequen
         or (given.cu_seqlens is not None and given.max_seqlen is None)
         or (given.q_offset_tensor is not None and call.sequences is None)
     )
-    return replay.launch(launcher, None if has_read_bounds else key, values, call.layout, target_of(call.q.device))
+    return replay.launch(launcher, None if has_read_bounds else key, tensors, call.layout, target_of(call.q.device))
 
 
 def _with_bias_gradients(

@@ -18,7 +18,7 @@ from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import inputs
-from layoutc.ops.fused_attention import attend
+from layoutc.ops.fused_attention import attend, attend_eagerly
 from layoutc.ops.staged_attention import staged_attention
 from layoutc.ops.tracing import is_traced
 from layoutc.runtime import replay
@@ -109,40 +109,26 @@ def attention(
         raise not_a_pattern(pattern, "a Pattern or a Layout")
     if not isinstance(return_lse, bool):
         raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
-    is_tensor = q_offset is not None and isinstance(q_offset, Tensor)
-    given = Arguments(
-        q,
-        k,
-        v,
-        bias_0=bias,  # type: ignore[arg-type]
-        key_padding_mask=key_padding_mask,
-        alibi_slopes=alibi_slopes,
-        cu_seqlens=cu_seqlens,
-        starts=starts,
-        q_offset_tensor=q_offset if is_tensor else None,  # type: ignore[arg-type]
-        digest=pattern.digest,
-        layer=layer,
-        q_offset=None if is_tensor else q_offset,  # type: ignore[arg-type]
-        max_seqlen=max_seqlen,
-        scale=scale,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        backend=backend,
-    )
+    offset: Any = (q_offset, None) if q_offset is not None and isinstance(q_offset, Tensor) else (None, q_offset)
+    # Keywords would add a twentieth to a small call's time. The checks fill in the fields that are None here.
+    fields = (
+        q, k, v, bias, None, None, None, key_padding_mask, alibi_slopes, None, None, cu_seqlens, starts, offset[0],
+        pattern.digest, layer, offset[1], max_seqlen, scale, softcap, dropout_p, backend,
+    )  # fmt: skip
     # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
-    recorded = None if is_traced() or alibi_slopes is not None else replay.find(replay.key_of(given, TENSOR_COUNT))
-    if recorded is not None and (
-        not torch._C._is_any_autocast_enabled() or inputs.autocast_dtype(q) in (None, q.dtype)
-    ):
-        results = attend(given, pattern, return_lse, recorded)
-        return (results[0], results[1] * _LN_2) if return_lse else results[0]
+    if alibi_slopes is None and not is_traced():
+        signature, tensors = replay.split(fields, TENSOR_COUNT)
+        recorded = replay.find(replay.key_of(signature, tensors))
+        if recorded is not None and not inputs.is_autocast(q):
+            results = attend_eagerly(signature, tensors, pattern, return_lse, recorded.run)
+            return (results[0], results[1] * _LN_2) if return_lse else results
 
-    given = checked(given, pattern)
+    given = checked(Arguments._make(fields), pattern)
     if backend == "staged":
         results = staged_attention(given._replace(backend="auto"))
     else:
         results = attend(given, pattern, return_lse)
-        results = (results[0], results[1] * _LN_2) if return_lse else results
+        results = (results[0], results[1] * _LN_2) if return_lse else (results,)
     if q.ndim == 3:
         results = [result.squeeze(1) for result in results[: 1 + return_lse]]
     return (results[0], results[1]) if return_lse else results[0]
@@ -164,8 +150,7 @@ def checked(given: Arguments, pattern: Pattern | Layout) -> Arguments:
     else:
         layer = None if given.layer is None else checked_layer(pattern.pattern, given.layer)
     terms = inputs.checked_bias(given.bias_0, q, k, has_heads=given.q.ndim == 4)
-    fields: dict[str, Any] = dict(zip(Arguments._fields, given, strict=True))
-    fields.update(q=q, k=k, v=v, bias_0=None, layer=layer)
+    fields: dict[str, Any] = {"q": q, "k": k, "v": v, "bias_0": None, "layer": layer}
     fields.update({f"bias_{nth}": term for nth, term in enumerate(terms)})
     fields.update(_checked_packing(given, q, k) | _checked_offset(given, q))
     fields.update(
@@ -177,7 +162,7 @@ def checked(given: Arguments, pattern: Pattern | Layout) -> Arguments:
     )
     if fields["dropout_p"] > 0:
         fields.update(draw_dropout_words(q, k))
-    return Arguments(**fields)
+    return given._replace(**fields)
 
 
 def draw_dropout_words(q: Tensor, k: Tensor) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ from layoutc import registry
 from layoutc.backends.call import TENSOR_COUNT, Arguments, Upstream
 from layoutc.backends.dispatch import empty_gradients
 from layoutc.ops.registration import define, no_second_derivative
+from layoutc.runtime import replay
 
 _FIRST_BIAS = Arguments._fields.index("bias_0")
-_NONES = (None,) * TENSOR_COUNT
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 
 Forward = Callable[[Arguments], Sequence[Tensor]]
@@ -56,13 +55,13 @@ def define_attention(
 
     def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         given = Arguments(*inputs)
-        save_for_backward(ctx, given, output[1], output[results.index("kept")], registry.lookup(given.digest))
+        lse, kept = output[1], output[results.index("kept")]
+        save_for_backward(ctx, *replay.split(given, TENSOR_COUNT), lse, kept, registry.lookup(given.digest))
 
     def pair(op: str, *tags: torch.Tag) -> Ops:
         def differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> list[Tensor | None]:
-            upstream, given = restore(ctx, grad_out, grad_lse, ctx.needs_input_grad[_FIRST_BIAS:])
-            gradients = in_order(back(*upstream, *given), upstream, given)
-            return gradients + [None] * (len(given) - len(gradients))
+            upstream, given = restore(ctx, ctx.saved_tensors, grad_out, grad_lse, ctx.needs_input_grad[_FIRST_BIAS:])
+            return in_order(back(*upstream, *given), upstream, len(given))
 
         schema = f"{op}_backward({schema_of(Upstream)}, {schema_of(Arguments)}) -> Tensor[]"
         back = define(
@@ -74,27 +73,27 @@ def define_attention(
     return {False: pair(name), True: pair(f"{name}_on_host", torch.Tag.cudagraph_unsafe)}
 
 
-def save_for_backward(ctx: Any, given: Arguments, lse: Tensor, kept: Tensor, source: object) -> None:
-    # Even a None takes time to save.
-    is_bare = all(map(operator.is_, given[_FIRST_BIAS:TENSOR_COUNT], _NONES))
-    ctx.save_for_backward(lse, kept, *given[: _FIRST_BIAS if is_bare else TENSOR_COUNT])
+def save_for_backward(
+    ctx: Any, signature: replay.Signature, tensors: Sequence[Tensor], lse: Tensor, kept: Tensor, source: object
+) -> None:
+    ctx.save_for_backward(lse, kept, *tensors)
     # The caller may drop the pattern or layout before the backward pass needs it.
-    ctx.numbers, ctx.source = given[TENSOR_COUNT:], source
+    ctx.signature, ctx.source = signature, source
     ctx.set_materialize_grads(False)
 
 
 def restore(
-    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, wanted_bias: Sequence[bool]
+    ctx: Any, saved: Sequence[Tensor], grad_out: Tensor | None, grad_lse: Tensor | None, wanted_bias: Sequence[bool]
 ) -> tuple[Upstream, Arguments]:
-    lse, kept, *tensors = ctx.saved_tensors
-    given = Arguments._make((*tensors, *_NONES[len(tensors) :], *ctx.numbers))
+    lse, kept, *tensors = saved
+    given = Arguments(*replay.join(ctx.signature, tensors))
     if grad_out is None:
         grad_out = given.q.new_zeros(()).expand_as(given.q)
-    wanted = 0 if given.bias_0 is None else sum([wanted_bias[nth] << nth for nth in range(len(given.bias))])
+    wanted = sum([wanted_bias[nth] << nth for nth in range(len(given.bias))])
     return Upstream(grad_out, grad_lse, lse, kept, wanted), given
 
 
-def in_order(gradients: Sequence[Tensor], upstream: Upstream, given: Arguments) -> list[Tensor | None]:
-    """For q, k, v and each term of the bias."""
+def in_order(gradients: Sequence[Tensor], upstream: Upstream, inputs: int) -> list[Tensor | None]:
+    """For so many inputs, which begin with q, k, v and the terms of the bias."""
     dq, dk, dv, *d_bias = gradients
-    return [dq, dk, dv, *[d_bias.pop(0) if upstream.wants(nth) else None for nth in range(len(given.bias))]]
+    return [dq, dk, dv, *[d_bias.pop(0) if upstream.wants(nth) else None for nth in range(inputs - _FIRST_BIAS)]]

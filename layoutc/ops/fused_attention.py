@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,20 +13,27 @@ from layoutc.backends.call import TENSOR_COUNT, Arguments
 from layoutc.backends.dtypes import empty_lse
 from layoutc.ops.attention_ops import Ops, define_attention, in_order, restore, save_for_backward
 from layoutc.ops.tracing import is_observed, is_traced
+from layoutc.runtime import replay
 
-if TYPE_CHECKING:
-    from layoutc.runtime.recording import Replay
+_Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
-def attend(given: Arguments, source: object, return_lse: bool, replay: Replay | None = None) -> Sequence[Tensor]:
-    """The output, and with `return_lse` the base-2 log-normaliser. `replay`, if known, is that of these arguments."""
-    if replay is None and is_observed(given[:TENSOR_COUNT]):
-        return _ops_for(given).forward(*given)
-    operands: tuple[Any, ...] = given[:3] if given.bias_0 is None else (*given[:3], *given.bias)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
-        results = _EagerAttention.apply((given, source, return_lse, replay), *operands)
-        return results if return_lse else (results,)
-    return dispatch.forward(given) if replay is None else replay.run(given)
+def attend(given: Arguments, source: object, return_lse: bool) -> Any:
+    """The output, or with `return_lse` a pair of it and the base-2 log-normaliser."""
+    signature, tensors = replay.split(given, TENSOR_COUNT)
+    if not is_observed(tensors):
+        return attend_eagerly(signature, tensors, source, return_lse, lambda _: dispatch.forward(given))
+    results = _ops_for(given).forward(*given)
+    return results if return_lse else results[0]
+
+
+def attend_eagerly(
+    signature: replay.Signature, tensors: Sequence[Tensor], source: object, return_lse: bool, run: _Run
+) -> Any:
+    """As `attend`, where nothing observes the call."""
+    if torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled():
+        return _EagerAttention.apply((signature, source, return_lse, run), *tensors)
+    return run(tensors) if return_lse else run(tensors)[0]
 
 
 def _ops_for(given: Arguments) -> Ops:
@@ -44,23 +51,27 @@ class _EagerAttention(torch.autograd.function._SingleLevelFunction):
     apply: Any
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Arguments, object, bool, Replay | None], *operands: Tensor) -> Any:
-        given, source, return_lse, replay = call
-        out, lse = dispatch.forward(given) if replay is None else replay.run(given)
-        save_for_backward(ctx, given, lse, out, source)
+    def forward(ctx: Any, call: tuple[replay.Signature, object, bool, _Run], *tensors: Tensor) -> Any:
+        signature, source, return_lse, run = call
+        out, lse = run(tensors)
+        save_for_backward(ctx, signature, tensors, lse, out, source)
         return (out, lse) if return_lse else out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        upstream, given = restore(ctx, grad_out, grad_lse, ctx.needs_input_grad[4:])
+        saved, others_wanted = ctx.saved_tensors, ctx.needs_input_grad[4:]
         # With gradients enabled, the op is there to refuse a second derivative.
         needs_op = torch.is_grad_enabled() or is_traced()
-        if needs_op or (gradients := dispatch.replayed_backward(upstream, given)) is None:
-            if needs_op or is_observed((*upstream[:-1], *given[:TENSOR_COUNT])):
-                gradients = _ops_for(given).backward(*upstream, *given)
-            else:
-                gradients = dispatch.backward(upstream, given)
-        return None, *in_order(gradients, upstream, given)
+        if not (needs_op or grad_out is None or any(others_wanted)):
+            key, tensors = dispatch.backward_key(ctx.signature, saved, grad_out, grad_lse, 0)
+            if (recorded := replay.find(key)) is not None:
+                return None, *recorded.run(tensors), *[None] * len(others_wanted)
+        upstream, given = restore(ctx, saved, grad_out, grad_lse, others_wanted)
+        if needs_op or is_observed((*saved, upstream.grad_out, grad_lse)):
+            gradients = _ops_for(given).backward(*upstream, *given)
+        else:
+            gradients = dispatch.backward(upstream, given)
+        return None, *in_order(gradients, upstream, 3 + len(others_wanted))
 
 
 OPS = define_attention(

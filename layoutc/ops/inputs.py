@@ -41,6 +41,10 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if is_enabled else None
 
 
+def is_autocast(tensor: Tensor) -> bool:
+    return torch._C._is_any_autocast_enabled() and autocast_dtype(tensor) not in (None, tensor.dtype)
+
+
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Tensors of one device, as autocast would hand them to a matrix product."""
     if (dtype := autocast_dtype(tensors[0])) is None:

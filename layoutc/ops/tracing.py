@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from layoutc.runtime.replay import PLAIN_TENSORS
@@ -19,7 +20,7 @@ def is_transformed() -> bool:
 
 
 def is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_transformed() or torch._C._is_tracing()
+    return is_compiling() or is_in_torch_dispatch_mode() or is_transformed() or torch._C._is_tracing()
 
 
 def is_observed(tensors: Sequence[Any]) -> bool:

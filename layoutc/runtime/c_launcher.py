@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor
 
 _overheard = threading.local()
+_address_of = Tensor.data_ptr
 
 
 class _Address(int):
@@ -35,9 +36,9 @@ def launcher_by_address(compiled: Any, programs: int, fill: Callable[..., tuple[
         run(programs, 1, 1, stream, *fixed, *fill([*map(_Address, addresses)]))
 
     if (parts := _take_apart(compiled.run)) is None:
-        return lambda stream, *tensors: through(compiled.run, stream, *map(Tensor.data_ptr, tensors))
+        return lambda stream, *tensors: through(compiled.run, stream, *map(_address_of, tensors))
     c_launcher, rehearse = parts[0], functools.partial(through, parts[1])
-    return lambda stream, *tensors: c_launcher(*_c_arguments(rehearse, stream, *map(Tensor.data_ptr, tensors)))
+    return lambda stream, *tensors: c_launcher(*_c_arguments(rehearse, stream, *map(_address_of, tensors)))
 
 
 @functools.lru_cache(maxsize=2048)

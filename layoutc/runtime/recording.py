@@ -1,6 +1,6 @@
 """Writes one run of a launcher down as a list of steps. Each calls a function on some *slots*, and fills another.
 
-The slots begin with the call's values and the stream. The rest hold constants, and the tensors that the steps make.
+The slots begin with the call's tensors and the stream. The rest hold constants, and the tensors that the steps make.
 """
 
 from __future__ import annotations
@@ -48,17 +48,17 @@ class Replay:
         has_hooks = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         return bool(has_hooks or runtime.debug or knobs.compilation.instrumentation_mode)
 
-    def run(self, values: Sequence[Any]) -> Sequence[Tensor]:
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         index, stream = self._index, 0
         if index is not None:
             if not _thread.bound_index == index == torch._C._cuda_getDevice():
                 with on_device(self._tables.device):
                     _thread.bound_index = index
-                    return self.run(values)
+                    return self.run(tensors)
             # The default stream cannot be captured.
             if (stream := torch._C._cuda_getCurrentRawStream(index)) or stream not in self._tables.marked_streams:
                 self._tables.mark_used()
-        slots = [*values, stream, *self._later_slots]
+        slots = [*tensors, stream, *self._later_slots]
         for function, take, result, spent in self._steps:
             slots[result] = function(*take(slots))
             for slot in spent:
@@ -69,11 +69,11 @@ class Replay:
 class Recorder:
     """Give `target` to a launcher, and its results to `finish`."""
 
-    def __init__(self, values: Sequence[Any], target: Target) -> None:
+    def __init__(self, tensors: Sequence[Tensor], target: Target) -> None:
         self.target = dataclasses.replace(target, launch=self._launch, make=self._make, allocate=self._allocate)
-        self._real, self._tables, self._stream = target, DeviceTables(values[0].device), len(values)
+        self._real, self._tables, self._stream = target, DeviceTables(tensors[0].device), len(tensors)
         # Weak, so that recording holds no more memory than an ordinary run.
-        self._slot_of = WeakIdKeyDictionary({x: slot for slot, x in enumerate(values) if isinstance(x, Tensor)})
+        self._slot_of = WeakIdKeyDictionary({x: slot for slot, x in enumerate(tensors)})
         self._later_slots: list[Any] = []
         self._steps: list[_Step] = []
         self._last_uses: dict[int, _Step] = {}
@@ -95,8 +95,15 @@ class Recorder:
 
     def _allocate(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         made = function(*arguments)
-        again = functools.partial(torch.empty_strided, made.shape, made.stride(), dtype=made.dtype, device=made.device)
-        self._slot_of[made] = self._add_step(again, [])
+        form, like = (made.shape, made.stride(), made.dtype), arguments[0]
+        # These are the quickest ways to allocate.
+        if form == (like.shape, like.stride(), like.dtype):
+            step = self._add_step(torch.empty_like, [self._slot_for(like)])
+        else:
+            step = self._add_step(
+                functools.partial(torch.empty_strided, *form[:2], dtype=form[2], device=like.device), []
+            )
+        self._slot_of[made] = step
         return made
 
     def _launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:

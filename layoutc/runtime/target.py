@@ -35,7 +35,7 @@ class Target:
     launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
     # `make(function, *arguments)` returns `function(*arguments)`, a tensor. `replay` says why launchers go through it.
     make: Callable[..., Any] = operator.call
-    # The same, for a tensor whose values are left unset.
+    # The same, for a tensor whose values are left unset. The first argument is a tensor on its device.
     allocate: Callable[..., Any] = operator.call
 
 

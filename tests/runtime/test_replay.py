@@ -219,10 +219,8 @@ def test_known_calls_follow_new_addresses_streams_threads_and_graphs(target):
 def test_every_argument_is_in_the_key(field):
     given = Arguments(*torch.zeros(3, 1, 1, 4, 4))
     other = torch.zeros(2) if "Tensor" in str(Arguments.__annotations__[field]) else 7
-    assert replay.key_of(given._replace(**{field: other}), TENSOR_COUNT) not in (
-        None,
-        replay.key_of(given, TENSOR_COUNT),
-    )
+    keys = [replay.key_of(*replay.split(each, TENSOR_COUNT)) for each in (given, given._replace(**{field: other}))]
+    assert keys[1] not in (None, keys[0])
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
