@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from layoutc.compiler.arrays import distinct_rows, expand_ranges
 TILE = 64
 # Fills the slots of a token order that hold no token. It is past every length, so one bounds check covers both.
 HOLE = 1 << 30
+# Of a run or a partial tile.
+ENTRY_BYTES = 12
 
 
 def full_word(bits: int) -> np.uint64:
@@ -20,6 +23,12 @@ def full_word(bits: int) -> np.uint64:
 
 def empty_and_full_masks(height: int, width: int) -> np.ndarray:
     return np.repeat(np.array([[0], [full_word(width)]], np.uint64), height, axis=1)
+
+
+def full_and_partial(masks: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which masks allow every pair, and which some but not all."""
+    is_full = np.bitwise_and.reduce(masks, axis=1) == full_word(width)
+    return is_full, (np.bitwise_or.reduce(masks, axis=1) != 0) & ~is_full
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,24 +75,38 @@ def assemble(
     tile_shape: tuple[int, int], grid: tuple[int, int], runs: np.ndarray, tiles: np.ndarray, masks: np.ndarray
 ) -> TileTable:
     """A table from disjoint `runs` and masked `tiles` in any order. The masks may be empty, full or repeated."""
+    return assemble_strips(tile_shape, grid, [(runs, tiles)], masks)
+
+
+def assemble_strips(
+    tile_shape: tuple[int, int],
+    grid: tuple[int, int],
+    strips: Iterable[tuple[np.ndarray, np.ndarray]],
+    masks: np.ndarray,
+) -> TileTable:
+    """The same from the runs and tiles of one stretch of rows after another."""
     masks, mask_of = distinct_rows(masks)
-    is_full = (masks == full_word(tile_shape[1])).all(1)
-    is_partial = masks.any(1) & ~is_full
-    mask = mask_of[tiles[:, 2]]
-
-    row, column, _ = tiles[is_full[mask]].T
-    runs = _joined(np.concatenate([runs, triples(row, column, column + 1)]), grid[1])
-
-    kept = np.flatnonzero(is_partial[mask])
-    kept = kept[np.argsort(tiles[kept, 0] * np.int64(grid[1]) + tiles[kept, 1], kind="stable")]
+    is_full, is_partial = full_and_partial(masks, tile_shape[1])
     is_used = np.zeros(len(masks), bool)
-    is_used[mask[kept]] = True
+    all_runs, all_partials = [], []
+    for runs, tiles in strips:
+        mask = mask_of.take(tiles[:, 2])
+        row, column, _ = tiles.compress(is_full[mask], axis=0).T
+        if len(row):
+            runs = np.concatenate([runs, triples(row, column, column + 1)])
+        all_runs.append(_joined(runs, grid[1]))
+
+        kept = np.flatnonzero(is_partial[mask])
+        places = (tiles[:, 0] * np.int64(grid[1]) + tiles[:, 1])[kept]
+        if (places[1:] < places[:-1]).any():
+            kept = kept[np.argsort(places, kind="stable")]
+        all_partials.append(tiles.take(kept, axis=0))
+        all_partials[-1][:, 2] = mask = mask[kept]
+        is_used[mask] = True
+    partials = np.concatenate(all_partials, dtype=np.int32)
+    partials[:, 2] = (is_used.cumsum(dtype=np.int32) - 1)[partials[:, 2]]
     return TileTable(
-        *tile_shape,
-        *grid,
-        runs=runs,
-        partials=triples(tiles[kept, 0], tiles[kept, 1], (is_used.cumsum() - 1)[mask[kept]]),
-        masks=masks[is_used],
+        *tile_shape, *grid, np.concatenate(all_runs, dtype=np.int32), partials, masks.compress(is_used, axis=0)
     )
 
 
@@ -102,7 +125,7 @@ def _joined(runs: np.ndarray, columns: int) -> np.ndarray:
     return triples(runs[first, 0], runs[first, 1], runs[last, 2])
 
 
-def triples(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
+def triples(first: np.ndarray, second: np.ndarray | int, third: np.ndarray | int) -> np.ndarray:
     table = np.empty((len(first), 3), np.int32)
     table[:, 0], table[:, 1], table[:, 2] = first, second, third
     return table
