@@ -2,39 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from scipy import sparse
 
-from layoutc.compiler.arrays import distinct_rows, pack_words
+from layoutc.compiler.predicate import Chosen, Feature
+from layoutc.compiler.summary import Summary, TileShapes
 from layoutc.compiler.table import HOLE, TILE, full_word
-from layoutc.lru import LruCache
 
-# A span at level n is FAN_OUT ** n tiles. Refining a span looks at its FAN_OUT children.
-FAN_OUT = 8
+# A summary takes 7 to 25 bytes for each tile, and up to 128 KiB besides.
+_SUMMARISED_TILES = 1 << 25
+_MOST_SUMMARIES = 1 << 11
 
 
 def natural_order(length: int) -> np.ndarray:
     order = np.arange(-(-length // TILE) * TILE, dtype=np.int32)
     order[length:] = HOLE
     return order
-
-
-@dataclass
-class Summary:
-    """One function of position over an axis. `lows[n]` and `highs[n]` bound it on each span of level n."""
-
-    values: np.ndarray
-    lows: list[np.ndarray]
-    highs: list[np.ndarray]
-
-    @cached_property
-    def shapes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct tiles of values once each tile's minimum is taken off, and which one each tile is."""
-        return distinct_rows(self.values - self.lows[0][: len(self.values), None])
 
 
 class Blocks:
@@ -51,58 +36,60 @@ class Blocks:
 class Axis:
     """`order` gives each slot's token, or HOLE. Its length is a multiple of TILE, and no tile begins with a hole."""
 
-    def __init__(self, order: np.ndarray, offset: int = 0) -> None:
-        self.order = order
-        self.offset = offset
-        tokens = order.reshape(-1, TILE)
-        self.tiles = len(tokens)
-        self.is_token = tokens != HOLE
-        self.token_words = pack_words(self.is_token)
+    def __init__(self, order: np.ndarray | TileShapes, offset: int = 0) -> None:
+        """Shapes carry their own offset."""
+        self._shapes = order if isinstance(order, TileShapes) else TileShapes.of_order(order, offset)
+        self.tiles = len(self._shapes.firsts)
+        self.levels = self._shapes.levels
+        self.token_words = self._shapes.token_words
         self.is_whole = self.token_words == full_word(TILE)
-        # A hole stands in for a token of its own tile, so that it widens no bound.
-        self.positions = np.where(self.is_token, tokens, tokens[:, :1]) + np.int32(offset)
-        self.levels = 1
-        while FAN_OUT**self.levels < self.tiles:
-            self.levels += 1
+        remembered = lru_cache(min(_SUMMARISED_TILES // max(self.tiles, 1), _MOST_SUMMARIES))
+        self._of_feature = remembered(self._shapes.summarise_feature)
+        self._of_choice = remembered(partial(self._shapes.summarise_choice, self._of_feature))
         self._samples: dict[bytes, Axis] = {}
-        self._summaries = LruCache(_SUMMARY_BYTES // max(self.positions.nbytes, 1) + 1)
         self._blocks: dict[int, Blocks | None] = {}
         self._block_words: dict[tuple[int, int], sparse.csr_array] = {}
 
     @cached_property
+    def order(self) -> np.ndarray:
+        """Written out only on demand: the planner weighs many orders, and keeps few."""
+        return self._shapes.order()
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """int32 [tiles, TILE]. A hole has its tile's first position."""
+        return self._shapes.positions()
+
+    @cached_property
+    def is_token(self) -> np.ndarray:
+        return np.asarray(self.order.reshape(-1, TILE) != HOLE)
+
+    @cached_property
+    def tokens(self) -> Summary:
+        """Of which slots hold a token."""
+        return self._shapes.summarise_tokens()
+
+    @cached_property
     def has_compact_tiles(self) -> bool:
         """Whether each tile holds neighbouring positions, as in natural order."""
-        return bool((np.abs(self.positions - self.positions[:, :1]) < TILE).all())
+        return bool((np.abs(self._shapes.shapes) < TILE).all())
 
     def take(self, tiles: np.ndarray) -> Axis:
+        if len(tiles) == self.tiles and (tiles == np.arange(self.tiles)).all():
+            return self
         if tiles.tobytes() not in self._samples:
-            self._samples[tiles.tobytes()] = Axis(self.order.reshape(-1, TILE)[tiles].ravel(), self.offset)
+            self._samples[tiles.tobytes()] = Axis(self._shapes.order(tiles), self._shapes.offset)
         return self._samples[tiles.tobytes()]
 
-    def summary(self, function: Callable[[np.ndarray], np.ndarray]) -> Summary:
-        def build() -> Summary:
-            values = function(self.positions)
-            return Summary(values, self._pyramid(values, np.minimum), self._pyramid(values, np.maximum))
-
-        return self._summaries.get(function, build)
-
-    def _pyramid(self, values: np.ndarray, extreme: np.ufunc) -> list[np.ndarray]:
-        levels = []
-        for level in range(self.levels):
-            if level == 0 and values.dtype == bool:
-                spans = pack_words(values) != 0 if extreme is np.maximum else pack_words(values) == full_word(TILE)
-            else:
-                spans = extreme.reduceat(values.ravel(), np.arange(0, values.size, values.shape[1]))
-            levels.append(np.concatenate([spans, spans[-1:].repeat(-len(spans) % FAN_OUT)]))
-            values = levels[-1].reshape(-1, FAN_OUT)
-        return levels
+    def summary(self, function: Feature | Chosen) -> Summary:
+        return self._of_choice(function) if isinstance(function, Chosen) else self._of_feature(function)
 
     def blocks(self, block: int) -> Blocks | None:
         """None if some tile reaches into two blocks of positions."""
         if block not in self._blocks:
-            blocks = self.positions // block
-            is_aligned = (blocks == blocks[:, :1]).all()
-            self._blocks[block] = Blocks(blocks[:, 0] * block, self.is_whole) if is_aligned else None
+            summary = self.summary(Feature(block))
+            lows, highs = summary.lows[0][: self.tiles], summary.highs[0][: self.tiles]
+            self._blocks[block] = Blocks(lows * block, self.is_whole) if (lows == highs).all() else None
         return self._blocks[block]
 
     def block_words(self, block: int, blocks: int) -> sparse.csr_array:
@@ -113,6 +100,3 @@ class Axis:
             where = (self.positions[self.is_token] // block, tile)
             self._block_words[block, blocks] = sparse.csr_array((bits, where), shape=(blocks, self.tiles))
         return self._block_words[block, blocks]
-
-
-_SUMMARY_BYTES = 256 << 20

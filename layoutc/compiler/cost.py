@@ -79,9 +79,10 @@ def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: 
     tiler = Tiler(predicate, queries.take(sampled_rows), keys)
     runs, row, column = map(np.concatenate, zip(*tiler.refine(), strict=True))
     full_tiles = (runs[:, 2] - runs[:, 1]) @ weights[runs[:, 0]]
-    has_tiles = np.bincount(np.concatenate([runs[:, 0], row]), minlength=len(weights)) > 0
+    undecided = np.bincount(row, minlength=len(weights))
+    has_tiles = np.bincount(runs[:, 0], minlength=len(weights)) + undecided > 0
 
-    tile_weights = weights[row]
+    tile_weights = weights.repeat(undecided)
     if len(row) > _MOST_SAMPLED_MASKS:
         share = tile_weights.sum() / _MOST_SAMPLED_MASKS
         picks = np.bincount(np.searchsorted(tile_weights.cumsum(), spread(_MOST_SAMPLED_MASKS) * share))
@@ -114,6 +115,7 @@ _MOST_SAMPLED_MASKS = 96
 _MOST_SAMPLED_ROWS = 24
 _FEWEST_SAMPLED_ROWS = 3
 _SAMPLED_TILES = 1 << 17
+_MOST_KIND_CODES = 1 << 58
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -131,7 +133,11 @@ def _sample_rows(predicate: Predicate, queries: Axis, keys: Axis) -> tuple[np.nd
             trait = np.log2(entries + 1).astype(np.int64) // 2
         else:
             continue
-        kind = np.unique(kind * 16 + trait, return_inverse=True)[1]
+        kind = kind * 16 + trait
+        if kind.max() >= _MOST_KIND_CODES:
+            kind = np.unique(kind, return_inverse=True)[1]
+    if kind.any():
+        kind = np.unique(kind, return_inverse=True)[1]
     rows, weights = [], []
     for members in np.split(np.argsort(kind, kind="stable"), np.bincount(kind).cumsum()[:-1]):
         count = -(-wanted * len(members) // queries.tiles)

@@ -9,10 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layoutc.compiler.arrays import stable_order
-from layoutc.compiler.axis import natural_order
-from layoutc.compiler.predicate import Band, Chosen, Feature, Not, Predicate, Side, evaluate, factors
-from layoutc.compiler.table import HOLE, TILE
+from layoutc.compiler.predicate import (
+    UNBOUNDED,
+    And,
+    Band,
+    Chosen,
+    Feature,
+    Not,
+    Predicate,
+    Side,
+    atoms,
+    evaluate,
+    factors,
+)
+from layoutc.compiler.table import TILE
 
 SortKey = Callable[[np.ndarray], np.ndarray]
 
@@ -33,47 +43,6 @@ class Arrangement:
 
 
 NATURAL = Arrangement()
-# Padding that lengthens an order by more than this cannot win back the empty work it adds.
-_MOST_PADDED_GROWTH = 2
-
-
-def sort_tokens(keys: tuple[SortKey, ...], padded: bool, length: int, offset: int) -> np.ndarray:
-    """int32 [a multiple of TILE]: the token in each slot, or HOLE."""
-    order = natural_order(length)
-    if not keys:
-        return order
-    positions = order[:length] + np.int32(offset)
-    group: np.ndarray = np.zeros(length, np.int32)
-    groups = 1
-    for key in keys:
-        values = key(positions)
-        count = int(values.max()) + 1
-        if groups * count <= 4 * length:
-            group, groups = group * np.int32(count) + values, groups * count
-        else:
-            distinct, group = np.unique(group * np.int64(count) + values, return_inverse=True)
-            groups = len(distinct)
-    tokens = stable_order(group, groups)
-    if padded:
-        sizes = np.bincount(group)
-        sizes = sizes[sizes > 0]
-        starts = _padded_starts(sizes)
-        slots = -(-(starts[-1] + sizes[-1]) // TILE) * TILE
-        if length < starts[-1] + sizes[-1] and slots <= _MOST_PADDED_GROWTH * len(order):
-            order = np.full(slots, HOLE, np.int32)
-            order[np.arange(length) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)] = tokens
-            return order
-    order[:length] = tokens
-    return order
-
-
-def _padded_starts(sizes: np.ndarray) -> np.ndarray:
-    groups_per_tile = TILE // sizes.max()
-    if groups_per_tile > 1:
-        tile, place = np.divmod(np.arange(len(sizes)), groups_per_tile)
-        return tile * TILE + place * sizes.max()
-    padded_sizes = -(-sizes // TILE) * TILE
-    return padded_sizes.cumsum() - padded_sizes
 
 
 @dataclass(frozen=True)
@@ -103,6 +72,24 @@ class _ChosenFirst:
         for conditions in self.selections:
             is_chosen |= np.logical_and.reduce([evaluate(condition, value_of, True) for condition in conditions])
         return ~is_chosen
+
+
+def _cycle(key: object) -> tuple[int, int]:
+    match key:
+        case Feature(period=int(period)) | Chosen(feature=Feature(period=int(period))):
+            return 0, period
+        case Chosen(feature=Feature(divisor, lookup=lookup)):
+            last_edge = key.high + 1 if key.high < UNBOUNDED else key.low
+            return divisor * (last_edge if lookup is None else len(lookup.values)), 1
+        case _ChosenFirst(selections):
+            return joint_cycle(atoms(And(tuple(itertools.chain(*selections)))))
+    return UNBOUNDED, 1
+
+
+def joint_cycle(keys: Iterable[object]) -> tuple[int, int]:
+    """From which position on these sort keys all repeat, and with what period."""
+    cycles = [_cycle(key) for key in keys]
+    return max((lead for lead, _ in cycles), default=0), math.lcm(*(period for _, period in cycles))
 
 
 def packing_arrangements(term: Predicate) -> tuple[Arrangement, ...]:

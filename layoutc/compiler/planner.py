@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.clustering import clustering_arrangements, split_by_distance
@@ -21,9 +20,9 @@ from layoutc.compiler.orders import (
     is_selection,
     packing_arrangements,
     selecting_arrangement,
-    sort_tokens,
 )
 from layoutc.compiler.predicate import NEVER, And, Entries, Or, Predicate, conjoin, disjoin, factors, negate
+from layoutc.compiler.sorting import sort_tokens
 from layoutc.compiler.table import TileTable
 from layoutc.compiler.tiling import table_without_waste
 
@@ -62,7 +61,7 @@ class Planner:
         self._extent = extent
         self._model = model
         self._by_keys: dict[object, Axis] = {}
-        self._by_content: dict[tuple[int, int], Axis] = {}
+        self._by_content: dict[tuple[int, ...], Axis] = {}
         self.natural = self._ordering(NATURAL)
 
     def plan(self, predicate: Predicate) -> Plan:
@@ -158,10 +157,10 @@ class Planner:
         """Equal orders give the same object, however they were asked for."""
         request = (keys, padded and bool(keys), length, offset)
         if request not in self._by_keys:
-            order = sort_tokens(keys, padded, length, offset)
-            content = (xxhash.xxh3_128_intdigest(order.data), offset)
+            shapes = sort_tokens(keys, padded, length, offset)
+            content = shapes.digest()
             if content not in self._by_content:
-                self._by_content[content] = Axis(order, offset)
+                self._by_content[content] = Axis(shapes)
             self._by_keys[request] = self._by_content[content]
         return self._by_keys[request]
 

@@ -45,6 +45,11 @@ class Feature:
     modulus: int | None = None
     lookup: Lookup | None = None
 
+    @property
+    def period(self) -> int | None:
+        """After how many positions it repeats, if it does."""
+        return None if self.modulus is None else min(self.divisor * self.modulus, UNBOUNDED)
+
     def __call__(self, positions: np.ndarray) -> np.ndarray:
         values = positions if self.divisor == 1 else positions // self.divisor
         if self.modulus is not None:
@@ -61,6 +66,12 @@ class Band:
     low: int
     high: int
     grid_length: int | None = None
+
+    @property
+    def is_congruence(self) -> bool:
+        """Whether it asks only that query and key leave the same remainder."""
+        is_residue = self.key.modulus is not None and self.key.lookup is None
+        return is_residue and self.low == self.high == 0 and self.query == self.key
 
 
 @dataclass(frozen=True)

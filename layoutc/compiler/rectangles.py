@@ -44,7 +44,7 @@ def _ascend(ranges: tuple[Chosen, ...]) -> bool:
 def _labels(ranges: tuple[Chosen, ...], gap_label: int, axis: Axis) -> Feature:
     """3n + 2 within range n, and 3n + `gap_label` before it: the two sides' gaps must not match."""
     divisor = ranges[0].feature.divisor
-    end = int(axis.positions.max()) // divisor + 1
+    end = int(axis.summary(Feature(divisor)).highs[-1].max()) + 1
     edges = np.minimum([0, *(edge for each in ranges for edge in (each.low, each.high + 1)), end], end)
     nth, is_range = np.divmod(np.arange(len(edges) - 1), 2)
     return Feature(divisor, lookup=Lookup.of(np.repeat(3 * nth + np.where(is_range, 2, gap_label), np.diff(edges))))

@@ -7,6 +7,7 @@ import pytest
 
 import layoutc as lc
 import plans
+from layoutc.compiler import arrays, bands, repeats, retile, sorting, summary, tiling
 from random_specs import Case, random_case
 from sweeps import sweep
 
@@ -64,6 +65,17 @@ STRUCTURED = {
         },
         495,
     ),
+    "spans of three widths, the last of each short": Case(
+        {
+            "any": [
+                {"all": [{"stride": {"every": 3}}, {"window": {"before": 3000, "after": 0}}]},
+                {"block": 64, "columns": {"every": 5, "width": 4}},
+                {"global": {"first": 70}},
+            ]
+        },
+        130,
+        4700,
+    ),
     "runs of full tiles that end at a ragged edge": Case({"window": {"before": 200, "after": 130}}, 700, 650),
 }
 
@@ -73,7 +85,24 @@ def case(request, tmp_path):
     return STRUCTURED.get(request.param) or random_case(request.param, tmp_path)
 
 
-def test_every_candidate_plan_covers_each_allowed_pair_once_and_no_other(case):
+@pytest.fixture(params=["as it is", "as if long"])
+def length(request, monkeypatch):
+    """Takes a case that the oracle can hold down the paths of long sequences: repeats, periods, batches and strips."""
+    if request.param == "as if long":
+        for module, thresholds in {
+            arrays: {"_ENTRIES_PER_BATCH": 8, "_MOST_LABELS": 1 << 8},
+            bands: {"_FEWEST_GAPS_RANKED": 0, "_MASKS_PER_RANKING": 2},
+            repeats: {"_TILES_PER_BATCH": 16, "_MASKS_HELD_AT_FIRST": 16},
+            retile: {"_ENTRIES_PER_STRIP": 16, "_MOST_TILES_PAINTED": 0},
+            sorting: {"_FEWEST_TOKENS": 0, "_FEWEST_PERIODS": 1},
+            summary: {"_FEW_TILES": 0, "_TILES_PER_BATCH": 4},
+            tiling: {"_FEW_TILES": 0, "_SPANS_PER_BATCH": 8},
+        }.items():
+            for name, value in thresholds.items():
+                monkeypatch.setattr(module, name, value)
+
+
+def test_every_candidate_plan_covers_each_allowed_pair_once_and_no_other(case, length):
     expected = case.mask()
     for layout in plans.candidate_layouts(case):
         np.testing.assert_array_equal(plans.coverage(layout), expected)
@@ -111,7 +140,7 @@ def assert_well_formed(table):
 
 
 @pytest.mark.parametrize("case", [*STRUCTURED, *sweep(range(200, 220))], indirect=True)
-def test_tables_of_every_tile_shape_hold_the_same_pairs(case):
+def test_tables_of_every_tile_shape_hold_the_same_pairs(case, length):
     layout = plans.candidate_layouts(case)[-1]
     mask = case.mask()[0]
     for height, width, transposed in itertools.product((8, 16, 32, 64, 128), (16, 32, 64), (False, True)):
