@@ -5,28 +5,39 @@ import numpy as np
 from layoutc import limits
 from layoutc.compiler.cost import spread
 from layoutc.compiler.planner import Plan, PlannedPass
-from layoutc.compiler.table import TILE
+from layoutc.compiler.table import ENTRY_BYTES, TILE
 from layoutc.compiler.tiling import build_table
 
-_ENTRY_BYTES = 12
 _MASK_BYTES = 8 * TILE
-_SAMPLED_TILES = 1 << 14
+# How many tiles to sample, and by what factor the result must pass the limit to be believed. The small sample has been
+# a fifth too high, and the large one a twentieth. What is closer to the limit is left to the exact count.
+_SAMPLES = ((1 << 14, 1.5), (1 << 20, 1.1))
 
 
 def check_room(plan: Plan, bytes_so_far: int, plans_left: int) -> None:
     """Takes the plans that are left, this one among them, to be alike."""
-    at_worst = sum(
-        part.work.runs * _ENTRY_BYTES + part.work.partial_tiles * (_ENTRY_BYTES + _MASK_BYTES) for part in plan
-    )
-    if bytes_so_far + plans_left * at_worst > limits.max_table_bytes():
-        limits.check_table_bytes(bytes_so_far + plans_left * sum(map(_likely_bytes, plan)), "the pattern's tables")
+    limit = limits.max_table_bytes()
+    needed = bytes_so_far + plans_left * sum(map(_bytes_at_worst, plan))
+    for tiles, margin in _SAMPLES:
+        if needed <= limit:
+            return
+        needed = bytes_so_far + plans_left * sum(
+            min(_likely_bytes(part, tiles), _bytes_at_worst(part)) for part in plan
+        )
+        if needed > margin * limit:
+            limits.check_table_bytes(needed, "the pattern's tables")
 
 
-def _likely_bytes(part: PlannedPass) -> float:
+def _bytes_at_worst(part: PlannedPass) -> float:
+    """From the planner's sample, if no two tiles have the same mask."""
+    return part.work.runs * ENTRY_BYTES + part.work.partial_tiles * (ENTRY_BYTES + _MASK_BYTES)
+
+
+def _likely_bytes(part: PlannedPass, sampled_tiles: int) -> float:
     """Builds the table of some rows. Their distinct masks are scaled up as fast as they grew from half of the rows."""
     queries, keys = part.ordering.queries, part.ordering.keys
     entries_per_row = max((part.work.runs + part.work.partial_tiles) / queries.tiles, 1)
-    count = int(min(max(_SAMPLED_TILES // entries_per_row, 2), queries.tiles))
+    count = int(min(max(sampled_tiles // entries_per_row, 2), queries.tiles))
     rows = np.unique((spread(count) * queries.tiles / count).astype(np.int64))
     table = build_table(part.predicate, queries.take(rows), keys)
     masks_in_half = len(np.unique(table.partials[table.partials[:, 0] % 2 == 0, 2]))

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import layoutc as lc
+from layoutc.layout.build import build_contents
+from layoutc.layout.request import Request
 from processes import PEAK_BYTES, run_python
 
 MIB = 1 << 20
@@ -113,6 +115,32 @@ def test_a_refusal_names_about_the_size_that_is_needed(pattern, limit, cache_fol
     monkeypatch.delenv("LAYOUTC_MAX_TABLE_BYTES")
     size = sum(table.nbytes for table in lc.compile(pattern, 8192, 4).tables(64, 64))
     assert size / 2 < bytes_needed(message) < size * 2
+
+
+def test_quadratic_tables_of_the_longest_sequence_are_refused_without_writing_out_an_order():
+    message, peak = refusal(lc.stride(7) | lc.stride(11) | lc.stride(13), 1 << 24)
+    assert bytes_needed(message) > 100 << 30
+    assert peak < 256 * MIB
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        pytest.param(lc.stride(7) | lc.stride(11) | lc.stride(13), id="partial tiles"),
+        pytest.param(lc.any(map(lc.stride, (31, 37, 41, 43, 47))) & lc.chunks(10_000), id="rows that differ"),
+        pytest.param(lc.block(64, lc.columns(every=8) | lc.window(last=4)) & lc.causal(), id="runs"),
+        pytest.param(lc.block(16, lc.random(20)), id="masks"),
+    ],
+)
+def test_tables_that_just_fit_are_built_and_those_a_byte_larger_are_refused(pattern, monkeypatch):
+    request = Request.checked(pattern, 70_000, 1, None, None, None)
+    contents = build_contents(request)
+    size = sum(part.table.nbytes for part in contents.plans[0])
+    monkeypatch.setenv("LAYOUTC_MAX_TABLE_BYTES", str(size))
+    assert build_contents(request).digest() == contents.digest()
+    monkeypatch.setenv("LAYOUTC_MAX_TABLE_BYTES", str(size - 1))
+    with pytest.raises(ValueError, match="limit"):
+        build_contents(request)
 
 
 def test_a_limit_that_is_not_a_number_is_named(cache_folder, monkeypatch):
