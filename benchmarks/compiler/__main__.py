@@ -1,7 +1,7 @@
 """Times the compiler, tables included. Exits with 1 if a check fails.
 
 cold     the suite's patterns against warm, compiled create_block_mask, both on the CPU
-scaling  time and peak memory at a tenth of the length and at all of it (Linux)
+scaling  time and peak memory at a tenth of the length and at all of it, and to refuse tables too large (Linux)
 disk     a hit in the disk cache against a cold compile that takes over a second
 million  the window case against Flex's mask build on a GPU, then attention there (about 40 GiB)
 """

@@ -11,16 +11,27 @@ import layoutc as lc
 from benchmarks.cases import SUITE
 from benchmarks.compiler.cold import HEADS, cold_seconds, empty_caches, in_fresh_process, timed_compile
 from benchmarks.table import table
+from layoutc.limits import MAX_TOKENS
 
 _SLOW_SECONDS = 1.0
+_STRIDES = lc.heads([lc.stride(every) for every in range(2, 2 + HEADS)])
+_DILATED = [lc.window(last=128 * every) & lc.stride(every) for every in range(1, 19)]
+_PATTERNS = {name: SUITE[name].pattern() for name in ("window", "longformer", "dilated", "bigbird", "phi3")} | {
+    "head_strides": _STRIDES,
+    "head_strides_causal": _STRIDES & lc.causal(),
+    "head_strides_window": (_STRIDES | lc.window(last=256)) & lc.causal(),
+    "dilated_union": lc.any(_DILATED),
+    "dilated_heads": lc.heads(_DILATED[:HEADS]),
+}
+_TOO_LARGE = lc.stride(7) | lc.stride(11) | lc.stride(13)
 
 
 def scaling(tokens: int) -> list[str]:
     """Prints its table and returns what failed, as every part does."""
     rows, failures = [], []
-    for name in ("window", "longformer", "dilated"):
-        short_seconds, _, _ = in_fresh_process(_cold_cost, name, tokens // 10)
-        seconds, peak_mib, imported_torch = in_fresh_process(_cold_cost, name, tokens)
+    for name in _PATTERNS:
+        short_seconds, short_mib, _, _ = in_fresh_process(_cold_cost, name, tokens // 10)
+        seconds, mib, peak_mib, imported_torch = in_fresh_process(_cold_cost, name, tokens)
         if imported_torch:
             failures.append(f"compiling {name} imported torch")
         rows.append(
@@ -29,18 +40,43 @@ def scaling(tokens: int) -> list[str]:
                 f"ms at {tokens // 10:,}": f"{short_seconds * 1e3:.1f}",
                 f"ms at {tokens:,}": f"{seconds * 1e3:.1f}",
                 "ratio": f"{seconds / short_seconds:.1f}x",
+                "tables MiB": f"{mib:.1f}",
+                "their ratio": f"{mib / short_mib:.1f}x",
                 "peak RSS MiB": f"{peak_mib:.0f}",
             }
         )
     print(table(f"Cold compiles with tables, {HEADS} heads, a fresh process for each length", rows), flush=True)
+    seconds, peak_mib, message = in_fresh_process(_refusal_cost)
+    print(f"Three strides at {MAX_TOKENS:,} tokens, {seconds:.2f} s and {peak_mib:.0f} MiB: {message}", flush=True)
     return failures
 
 
-def _cold_cost(name: str, tokens: int) -> tuple[float, float, bool]:
-    seconds = cold_seconds(SUITE[name].pattern(), tokens)
+def _cold_cost(name: str, tokens: int) -> tuple[float, float, float, bool]:
+    """Seconds, MiB of stored tables, peak MiB, and whether torch was imported."""
+    seconds = cold_seconds(_PATTERNS[name], tokens)
+    with empty_caches():
+        plans = lc.compile(_PATTERNS[name], tokens, heads=HEADS).contents.plans
+    return (
+        seconds,
+        sum(part.table.nbytes for plan in plans for part in plan) / 2**20,
+        _peak_mib(),
+        "torch" in sys.modules,
+    )
+
+
+def _refusal_cost() -> tuple[float, float, str]:
+    start, message = time.perf_counter(), "compiled"
+    try:
+        lc.compile(_TOO_LARGE, MAX_TOKENS, heads=HEADS)
+    except ValueError as error:
+        message = str(error).partition(", over")[0]
+    return time.perf_counter() - start, _peak_mib(), message
+
+
+def _peak_mib() -> float:
     # getrusage would report the parent's peak if that was higher: its figure survives exec.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return seconds, int(status["VmHWM"].split()[0]) / 1024, "torch" in sys.modules
+    return int(status["VmHWM"].split()[0]) / 1024
 
 
 def disk(max_tokens: int) -> list[str]:
