@@ -7,21 +7,20 @@ unless layoutc gives Flex's losses and gradient. Flex cannot train on the CPU, s
 from __future__ import annotations
 
 import argparse
-import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
 
 import layoutc as lc
 from benchmarks.arguments import add_deadline, add_rounds
 from benchmarks.findings import Findings, answers, default_device
-from benchmarks.gpt import Gpt, Shape
 from benchmarks.harness.block_masks import block_mask, pairs_per_block
+from benchmarks.harness.gpt import Batch, Shape
 from benchmarks.harness.timing import time_on_the_clock
+from benchmarks.harness.trainer import MOST_DIFFERENCE, History, Trainer, quick_tuning
 from layoutc.bench import flex, masks
 from layoutc.bench.contender import Attend
 from layoutc.bench.memory import peak_bytes
@@ -31,8 +30,6 @@ OURS, DENSE, MASKED = "layoutc", "causal SDPA", "masked SDPA"
 FULL = Shape(tokens=16384, layers=12, heads=8, head_dim=128, vocabulary=32768)
 TOY = Shape(tokens=256, layers=2, heads=2, head_dim=16, vocabulary=64)
 _SINKS, _TOKENS_PER_WINDOW_KEY = 4, 16
-# The loss of an untrained model hardly depends on its attention. The gradient of the first projections does.
-_MOST_DIFFERENCE = {"cuda": {"loss": 1e-3, "gradient": 5e-2}, "cpu": {"loss": 1e-5, "gradient": 1e-4}}
 
 
 @dataclass(frozen=True)
@@ -40,45 +37,7 @@ class Run:
     milliseconds: float
     peak_bytes: int
     parameters: int
-    losses: np.ndarray
-    gradient: np.ndarray
-
-    def differences(self, other: Run) -> dict[str, float]:
-        return {
-            "loss": float(np.abs(self.losses / other.losses - 1).max()),
-            "gradient": float(np.linalg.norm(self.gradient - other.gradient) / np.linalg.norm(other.gradient)),
-        }
-
-
-class Trainer:
-    """Every one starts from the same weights, and sees the same random text."""
-
-    def __init__(self, shape: Shape, attend: Attend, device: torch.device) -> None:
-        torch.manual_seed(0)
-        self.shape, self.device, self.losses = shape, device, []
-        self.text = torch.Generator(device).manual_seed(1)
-        with device:
-            self.model = Gpt(shape, attend)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, fused=True)
-
-    def differentiate(self) -> None:
-        text = torch.randint(self.shape.vocabulary, (1, self.shape.tokens + 1), generator=self.text, device=self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            loss = self.model(text)
-        loss.backward()
-        self.losses.append(loss.detach())
-
-    def update(self) -> None:
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
-    def step(self) -> None:
-        self.differentiate()
-        self.update()
-
-    def resident_bytes(self) -> int:
-        moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
-        return sum(tensor.nbytes for tensor in (*self.model.parameters(), *moments))
+    history: History
 
 
 def attention_of(name: str, tokens: int, device: torch.device) -> Attend:
@@ -99,41 +58,49 @@ def attention_of(name: str, tokens: int, device: torch.device) -> Attend:
 
 def prepare(name: str, shape: Shape, device: torch.device, rounds: int, ready_by: float) -> Callable[[], Run]:
     attend = attention_of(name, shape.tokens, device)
-    is_tuned = name in flex.SETTINGS and name != flex.DEFAULT
     # One layer compiles all that the model needs, and leaves room on the GPU for the other jobs.
-    with flex.without_duplicate_candidates(flex.SETTINGS[name].block) if is_tuned else contextlib.nullcontext():
-        Trainer(replace(shape, layers=1, vocabulary=64), attend, device).step()
+    one_layer = replace(shape, layers=1, vocabulary=64)
+    with quick_tuning(name):
+        Trainer(one_layer, device).step(random_batch(one_layer, device), attend)
     torch.cuda.empty_cache()
 
     def measure() -> Run:
-        run = train(Trainer(shape, attend, device), rounds)
+        run = train(shape, attend, device, rounds)
         torch.cuda.empty_cache()
         return run
 
     return measure
 
 
-def train(trainer: Trainer, rounds: int) -> Run:
-    trainer.differentiate()
-    gradient = trainer.model.blocks[0].qkv.weight.grad.cpu().numpy().copy()
-    trainer.update()
-    peak = trainer.resident_bytes() + peak_bytes(trainer.step, trainer.device)
-    milliseconds = time_on_the_clock({"step": trainer.step}, 1, rounds, trainer.device)["step"]
-    parameters = sum(tensor.numel() for tensor in trainer.model.parameters())
-    return Run(milliseconds, peak, parameters, torch.stack(trainer.losses).double().cpu().numpy(), gradient)
+def random_batch(shape: Shape, device: torch.device, generator: torch.Generator | None = None) -> Batch:
+    text = torch.randint(shape.vocabulary, (1, shape.tokens + 1), generator=generator, device=device)
+    return Batch(text[:, :-1], text[:, 1:])
+
+
+def train(shape: Shape, attend: Attend, device: torch.device, rounds: int) -> Run:
+    """Every contender sees the same random text."""
+    trainer, generator = Trainer(shape, device), torch.Generator(device).manual_seed(1)
+
+    def step() -> None:
+        trainer.step(random_batch(shape, device, generator), attend)
+
+    step()
+    peak = trainer.resident_bytes() + peak_bytes(step, device)
+    milliseconds = time_on_the_clock({"step": step}, 1, rounds, device)["step"]
+    return Run(milliseconds, peak, sum(tensor.numel() for tensor in trainer.model.parameters()), trainer.history())
 
 
 def compare(runs: dict[str, Run], shape: Shape, device: torch.device, findings: Findings) -> None:
     ours = runs.get(OURS)
     for name, run in runs.items():
         row = {"attention": name, "ms": f"{run.milliseconds:.1f}", "peak MiB": f"{run.peak_bytes / 2**20:,.0f}"}
-        row["last loss"] = f"{run.losses[-1]:.4f}"
+        row["last loss"] = f"{run.history.losses[-1]:.4f}"
         if ours and run is not ours:
             row["time over layoutc's"] = f"{run.milliseconds / ours.milliseconds:.2f}x"
-            for what, difference in ours.differences(run).items():
+            for what, difference in ours.history.differences(run.history).items():
                 row[f"{what} differs by"] = f"{difference:.1e}"
                 if name != DENSE:
-                    findings.require(f"{what} against {name}", difference, _MOST_DIFFERENCE[device.type][what])
+                    findings.require(f"{what} against {name}", difference, MOST_DIFFERENCE[device.type][what])
         title = (
             f"A training step at {shape.tokens:,} tokens: {shape.layers} layers, {shape.heads} heads of size "
             f"{shape.head_dim}, {run.parameters:,} parameters; {shape.tokens // _TOKENS_PER_WINDOW_KEY} recent keys "
