@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import math
 import sys
 import time
@@ -19,9 +18,10 @@ import layoutc as lc
 from benchmarks.cases import SUITE_FOLDER, Case, document_bounds
 from benchmarks.harness import block_masks
 from benchmarks.harness.reference import FullReference
+from benchmarks.harness.sequences import packed_attention
 from benchmarks.masks import mask_mod
 from layoutc.bench import flex, masks
-from layoutc.bench.contender import Attend, Contender
+from layoutc.bench.contender import Contender
 from layoutc.bench.race import DENSE_BACKENDS, Entry, Race
 from layoutc.bench.reference import Inputs
 from layoutc.bench.results import OURS
@@ -29,7 +29,6 @@ from layoutc.bench.results import OURS
 BASELINE = "layoutc baseline"
 PEERS = ("all", "flex-default", "dense", "none")
 _SECONDS_PER_FLEX_SETTING = 20
-_DOCUMENT_ORDERS = 8
 _MOST_DENSE_TOKENS = 32768
 
 
@@ -84,24 +83,6 @@ def on_backend(backend: str) -> str:
     return f"{OURS} {backend}"
 
 
-def packed_attention(inputs: Inputs, attention: Callable[..., Tensor]) -> Attend:
-    """Each call gets the same documents in another order. The next call gets that of `document_bounds`."""
-    pattern = lc.load(SUITE_FOLDER / "documents.yaml")
-    lengths = np.diff(document_bounds(inputs.q.shape[2]))
-    orders = [np.roll(lengths, shift) for shift in range(-1, min(len(lengths), _DOCUMENT_ORDERS) - 1)]
-    bounds = itertools.cycle(
-        [torch.tensor([0, *order.cumsum()], dtype=torch.int32, device=inputs.q.device) for order in orders]
-    )
-    longest = int(lengths.max())
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attention(q, k, v, pattern, cu_seqlens=next(bounds), max_seqlen=longest)
-
-    # The call that is checked comes second, so that it would show anything kept from other boundaries.
-    attend(*inputs[:3])
-    return attend
-
-
 class _Lineup:
     def __init__(self, case: Case, options: Options) -> None:
         self.case, self.options = case, options
@@ -147,7 +128,8 @@ class _Lineup:
     ) -> None:
         def build() -> Contender:
             if case.pattern_name == "documents":
-                return Contender(packed_attention(inputs, attention), inputs)
+                attend = partial(attention, pattern=lc.load(SUITE_FOLDER / "documents.yaml"))
+                return Contender(packed_attention(attend, np.diff(document_bounds(case.tokens)), inputs), inputs)
             return Contender(partial(attention, pattern=case.pattern()), inputs)
 
         self.race.enter(name, build, reference)

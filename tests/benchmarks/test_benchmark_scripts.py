@@ -3,13 +3,13 @@
 import itertools
 import json
 import os
-import warnings
 from unittest import mock
 
 import pytest
 import torch
 
 import layoutc as lc
+from benchmark_runs import jobs_in_this_process_on_the_cpu, table_rows  # noqa: F401
 from benchmarks import __main__ as command
 from benchmarks import calibrate, findings, staged, training
 from benchmarks.cases import Case
@@ -22,24 +22,6 @@ from layoutc.layout import cache
 CPU = torch.device("cpu")
 TOY_WINDOW = Case("window", batch=1, heads=2, tokens=256, head_dim=32)
 SMALL_STAGED = ["--batch=2", "--tokens=256", "--rounds=1"]
-
-
-@pytest.fixture(autouse=True)
-def jobs_in_this_process_on_the_cpu(monkeypatch):
-    def run_jobs(jobs, at_once, deadline):
-        with warnings.catch_warnings():
-            return [(name, job(deadline)()) for name, job in jobs.items()]
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(findings, "run_jobs", run_jobs)
-    monkeypatch.setattr(command, "run_jobs", run_jobs)
-    monkeypatch.setattr(staged, "measure_copy_rate", lambda device: 1e10)
-
-
-def table_rows(capsys):
-    """The cells of the Markdown tables that were printed, without their headings."""
-    lines = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-    return [cells for cells, below in zip(lines, [*lines[1:], [""]], strict=True) if "---" not in (cells[0], below[0])]
 
 
 def test_the_staged_ops_are_a_case_of_the_benchmark(tmp_path, capsys):
@@ -157,10 +139,10 @@ def test_decoding_from_the_wrong_keys_is_noticed(monkeypatch, capsys):
 def test_the_documents_case_changes_its_boundaries_with_every_call(monkeypatch):
     attention, calls = lc.attention, []
 
-    def spy(*inputs, cu_seqlens, max_seqlen):
+    def spy(*inputs, pattern, cu_seqlens, max_seqlen):
         calls.append(cu_seqlens.diff().tolist())
         assert max_seqlen == max(calls[-1])
-        return attention(*inputs, cu_seqlens=cu_seqlens, max_seqlen=max_seqlen)
+        return attention(*inputs, pattern, cu_seqlens=cu_seqlens, max_seqlen=max_seqlen)
 
     monkeypatch.setattr(lc, "attention", spy)
     assert command.main(["documents", "--tokens=256", "--peers=none", "--rounds=1"]) == 0
