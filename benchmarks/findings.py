@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +57,14 @@ class Findings:
         self.failures += found.failures
         for failure in found.failures:
             print(f"FAILED {failure}", flush=True)
+
+    def join_rows(self, title: str, headings: Sequence[str]) -> None:
+        """Makes one row of those that agree under the first heading, with its cells in the order of `headings`."""
+        joined: dict[str, dict[str, str]] = {}
+        for row in self.tables.get(title, []):
+            joined.setdefault(row[headings[0]], dict.fromkeys(headings, "-")).update(row)
+        if joined:
+            self.tables[title] = list(joined.values())
 
     def report(self) -> int:
         """Prints everything, and returns the exit code."""

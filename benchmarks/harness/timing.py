@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from layoutc.bench.timing import time_interleaved
+
+# No card's clock is much faster, so a delay lasts about as long as was asked, or longer.
+_CYCLES_PER_MILLISECOND = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,38 @@ def time_on_the_clock(
     repeated = {name: [partial(repeat, call)] for name, call in contenders.items()}
     timings = time_interleaved(repeated, rounds, torch.device("cpu"))
     return {name: timing.milliseconds[0] / calls for name, timing in timings.items()}
+
+
+def time_steps(
+    contenders: Mapping[str, Iterator[Callable[[], object]]], steps: int, device: torch.device
+) -> dict[str, list[float]]:
+    """Milliseconds on the clock for each of `steps` that differ, since a median would hide those that build something.
+
+    A contender yields its steps, a warm-up first, and may end early. What it does between them is not timed.
+    """
+    taken: dict[str, list[float]] = {name: [] for name in contenders}
+
+    def take(name: str) -> None:
+        if step := next(contenders[name], None):
+            synchronize(device)
+            started = time.perf_counter()
+            step()
+            synchronize(device)
+            taken[name].append((time.perf_counter() - started) * 1e3)
+
+    time_interleaved({name: [partial(take, name)] for name in contenders}, steps, torch.device("cpu"))
+    return {name: milliseconds[1:] for name, milliseconds in taken.items()}
+
+
+def waits_for_gpu(call: Callable[[], object], milliseconds: float) -> bool:
+    """Whether `call` outlasts a delay that is queued before it, which must be longer than its own work on the host."""
+    delay_over = torch.cuda.Event()
+    torch.cuda._sleep(int(milliseconds * _CYCLES_PER_MILLISECOND))
+    delay_over.record()
+    call()
+    waited = delay_over.query()
+    torch.cuda.synchronize()
+    return waited
 
 
 def synchronize(device: torch.device) -> None:
