@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.kernels.gradients import finish_gradient, statistics_row
+from layoutc.kernels.gradients import finish_gradient, statistics_row, statistics_slots
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import drop, kept_share, pairs_of, through_cap, undropped_gradient, weights_of
 from layoutc.kernels.tiles import (
@@ -24,7 +24,17 @@ from layoutc.kernels.tiles import (
     narrow,
     pair_products,
 )
-from layoutc.kernels.work import Row, find_item, find_loop, find_walk, mask_tile, walked_tokens
+from layoutc.kernels.work import (
+    SIZES,
+    Row,
+    find_item,
+    find_loop,
+    find_walk,
+    is_spare,
+    mask_tile,
+    steps_of,
+    walked_tokens,
+)
 
 
 class Owned(NamedTuple):
@@ -49,7 +59,7 @@ class Walked(NamedTuple):
 @triton.jit
 def _statistic(walked: Walked, nth: tl.constexpr, queries: Tokens, V: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
     row = walked.statistics + (walked.lse_row + nth) * walked.statistics_stride
-    slots = row + queries.first_slot + tl.arange(0, V.width)
+    slots = row + statistics_slots(queries, tl.arange(0, V.width), V)
     return load_across(slots[None, :], queries.is_real[None, :] if PARTIAL and V.has_sequences else True)
 
 
@@ -68,7 +78,8 @@ def _accumulate(
     # Delta is then read from shared memory before the products, which would otherwise leave that read no bandwidth.
     starts_at_delta: tl.constexpr = V.slices == 1 and not (V.has_dropout or V.renormalises)
     item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
-    for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
+    begin, end = steps_of(row.walk, loop, V, PARTIAL)
+    for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         queries = walked_tokens(row, loop, step, V, PARTIAL)
         q_tile = load_walked_tile(walked.q, queries, item.first_dim, V, not PARTIAL)
         d_out_tile = load_walked_tile(walked.d_out, queries, item.first_dim, V, not PARTIAL)
@@ -93,9 +104,7 @@ def _accumulate(
     return dk, dv
 
 
-@triton.jit(
-    do_not_specialize=["batches", "items", "heavy_items", "splits", "heads", "passes", "queries", "keys", "q_offset"]
-)
+@triton.jit(do_not_specialize=SIZES)
 def attention_backward_kv(
     q: Strided,
     k: Strided,
@@ -109,6 +118,7 @@ def attention_backward_kv(
     split_dk: tl.tensor,
     split_dv: tl.tensor,
     tables: Tables,
+    list_start: tl.tensor,
     batches: tl.tensor,
     items: tl.tensor,
     heavy_items: tl.tensor,
@@ -127,7 +137,10 @@ def attention_backward_kv(
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    item = find_item(tables, batches, items, heavy_items, walks, order_batch_stride, keys, V)
+    if V.has_sequences:  # noqa: SIM102
+        if is_spare(tables, list_start, batches, V):
+            return
+    item = find_item(tables, list_start, batches, items, heavy_items, walks, order_batch_stride, keys, V)
     k_head, v_head = head_of(k, item.batch, item.head, V), head_of(v, item.batch, item.head, V)
     k_tile = load_tile(k_head, item.tokens, item.first_dim, V)
     own = Owned(k_tile, load_tile(v_head, item.tokens, item.first_dim, V), k_head, v_head)
@@ -137,8 +150,8 @@ def attention_backward_kv(
     for nth in tl.range(walks):
         walk = find_walk(item, nth, order_batch_stride, queries, V)
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes, V)
-        q_source = Source(head_of(q, item.batch, walk.head, V), q_descriptor, walk.span)
-        d_out_source = Source(head_of(d_out, item.batch, walk.head, V), d_out_descriptor, walk.span)
+        q_source = Source(head_of(q, item.batch, walk.head, V), q_descriptor, walk.place.span)
+        d_out_source = Source(head_of(d_out, item.batch, walk.head, V), d_out_descriptor, walk.place.span)
         walked = Walked(q_source, d_out_source, statistics, statistics_stride, lse_row)
         row = Row(tables, item, walk, q_offset, scoring)
         for partial in tl.static_range(0 if V.has_full else 1, 2):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.kernels.gradients import finish_gradient, statistics_row
+from layoutc.kernels.gradients import finish_gradient, statistics_row, statistics_slots
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import LOG2_E, add_bias_gradients, pairs_of, through_cap, undropped_gradient, weights_of
 from layoutc.kernels.tiles import (
@@ -28,6 +28,7 @@ from layoutc.kernels.tiles import (
     pair_products,
 )
 from layoutc.kernels.work import (
+    SIZES,
     Item,
     Row,
     find_item,
@@ -35,7 +36,9 @@ from layoutc.kernels.work import (
     find_walk,
     head_index,
     is_real_across,
+    is_spare,
     mask_tile,
+    steps_of,
     walked_tokens,
 )
 
@@ -77,7 +80,8 @@ def _accumulate(
     dq, weight_sum, product_sum = sums
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
     item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
-    for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
+    begin, end = steps_of(row.walk, loop, V, PARTIAL)
+    for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(row, loop, step, V, PARTIAL)
         k_tile = load_walked_tile(k, keys, item.first_dim, V, all_real)
         v_tile = load_walked_tile(v, keys, item.first_dim, V, all_real)
@@ -119,9 +123,7 @@ def less_d_lse(delta: tl.tensor, d_lse: tl.tensor, rows: tl.tensor, is_real: tl.
     return delta
 
 
-@triton.jit(
-    do_not_specialize=["batches", "items", "heavy_items", "splits", "heads", "passes", "queries", "keys", "q_offset"]
-)
+@triton.jit(do_not_specialize=SIZES)
 def attention_backward_q(
     q: Strided,
     k: Strided,
@@ -138,6 +140,7 @@ def attention_backward_q(
     dq: Strided,
     split_dq: tl.tensor,
     tables: Tables,
+    list_start: tl.tensor,
     batches: tl.tensor,
     items: tl.tensor,
     heavy_items: tl.tensor,
@@ -155,13 +158,16 @@ def attention_backward_q(
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    item = find_item(tables, batches, items, heavy_items, 1, order_batch_stride, queries, V)
+    if V.has_sequences:  # noqa: SIM102
+        if is_spare(tables, list_start, batches, V):
+            return
+    item = find_item(tables, list_start, batches, items, heavy_items, 1, order_batch_stride, queries, V)
     walk = find_walk(item, 0, order_batch_stride, keys, V)
     row = Row(tables, item, walk, q_offset, scoring)
     q_head = head_of(q, item.batch, item.head, V)
     d_out_head = head_of(d_out, item.batch, item.head, V)
-    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.span)
-    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.span)
+    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.place.span)
+    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.place.span)
     rows = head_index(item.batch, item.head, heads) * queries + item.tokens.index
     is_real = item.tokens.is_real
 
@@ -185,10 +191,9 @@ def attention_backward_q(
         if delta is not None:
             tl.store(delta + rows, own_delta, is_real)
 
-    if not V.measures:
+    if not (V.measures or (V.has_sequences and V.continues)):
         lse_row = statistics_row(item.batch, item.head, walk.nth_pass, heads, passes, V)
-        slots = statistics + lse_row * statistics_stride + item.tokens.first_slot + tl.arange(0, V.height)
-        # Sequences lie end to end, so the rest of a ragged tile is the next one's.
+        slots = statistics + lse_row * statistics_stride + statistics_slots(item.tokens, tl.arange(0, V.height), V)
         is_own = is_real if V.has_sequences else tl.full([V.height], True, tl.int1)
         tl.store(slots, own_lse, is_own)
         tl.store(slots + statistics_stride, own_delta, is_own)

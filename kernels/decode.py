@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from layoutc.compiler.table import TILE
+from layoutc.kernels.bounds import start_and_offset
 from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, absorb, begun, finished
 from layoutc.kernels.records import Bounds, Strided, Tables
 from layoutc.kernels.scores import Pairs, Side, kept_share, scores_of, side_of
-from layoutc.kernels.sequence_work import start_and_offset
 from layoutc.kernels.tiles import Head, Source, Span, Tokens, head_of, load_tile, pair_products, store_tile
 from layoutc.kernels.work import LOOP_FIELDS, column_at, find_loop, head_index, scratch_tile
 
@@ -153,7 +153,8 @@ def attention_decode(
     for partial in tl.static_range(2):
         state = _attend(state, query, k_head, v_head, reach, score_scale, scoring, V, partial)
 
-    out_tile, lse_tile = finished(state, is_bad, V)
+    # A kernel cannot raise, so bad bounds make the results NaN.
+    out_tile, lse_tile = finished(Softmax(state.weighted, state.peak, tl.where(is_bad, float("nan"), state.total)))
     out_tile = kept_share(out_tile, scoring, V)
     rows = head_index(batch, own.index, heads) * queries + index
     if V.has_splits:
@@ -185,7 +186,7 @@ def combine_decode_splits(
     peak = tl.maximum(tl.max(part_lse, 0, keep_dims=True), NO_PEAK)
     shares = tl.exp2(part_lse - peak)
     state = Softmax(tl.sum(parts * shares[:, None], 0, keep_dims=True), peak, tl.sum(shares, 0, keep_dims=True))
-    out_tile, lse_tile = finished(state, False, V)
+    out_tile, lse_tile = finished(state)
     index = tl.full([1], row % queries, tl.int32)
     out_head = head_of(out, row // queries // heads, row // queries % heads, V)
     store_tile(out_head, Tokens(0, index, index < queries, index), first_dim, out_tile, V)

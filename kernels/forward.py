@@ -8,7 +8,7 @@ from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share, pairs_of, scores_of
 from layoutc.kernels.tiles import Head, Source, Tokens, head_of, load_tile, load_walked_tile, pair_products, store_tile
 from layoutc.kernels.work import (
-    OF_BAD_BOUNDS,
+    SIZES,
     SPLITS_IN_FLIGHT,
     Item,
     Row,
@@ -17,9 +17,12 @@ from layoutc.kernels.work import (
     find_walk,
     head_index,
     is_real_across,
+    is_spare,
     mask_tile,
     scratch_rows,
     scratch_tile,
+    splits_of,
+    steps_of,
     walked_tokens,
 )
 
@@ -63,7 +66,8 @@ def _attend(
 ) -> Softmax:
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
     item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
-    for step in tl.range(loop.begin, loop.end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
+    begin, end = steps_of(row.walk, loop, V, PARTIAL)
+    for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(row, loop, step, V, PARTIAL)
         pairs = pairs_of(row, keys, V, all_real)
         k_tile = load_walked_tile(k, keys, item.first_dim, V, all_real)
@@ -77,7 +81,7 @@ def _attend(
     return state
 
 
-@triton.jit(do_not_specialize=["batches", "items", "heavy_items", "splits", "heads", "queries", "keys", "q_offset"])
+@triton.jit(do_not_specialize=SIZES)
 def attention_forward(
     q: Strided,
     k: Strided,
@@ -90,6 +94,7 @@ def attention_forward(
     split_out: tl.tensor,
     split_lse: tl.tensor,
     tables: Tables,
+    list_start: tl.tensor,
     batches: tl.tensor,
     items: tl.tensor,
     heavy_items: tl.tensor,
@@ -104,13 +109,16 @@ def attention_forward(
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    item = find_item(tables, batches, items, heavy_items, 1, order_batch_stride, queries, V)
+    if V.has_sequences:  # noqa: SIM102
+        if is_spare(tables, list_start, batches, V):
+            return
+    item = find_item(tables, list_start, batches, items, heavy_items, 1, order_batch_stride, queries, V)
     walk = find_walk(item, 0, order_batch_stride, keys, V)
     row = Row(tables, item, walk, q_offset, scoring)
     q_head = head_of(q, item.batch, item.head, V)
     out_head = head_of(out, item.batch, item.head, V)
-    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.span)
-    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.span)
+    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.place.span)
+    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.place.span)
     first_query = head_index(item.batch, item.head, heads) * queries
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
@@ -118,7 +126,7 @@ def attention_forward(
     for partial in tl.static_range(0 if V.has_full else 1, 2):
         state = _attend(state, q_tile, q_head, k_source, v_source, row, score_scale, FORMULA, V, partial)
 
-    out_tile, lse_tile = finished(state, item.split == OF_BAD_BOUNDS, V)
+    out_tile, lse_tile = finished(state)
     if V.has_splits and item.split >= 0:
         rows = scratch_rows(item.batch, item.split, splits, V)
         tl.store(scratch_tile(split_out, rows, item.first_dim, V), out_tile)
@@ -127,7 +135,7 @@ def attention_forward(
         _store(out_head, lse + first_query, item, out_tile, lse_tile, scoring, V)
 
 
-@triton.jit(do_not_specialize=["batches", "items", "splits", "heads", "queries"])
+@triton.jit(do_not_specialize=SIZES)
 def combine_forward_splits(
     out: Strided,
     lse: tl.tensor,
@@ -135,6 +143,7 @@ def combine_forward_splits(
     split_out: tl.tensor,
     split_lse: tl.tensor,
     tables: Tables,
+    list_start: tl.tensor,
     batches: tl.tensor,
     items: tl.tensor,
     splits: tl.tensor,
@@ -144,12 +153,15 @@ def combine_forward_splits(
     V: tl.constexpr,
 ) -> None:
     """Joins the splits of each split row by their normalisers, always in the same order."""
-    item = find_item(tables, batches, items, 0, 1, 0, queries, V)
-    parts = find_loop(find_walk(item, 0, 0, 0, V).loops, False)
+    if V.has_sequences:  # noqa: SIM102
+        if is_spare(tables, list_start, batches, V):
+            return
+    item = find_item(tables, list_start, batches, items, 0, 1, 0, queries, V)
+    first_split, end_split = splits_of(item, V)
     out_head = head_of(out, item.batch, item.head, V)
     first_query = head_index(item.batch, item.head, heads) * queries
     weighted, peak, total = _initial(out_head, earlier_lse + first_query, item, True, scoring, V)
-    for split in tl.range(parts.begin, parts.end, loop_unroll_factor=SPLITS_IN_FLIGHT):
+    for split in tl.range(first_split, end_split, loop_unroll_factor=SPLITS_IN_FLIGHT):
         rows = scratch_rows(item.batch, split, splits, V)
         part = resumed(tl.load(scratch_tile(split_out, rows, item.first_dim, V)), tl.load(split_lse + rows))
         new_peak = tl.maximum(peak, part.peak)
@@ -157,5 +169,5 @@ def combine_forward_splits(
         weighted = weighted * decay[:, None] + part.weighted * share[:, None]
         total = total * decay + share
         peak = new_peak
-    out_tile, lse_tile = finished(Softmax(weighted, peak, total), False, V)
+    out_tile, lse_tile = finished(Softmax(weighted, peak, total))
     _store(out_head, lse + first_query, item, out_tile, lse_tile, scoring, V)

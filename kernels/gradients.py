@@ -4,16 +4,17 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.tiles import head_of, load_tile, store_tile, with_padded_keys
+from layoutc.kernels.tiles import Tokens, head_of, load_tile, store_tile, with_padded_keys
 from layoutc.kernels.work import (
+    SIZES,
     SPLITS_IN_FLIGHT,
     Item,
     find_item,
-    find_loop,
-    find_walk,
     head_index,
+    is_spare,
     scratch_rows,
     scratch_tile,
+    splits_of,
 )
 
 
@@ -22,7 +23,14 @@ def statistics_row(
     batch: tl.tensor, head: tl.tensor, nth_pass: tl.tensor, heads: tl.tensor, passes: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
     """The row of lse in [batch, heads, passes, statistic, slots]. Delta follows, then any correction of the weights."""
-    return (head_index(batch, head, heads) * passes + nth_pass) * (3 if V.renormalises else 2)
+    row = head_index(batch, head, heads) * passes + (0 if V.has_sequences else nth_pass)
+    return row * (3 if V.renormalises else 2)
+
+
+@triton.jit
+def statistics_slots(queries: Tokens, lanes: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """A pass's slots, but for sequences, which have no room for those of their whole capacity."""
+    return queries.index if V.has_sequences else queries.first_slot + lanes
 
 
 @triton.jit
@@ -54,13 +62,14 @@ def finish_gradient(
         _write(gradient, item, length, tile, V)
 
 
-@triton.jit(do_not_specialize=["batches", "items", "splits", "length"])
+@triton.jit(do_not_specialize=SIZES)
 def combine_gradient_splits(
     gradient: Strided,
     scratch: tl.tensor,
     second_gradient: Strided,
     second_scratch: tl.tensor,
     tables: Tables,
+    list_start: tl.tensor,
     batches: tl.tensor,
     items: tl.tensor,
     splits: tl.tensor,
@@ -69,10 +78,13 @@ def combine_gradient_splits(
     V: tl.constexpr,
 ) -> None:
     """Adds up the splits of each split row, always in the same order. The second gradient may be None."""
-    item = find_item(tables, batches, items, 0, 1, order_batch_stride, length, V)
-    parts = find_loop(find_walk(item, 0, 0, 0, V).loops, False)
+    if V.has_sequences:  # noqa: SIM102
+        if is_spare(tables, list_start, batches, V):
+            return
+    item = find_item(tables, list_start, batches, items, 0, 1, order_batch_stride, length, V)
+    first_split, end_split = splits_of(item, V)
     tile, second = tl.zeros([V.height, V.slice_dim], tl.float32), tl.zeros([V.height, V.slice_dim], tl.float32)
-    for split in tl.range(parts.begin, parts.end, loop_unroll_factor=SPLITS_IN_FLIGHT):
+    for split in tl.range(first_split, end_split, loop_unroll_factor=SPLITS_IN_FLIGHT):
         rows = scratch_rows(item.batch, split, splits, V)
         tile += tl.load(scratch_tile(scratch, rows, item.first_dim, V))
         if second_scratch is not None:

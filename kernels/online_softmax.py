@@ -58,16 +58,15 @@ def absorb(
 
 
 @triton.jit
-def normaliser(state: Softmax, has_bad_bounds: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """What to divide the weighted sum by, and lse. A kernel cannot raise, so bad bounds make both NaN."""
-    total = tl.where(has_bad_bounds, float("nan"), state.total) if V.has_sequences else state.total
-    is_empty = total == 0
-    total = tl.where(is_empty, 1.0, total)
+def normaliser(state: Softmax) -> tuple[tl.tensor, tl.tensor]:
+    """What to divide the weighted sum by, and lse."""
+    is_empty = state.total == 0
+    total = tl.where(is_empty, 1.0, state.total)
     return total, tl.where(is_empty, MINUS_INFINITY, state.peak + tl.log2(total))
 
 
 @triton.jit
-def finished(state: Softmax, has_bad_bounds: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def finished(state: Softmax) -> tuple[tl.tensor, tl.tensor]:
     """The output and lse."""
-    total, lse = normaliser(state, has_bad_bounds, V)
+    total, lse = normaliser(state)
     return state.weighted * (1.0 / total)[:, None], lse

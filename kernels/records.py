@@ -41,6 +41,8 @@ class Tables(NamedTuple):
     own_orders: tl.tensor = None
     walk_orders: tl.tensor = None
     steps: tl.tensor = None
+    # For sequences: [batch, keys], each key's index, or its complement if it is padded.
+    padding: tl.tensor = None
 
 
 class Bounds(NamedTuple):
@@ -73,10 +75,10 @@ class Variant(NamedTuple):
     alignment: tl.constexpr
     # How float32 tiles are multiplied: "tf32", "ieee", or "float64" on its tensor cores.
     precision: tl.constexpr
-    # Key orders are per batch row, and hold the complement of each padded key's index.
+    # Key orders, or for sequences `Tables.padding`, are per batch row and hold the complement of a padded key's index.
     has_padding: tl.constexpr
     has_splits: tl.constexpr
-    # Items hold the bounds of their sequence, and the tiles that those bounds cut.
+    # The items were fitted on the device. Orders hold positions, and the statistics lie in the tokens' own order.
     has_sequences: tl.constexpr
     # A positive scale, with nothing added, commutes with the maximum and then folds into the exponent's multiply-add.
     scales_late: tl.constexpr

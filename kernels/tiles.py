@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.tools.ragged_tma import load_ragged
 
 from layoutc.compiler.table import HOLE
-from layoutc.kernels.records import Strided
+from layoutc.kernels.records import Strided, Tables
 
 # The interpreter multiplies bfloat16 as integers, truncates where a GPU rounds, and runs no PTX.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -20,6 +20,14 @@ class Span(NamedTuple):
     shift: tl.tensor
     begin: tl.tensor
     end: tl.tensor
+
+
+class Place(NamedTuple):
+    """Where one side of an item has its order, its row of `Tables.padding`, and its sequence."""
+
+    order_start: tl.tensor
+    padding_start: tl.tensor
+    span: Span
 
 
 class Tokens(NamedTuple):
@@ -74,21 +82,31 @@ def load_across(addresses: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tokens_at(
-    order: tl.tensor, order_start: tl.tensor, first_slot: tl.tensor, lanes: tl.tensor, span: Span, V: tl.constexpr
+    tables: Tables, place: Place, first_slot: tl.tensor, lanes: tl.tensor, V: tl.constexpr, OWN: tl.constexpr
 ) -> Tokens:
     """`lanes` count from 0 across the tile. In Gluon they bring their layout."""
-    slots = first_slot + lanes
+    position, span = first_slot + lanes, place.span
+    if OWN and tables.own_orders is not None:
+        position = tl.load(tables.own_orders + place.order_start + position)
+    elif not OWN and tables.walk_orders is not None:
+        position = tl.load(tables.walk_orders + place.order_start + position)
+    index, is_real = position, is_within(position, span, V)
     if V.has_sequences:
-        index, is_real = slots + span.shift, (slots >= span.begin) & (slots < span.end)
-        if order is not None:
-            index = tl.load(order + order_start + index, is_real, other=HOLE_INDEX)
+        first_slot, index = first_slot + span.shift, position + span.shift
+        if V.has_padding and V.owns_keys == OWN:
+            index = tl.load(tables.padding + place.padding_start + index, is_real, other=HOLE_INDEX)
             is_real &= index >= 0
-        tokens = Tokens(first_slot + span.shift, index, is_real, slots)
+    return Tokens(first_slot, index, is_real, position)
+
+
+@triton.jit
+def is_within(position: tl.tensor, span: Span, V: tl.constexpr) -> tl.tensor:
+    """Compared unsigned, what lies before the span is out of range too, as is a padded key's negative index."""
+    if V.has_sequences:
+        position, length = position - span.begin, tl.maximum(span.end - span.begin, 0)
     else:
-        index = slots if order is None else tl.load(order + order_start + slots)
-        # Compared unsigned, a padded key's negative index is out of range too.
-        tokens = Tokens(first_slot, index, index.to(tl.uint32) < span.end.to(tl.uint32), index)
-    return tokens
+        length = span.end
+    return position.to(tl.uint32) < length.to(tl.uint32)
 
 
 @triton.jit

@@ -6,19 +6,37 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.records import Tables
-from layoutc.kernels.tiles import INTERPRETED, Span, Tokens, load_across, tokens_at
-from layoutc.schedule import lookups, portable
+from layoutc.kernels.tiles import INTERPRETED, Place, Span, Tokens, is_within, load_across, tokens_at
+from layoutc.schedule import fitting, lookups, portable
 
 HEADER_FIELDS = tl.constexpr(len(portable.HEADER_FIELDS))
 WALK_HEADER_FIELDS = tl.constexpr(len(portable.WALK_HEADER_FIELDS))
 WALK_FIELDS = tl.constexpr(portable.WALK_FIELDS)
 LOOP_FIELDS = tl.constexpr(lookups.LOOP_FIELDS)
-SPAN_FIELDS = tl.constexpr(len(portable.SPAN_FIELDS))
-EDGE_FIELDS = tl.constexpr(len(portable.EDGE_FIELDS))
-WHOLE = tl.constexpr(portable.WHOLE)
-OF_BAD_BOUNDS = tl.constexpr(portable.OF_BAD_BOUNDS)
+LIST_FIELDS = tl.constexpr(len(fitting.LIST_FIELDS))
+SEQUENCE_FIELDS = tl.constexpr(len(fitting.SEQUENCE_FIELDS))
+UNCUT_FIELDS = tl.constexpr(len(fitting.UNCUT_FIELDS))
+# These precede an item's record.
+_BATCH, _FIRST_SPLIT, _OWN_SPAN, _WALKED_SPAN = (
+    tl.constexpr(fitting.SEQUENCE_FIELDS.index(name) - len(fitting.SEQUENCE_FIELDS))
+    for name in ("batch", "first_split", "own_shift", "walk_shift")
+)
 # The few programs that join splits spend their time waiting for memory.
 SPLITS_IN_FLIGHT = tl.constexpr(4)
+# For `jit`: new values of these must not build new kernels.
+SIZES = (
+    "list_start",
+    "batches",
+    "items",
+    "heavy_items",
+    "splits",
+    "heads",
+    "passes",
+    "queries",
+    "keys",
+    "q_offset",
+    "length",
+)
 
 
 class Item(NamedTuple):
@@ -45,11 +63,12 @@ class Loop(NamedTuple):
 
 
 class Edges(NamedTuple):
-    """From `first_step` on, the partial loop takes the full tiles that a sequence's bounds cut."""
+    """From `first_step` on, the partial loop takes those steps of the `full` one that a sequence's bounds cut."""
 
     first_step: tl.tensor
-    first_column: tl.tensor
-    second_column: tl.tensor
+    full: Loop
+    uncut_begin: tl.tensor
+    uncut_end: tl.tensor
 
 
 class Walk(NamedTuple):
@@ -57,9 +76,8 @@ class Walk(NamedTuple):
 
     loops: tl.tensor
     head: tl.tensor
-    order_start: tl.tensor
     nth_pass: tl.tensor
-    span: Span
+    place: Place
     edges: Edges
 
 
@@ -76,6 +94,7 @@ class Row(NamedTuple):
 @triton.jit
 def find_item(
     tables: Tables,
+    list_start: tl.tensor,
     batches: tl.tensor,
     items: tl.tensor,
     heavy_items: tl.tensor,
@@ -87,40 +106,105 @@ def find_item(
     """The heavy items of all batch rows start first. The rest go batch row by batch row, to share the L2 cache."""
     program = tl.program_id(0) // V.slices
     first_dim = 0 if V.slices == 1 else tl.program_id(0) % V.slices * V.slice_dim
-    if program < heavy_items * batches:
+    if V.has_sequences:
+        count = tl.load(tables.items + list_start)
+        batch, index = program // count, program % count
+    elif program < heavy_items * batches:
         batch, index = program % batches, program // batches
     else:
         light, light_items = program - heavy_items * batches, items - heavy_items
         batch, index = light // light_items, heavy_items + light % light_items
-    if V.has_sequences:
-        index += batch * items
-    record = tables.items + index.to(tl.int64) * _fields_before(walks, V)
-    head, order_start, row, split = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
-    order_start = start_of_order(order_start, batch, order_batch_stride, V.owns_keys, V)
-    span = _span(record, 0, length, V)
-    tokens = tokens_at(tables.own_orders, order_start, row * V.height, tl.arange(0, V.height), span, V)
+    record, batch = find_record(tables.items + list_start, index, batch, _fields_before(walks, V), V)
+    head, row, split = tl.load(record), tl.load(record + 2), split_at(record, tl.load(record + 3), V)
+    place = find_place(record, tl.load(record + 1), batch, order_batch_stride, length, V, True)
+    tokens = tokens_at(tables, place, row * V.height, tl.arange(0, V.height), V, True)
     return Item(record, batch, head, first_dim, split, tokens)
 
 
 @triton.jit
-def _fields_before(nth_walk: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return HEADER_FIELDS + V.has_sequences * SPAN_FIELDS + nth_walk * (WALK_FIELDS + V.has_sequences * EDGE_FIELDS)
+def is_spare(tables: Tables, list_start: tl.tensor, batches: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The host knows only a bound on the items of sequences."""
+    return tl.program_id(0) // V.slices >= tl.load(tables.items + list_start) * batches
 
 
 @triton.jit
-def _span(record: tl.tensor, nth: tl.constexpr, length: tl.tensor, V: tl.constexpr) -> Span:
-    at = record + HEADER_FIELDS + 3 * nth
-    return Span(tl.load(at), tl.load(at + 1), tl.load(at + 2)) if V.has_sequences else Span(0, 0, length)
+def _fields_before(nth_walk: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return HEADER_FIELDS + nth_walk * (WALK_FIELDS + V.has_sequences * UNCUT_FIELDS)
+
+
+@triton.jit
+def find_record(
+    listed: tl.tensor, index: tl.tensor, batch: tl.tensor, fields: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """And its batch row. A list either serves every row, or names the row of each item."""
+    if V.has_sequences:
+        record = listed + LIST_FIELDS + index.to(tl.int64) * (SEQUENCE_FIELDS + fields) + SEQUENCE_FIELDS
+        batch += tl.load(record + _BATCH)
+    else:
+        record = listed + index.to(tl.int64) * fields
+    return record, batch
+
+
+@triton.jit
+def split_at(record: tl.tensor, split: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Each packed document numbers its splits from 0."""
+    if V.has_sequences and V.has_splits:
+        split = tl.where(split < 0, split, split + tl.load(record + _FIRST_SPLIT))
+    return split
+
+
+@triton.jit
+def find_place(
+    record: tl.tensor,
+    order_start: tl.tensor,
+    batch: tl.tensor,
+    batch_stride: tl.tensor,
+    length: tl.tensor,
+    V: tl.constexpr,
+    OWN: tl.constexpr,
+) -> Place:
+    padding_start = batch.to(tl.int64) * batch_stride
+    if V.has_sequences:
+        at = record + (_OWN_SPAN if OWN else _WALKED_SPAN)
+        # Knowing that keys begin at 0 spares the loops registers.
+        span = Span(tl.load(at), 0 if V.owns_keys == OWN else tl.load(at + 1), tl.load(at + 2))
+    else:
+        span = Span(0, 0, length)
+        # Padding is marked in the keys' orders, so they alone differ between batch rows.
+        if V.has_padding and V.owns_keys == OWN:
+            order_start += padding_start
+    return Place(tl.multiple_of(order_start, 64), padding_start, span)
 
 
 @triton.jit
 def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
     record = item.record + _fields_before(nth, V)
-    order_start = start_of_order(tl.load(record + 1), item.batch, order_batch_stride, not V.owns_keys, V)
-    at = record + WALK_FIELDS
-    edges = Edges(tl.load(at), tl.load(at + 1), tl.load(at + 2)) if V.has_sequences else Edges(0, 0, 0)
-    span = _span(item.record, 1, length, V)
-    return Walk(record + WALK_HEADER_FIELDS, tl.load(record), order_start, tl.load(record + 2), span, edges)
+    place = find_place(item.record, tl.load(record + 1), item.batch, order_batch_stride, length, V, False)
+    loops, uncut = record + WALK_HEADER_FIELDS, record + WALK_FIELDS
+    if V.has_sequences:
+        full = find_loop(loops, False)
+        uncut_begin = tl.load(uncut) if V.owns_keys else full.begin
+        edges = Edges(find_loop(loops, True).end, full, uncut_begin, tl.load(uncut + 1))
+    else:
+        edges = Edges(0, Loop(0, 0, 0, 0, 0, 0, 0), 0, 0)
+    return Walk(loops, tl.load(record), tl.load(record + 2), place, edges)
+
+
+@triton.jit
+def steps_of(walk: Walk, loop: Loop, V: tl.constexpr, PARTIAL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    begin, end, edges = loop.begin, loop.end, walk.edges
+    if V.has_sequences and PARTIAL:
+        end += (edges.full.end - edges.full.begin) - (edges.uncut_end - edges.uncut_begin)
+    elif V.has_sequences:
+        begin, end = edges.uncut_begin, edges.uncut_end
+    return begin, end
+
+
+@triton.jit
+def splits_of(item: Item, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Those that an item combines."""
+    parts = find_loop(item.record + HEADER_FIELDS + WALK_HEADER_FIELDS, False)
+    return split_at(item.record, parts.begin, V), split_at(item.record, parts.end, V)
 
 
 @triton.jit
@@ -138,16 +222,6 @@ def find_loop(loops: tl.tensor, PARTIAL: tl.constexpr) -> Loop:
 
 
 @triton.jit
-def start_of_order(
-    start: tl.tensor, batch: tl.tensor, batch_stride: tl.tensor, OF_KEYS: tl.constexpr, V: tl.constexpr
-) -> tl.tensor:
-    """Padding is marked in the keys' orders, so they alone differ between batch rows."""
-    if V.has_padding and OF_KEYS:
-        start += batch.to(tl.int64) * batch_stride
-    return start if V.has_sequences else tl.multiple_of(start, 64)
-
-
-@triton.jit
 def column_at(tables: Tables, loop: Loop, step: tl.tensor, is_listed: tl.tensor, PARTIAL: tl.constexpr) -> tl.tensor:
     """`is_listed` says whether the step has an entry in the lists. None is for a step that must have."""
     if PARTIAL and tables.partial_columns is not None:
@@ -162,27 +236,30 @@ def column_at(tables: Tables, loop: Loop, step: tl.tensor, is_listed: tl.tensor,
 
 @triton.jit
 def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
-    if PARTIAL and V.has_sequences:
+    place = row.walk.place
+    if PARTIAL and V.has_sequences and V.has_full:
         edges = row.walk.edges
-        edge_column = tl.where(step == edges.first_step, edges.first_column, edges.second_column)
-        is_listed = step < edges.first_step
-        column = tl.where(is_listed, column_at(row.tables, loop, step, is_listed, True), edge_column)
+        is_listed, cut_step = step < edges.first_step, step - edges.first_step + edges.uncut_end
+        if V.owns_keys:
+            cut_step -= tl.where(cut_step < edges.full.end, 0, edges.full.end - edges.full.begin)
+        cut_column = column_at(row.tables, edges.full, cut_step, ~is_listed, False)
+        column = tl.where(is_listed, column_at(row.tables, loop, step, is_listed, True), cut_column)
     else:
         column = column_at(row.tables, loop, step, None, PARTIAL)
-    first_slot = column * V.width
-    tokens = tokens_at(
-        row.tables.walk_orders, row.walk.order_start, first_slot, tl.arange(0, V.width), row.walk.span, V
-    )
-    if row.tables.walk_orders is not None and not V.has_sequences:
-        slots = row.tables.walk_orders + row.walk.order_start + first_slot + tl.arange(0, V.width)
-        tokens = Tokens(first_slot, tokens.index, tokens.is_real, load_across(slots[None, :], True))
+    tokens = tokens_at(row.tables, place, column * V.width, tl.arange(0, V.width), V, False)
+    if row.tables.walk_orders is not None:
+        slots = row.tables.walk_orders + place.order_start + column * V.width + tl.arange(0, V.width)
+        tokens = Tokens(tokens.first_slot, tokens.index, tokens.is_real, load_across(slots[None, :], True))
     return tokens
 
 
 @triton.jit
 def is_real_across(row: Row, walked: Tokens, V: tl.constexpr) -> tl.tensor:
-    """`walked.is_real` as [1, width], from the positions, which already lie across the tile."""
-    is_real = walked.is_real if V.has_sequences else walked.position.to(tl.uint32) < row.walk.span.end.to(tl.uint32)
+    """`walked.is_real` as [1, width], if it can from the positions, which already lie across the tile."""
+    if V.has_sequences and V.has_padding and not V.owns_keys:
+        is_real = walked.is_real
+    else:
+        is_real = is_within(walked.position, row.walk.place.span, V)
     return is_real[None, :]
 
 
@@ -205,7 +282,7 @@ def mask_tile(
         if V.has_sequences:
             # Mask 0 is the full one.
             mask = tl.load(row.tables.mask_ids + step, step < row.walk.edges.first_step, other=0).to(tl.int64)
-            tile = tl.where(walked.is_real[None, :], tile, blocked_value)
+            tile = tl.where(is_real_across(row, walked, V), tile, blocked_value)
         else:
             mask = tl.load(row.tables.mask_ids + step).to(tl.int64)
         words = row.tables.masks + mask * (V.height * ((V.width + 31) // 32)) + tl.arange(0, V.height)

@@ -35,11 +35,15 @@ def check_tokens(tokens: int) -> None:
         raise ValueError(f"the sequence has {tokens:,} tokens, over the limit of {MAX_TOKENS:,}")
 
 
+class TableLimitError(ValueError):
+    pass
+
+
 def check_table_bytes(needed: float, what: str) -> None:
     """Refuses `what` before it is built if it would pass the table limit."""
     limit = max_table_bytes()
     if needed > limit:
-        raise ValueError(
+        raise TableLimitError(
             f"{what} would need about {_readable(needed)}, over the table limit of {_readable(limit)}. "
             "Use a coarser pattern (see `block`) or fewer tokens, or raise LAYOUTC_MAX_TABLE_BYTES."
         )

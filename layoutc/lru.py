@@ -25,7 +25,7 @@ class LruCache:
     @property
     def nbytes(self) -> int:
         with self._lock:
-            return sum(value.nbytes for value in self._values.values())
+            return sum(getattr(value, "nbytes", 0) for value in self._values.values())
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         with self._lock:

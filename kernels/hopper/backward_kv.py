@@ -6,16 +6,27 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from layoutc.kernels.hopper.cta import SIZES, receive, run_cta
+from layoutc.kernels.hopper.cta import receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
 from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
 from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
 from layoutc.kernels.hopper.scores import OwnTerms, Step, across, drop, mask_tile, own_terms, scores_of, weights_of
 from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
-from layoutc.kernels.hopper.work import NO_ROW, Work, find_item, find_share, find_walk, mask_at, own_tokens, takes_step
+from layoutc.kernels.hopper.work import (
+    NO_ROW,
+    Work,
+    find_item,
+    find_list,
+    find_share,
+    find_walk,
+    mask_at,
+    own_tokens,
+    takes_step,
+)
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share
+from layoutc.kernels.work import SIZES
 
 
 class Arguments(NamedTuple):
@@ -87,7 +98,7 @@ def _consumer(
     own_slot, ticket = receive(rings, own_turn)
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
-        share = find_share(item, CONSUMER)
+        share = find_share(item, CONSUMER, V)
         dk, dv = no_sums(V), no_sums(V)
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
@@ -104,7 +115,7 @@ def _consumer(
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)
-            share = find_share(item, CONSUMER)
+            share = find_share(item, CONSUMER, V)
             dk, dv = dk * given.scale, kept_share(dv, given.scoring, V)
             finish_gradient(given.dk, given.split_dk, dk, tile_in(rings.own, own_slot, 0), work, item, share, V, C)
             finish_gradient(given.dv, given.split_dv, dv, tile_in(rings.own, own_slot, 1), work, item, share, V, C)
@@ -128,6 +139,7 @@ def hopper_backward_kv(
     split_dv: gl.tensor,
     tables: Tables,
     tickets_taken: gl.tensor,
+    list_start: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
     walks: gl.tensor,
@@ -144,7 +156,8 @@ def hopper_backward_kv(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work = Work(tables, tickets_taken, batches, items, walks, splits, heads, keys, queries, order_batch_stride)
+    listed, tickets_taken, items = find_list(tables, list_start, tickets_taken, items, V)
+    work = Work(tables, listed, tickets_taken, batches, items, walks, splits, heads, keys, queries, order_batch_stride)
     left = Statistics(statistics, passes, statistics_stride)
     feed = Feed((k, v), (q, d_out), (q_descriptor, d_out_descriptor), None, left, scoring)
     given = Arguments(dk, dv, split_dk, split_dv, score_scale, scale, scoring)

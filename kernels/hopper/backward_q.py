@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from layoutc.kernels.backward_q import less_d_lse
-from layoutc.kernels.gradients import statistics_row
-from layoutc.kernels.hopper.cta import SIZES, own_factor, receive, run_cta
+from layoutc.kernels.gradients import statistics_row, statistics_slots
+from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, TILE, left_factor
 from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
 from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
@@ -21,6 +21,7 @@ from layoutc.kernels.hopper.work import (
     Walk,
     Work,
     find_item,
+    find_list,
     find_share,
     find_walk,
     mask_at,
@@ -30,7 +31,7 @@ from layoutc.kernels.hopper.work import (
 from layoutc.kernels.online_softmax import MINUS_INFINITY
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.tiles import Tokens
-from layoutc.kernels.work import head_index
+from layoutc.kernels.work import SIZES, head_index
 
 
 class Arguments(NamedTuple):
@@ -78,8 +79,7 @@ def _leave_statistics(
     own: Owned, work: Work, item: Item, walk: Walk, queries: Tokens, statistics: Statistics, V: gl.constexpr
 ) -> None:
     lse_row = statistics_row(item.batch, item.head, walk.nth_pass, work.heads, statistics.passes, V)
-    slots = statistics.pointer + lse_row * statistics.stride + queries.first_slot + gl.arange(0, TILE, DOWN)
-    # Sequences lie end to end, so the rest of a ragged tile is the next one's.
+    slots = statistics.pointer + lse_row * statistics.stride + statistics_slots(queries, gl.arange(0, TILE, DOWN), V)
     gl.store(slots, own.lse, queries.is_real if V.has_sequences else None)
     gl.store(slots + statistics.stride, own.delta, queries.is_real if V.has_sequences else None)
 
@@ -107,7 +107,7 @@ def _consumer(
     own_slot, ticket = receive(rings, own_turn)
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
-        share, walk = find_share(item, CONSUMER), find_walk(work, item, 0, V, C)
+        share, walk = find_share(item, CONSUMER, V), find_walk(work, item, 0, V, C)
         mask = mask_at(work, walk.begin, CONSUMER, C)
         queries = own_tokens(work, item, share.row, DOWN, V, C)
         lse, delta = _find_statistics(rings.own, own_slot, work, item, queries, given, V)
@@ -123,7 +123,8 @@ def _consumer(
             release(rings.walked, slot)
             mask, turn = next_mask, turn + 1
         if share.row != NO_ROW:
-            _leave_statistics(own, work, item, walk, queries, given.statistics, V)
+            if not (V.has_sequences and V.continues):
+                _leave_statistics(own, work, item, walk, queries, given.statistics, V)
             spent = tile_in(rings.own, own_slot, 0)
             finish_gradient(given.dq, given.split_dq, dq * given.scale, spent, work, item, share, V, C)
         if not C.own_in_registers:
@@ -149,6 +150,7 @@ def hopper_backward_q(
     split_dq: gl.tensor,
     tables: Tables,
     tickets_taken: gl.tensor,
+    list_start: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
     splits: gl.tensor,
@@ -164,7 +166,8 @@ def hopper_backward_q(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work = Work(tables, tickets_taken, batches, items, 1, splits, heads, queries, keys, order_batch_stride)
+    listed, tickets_taken, items = find_list(tables, list_start, tickets_taken, items, V)
+    work = Work(tables, listed, tickets_taken, batches, items, 1, splits, heads, queries, keys, order_batch_stride)
     feed = Feed(
         (q, d_out) if V.continues else (q, d_out, out), (k, v), (k_descriptor, v_descriptor), lse, None, scoring
     )

@@ -14,9 +14,6 @@ from layoutc.kernels.hopper.rings import make_ring, tile_in, wait_until_full
 from layoutc.kernels.hopper.work import Work
 from layoutc.kernels.records import Cta
 
-# For `gluon.jit`: new values of these must not build new kernels.
-SIZES = ("batches", "items", "splits", "heads", "passes", "queries", "keys")
-
 
 @gluon.jit
 def run_cta(

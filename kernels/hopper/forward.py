@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from layoutc.kernels.hopper.cta import SIZES, own_factor, receive, run_cta
+from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
 from layoutc.kernels.hopper.producer import Feed, Rings
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
@@ -27,6 +27,7 @@ from layoutc.kernels.hopper.work import (
     Share,
     Work,
     find_item,
+    find_list,
     find_share,
     find_walk,
     mask_at,
@@ -37,7 +38,7 @@ from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, nor
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share
 from layoutc.kernels.tiles import Tokens, head_of
-from layoutc.kernels.work import OF_BAD_BOUNDS, head_index
+from layoutc.kernels.work import SIZES, head_index
 
 
 class Arguments(NamedTuple):
@@ -115,7 +116,7 @@ def _finish(
     C: gl.constexpr,
 ) -> None:
     total = gl.convert_layout(gl.sum(state.total, 1), DOWN, assert_trivial=True)
-    total, lse = normaliser(Softmax(state.weighted, state.peak, total), share.split == OF_BAD_BOUNDS, V)
+    total, lse = normaliser(Softmax(state.weighted, state.peak, total))
     out = state.weighted * beside_sums(1.0 / total, V)
     if V.has_splits and share.split >= 0:
         rows = scratch_rows(work, item, share)
@@ -135,7 +136,7 @@ def _consumer(
     own_slot, ticket = receive(rings, own_turn)
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
-        share, walk = find_share(item, CONSUMER), find_walk(work, item, 0, V, C)
+        share, walk = find_share(item, CONSUMER, V), find_walk(work, item, 0, V, C)
         mask = mask_at(work, walk.begin, CONSUMER, C)
         queries = own_tokens(work, item, share.row, DOWN, V, C)
         q = own_factor(rings, own_slot, 0, C)
@@ -171,6 +172,7 @@ def hopper_forward(
     split_lse: gl.tensor,
     tables: Tables,
     tickets_taken: gl.tensor,
+    list_start: gl.tensor,
     batches: gl.tensor,
     items: gl.tensor,
     splits: gl.tensor,
@@ -183,7 +185,8 @@ def hopper_forward(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work = Work(tables, tickets_taken, batches, items, 1, splits, heads, queries, keys, order_batch_stride)
+    listed, tickets_taken, items = find_list(tables, list_start, tickets_taken, items, V)
+    work = Work(tables, listed, tickets_taken, batches, items, 1, splits, heads, queries, keys, order_batch_stride)
     feed = Feed((q,), (k, v), (k_descriptor, v_descriptor), None, None, scoring)
     given = Arguments(out, lse, split_out, split_lse, score_scale, scoring)
     run_cta(_consumer, work, feed, given, V, C)

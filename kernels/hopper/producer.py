@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from layoutc.kernels.gradients import statistics_row
+from layoutc.kernels.gradients import statistics_row, statistics_slots
 from layoutc.kernels.hopper.dialect import (
     COPIED,
     COPIED_ROWS,
@@ -72,7 +72,7 @@ def produce(work: Work, rings: Rings, feed: Feed, V: gl.constexpr, C: gl.constex
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
         for consumer in range(C.consumers):
-            row = find_share(item, consumer).row
+            row = find_share(item, consumer, V).row
             slot = wait_until_empty(rings.own, own_turn + consumer)
             if row != NO_ROW:
                 _fetch_own(work, item, row, rings.own, slot, feed, V, C)
@@ -160,7 +160,7 @@ def _copy_vectors(
     tokens, statistics = walked_tokens(work, walk, column, ONE_PER_THREAD, V), feed.walked_statistics
     if statistics is not None:
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, work.heads, statistics.passes, V)
-        slots = tokens.first_slot + gl.arange(0, TILE, ONE_PER_THREAD)
+        slots = statistics_slots(tokens, gl.arange(0, TILE, ONE_PER_THREAD), V)
         for nth in gl.static_range(STATISTICS):
             row = statistics.pointer + (lse_row + nth) * statistics.stride
             copy_async(vector_in(ring, slot, nth), row + slots, tokens.is_real if V.has_sequences else None)

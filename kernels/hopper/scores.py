@@ -89,13 +89,15 @@ def mask_tile(
         tile = where_bit_set(word, columns, tile, blocked_value)
     # The tables know nothing of a call's padding and bounds.
     if V.has_sequences or (V.has_padding and not V.owns_keys):
-        column = column_at(work, step.number, C)
-        if work.tables.walk_orders is None:
-            is_cut = (column * TILE < step.walk.span.begin) | (column * TILE + TILE > step.walk.span.end)
+        if V.has_padding and not V.owns_keys:
+            walked = walked_tokens(work, step.walk, column_at(work, step.number, C), IN_EVERY_WARP, V)
+            is_cut = gl.min(walked.is_real.to(gl.int32), 0) == 0
         else:
-            is_cut = gl.min(walked_tokens(work, step.walk, column, IN_EVERY_WARP, V).is_real.to(gl.int32), 0) == 0
+            is_cut = step.number >= step.walk.uncut_end
+            if V.owns_keys:
+                is_cut |= step.number < step.walk.uncut_begin
         if is_cut:
-            is_real = walked_tokens(work, step.walk, column, ACROSS, V).is_real
+            is_real = walked_tokens(work, step.walk, column_at(work, step.number, C), ACROSS, V).is_real
             tile = gl.where(is_real[None, :], tile, blocked_value)
     return tile
 

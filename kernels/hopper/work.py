@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 
 from layoutc.kernels.hopper.dialect import TILE
 from layoutc.kernels.records import Tables
-from layoutc.kernels.tiles import Span, Tokens, tokens_at, with_padded_keys
-from layoutc.kernels.work import SPAN_FIELDS, start_of_order
+from layoutc.kernels.tiles import Place, Span, Tokens, tokens_at, with_padded_keys
+from layoutc.kernels.work import UNCUT_FIELDS, find_place, find_record, split_at
 from layoutc.schedule import hopper
 
 HEADER_FIELDS = gl.constexpr(len(hopper.HEADER_FIELDS))
@@ -23,6 +23,7 @@ class Work(NamedTuple):
     """A launch. Each item of each batch row has a ticket. `tickets_taken` counts all but each program's first."""
 
     tables: Tables
+    listed: gl.tensor
     tickets_taken: gl.tensor
     batches: gl.tensor
     items: gl.tensor
@@ -48,46 +49,55 @@ class Share(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """One head that an item visits, and its range of steps."""
+    """One head that an item visits, its range of steps, and those among them that no sequence's bound cuts."""
 
     head: gl.tensor
-    order_start: gl.tensor
     nth_pass: gl.tensor
     begin: gl.tensor
     end: gl.tensor
-    span: Span
+    uncut_begin: gl.tensor
+    uncut_end: gl.tensor
+    place: Place
+
+
+@gluon.jit
+def find_list(
+    tables: Tables, list_start: gl.tensor, tickets_taken: gl.tensor, items: gl.tensor, V: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """A fitted list begins with its length and its own counter."""
+    listed = tables.items
+    if V.has_sequences:
+        listed += list_start
+        tickets_taken, items = listed + 1, gl.load(listed)
+    return listed, tickets_taken, items
 
 
 @gluon.jit
 def find_item(work: Work, ticket: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Item:
-    index = ticket if V.has_sequences else ticket % work.items
-    record = work.tables.items + index.to(gl.int64) * _fields_before(work.walks, V, C)
-    return Item(record, ticket // work.items, gl.load(record))
+    fields = _fields_before(work.walks, V, C)
+    record, batch = find_record(work.listed, ticket % work.items, ticket // work.items, fields, V)
+    return Item(record, batch, gl.load(record))
 
 
 @gluon.jit
 def _fields_before(nth_walk: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    return HEADER_FIELDS + C.consumers * CONSUMER_FIELDS + V.has_sequences * SPAN_FIELDS + nth_walk * WALK_FIELDS
+    return HEADER_FIELDS + C.consumers * CONSUMER_FIELDS + nth_walk * (WALK_FIELDS + V.has_sequences * UNCUT_FIELDS)
 
 
 @gluon.jit
-def _span(item: Item, nth: gl.constexpr, length: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Span:
-    at = item.record + HEADER_FIELDS + C.consumers * CONSUMER_FIELDS + 3 * nth
-    return Span(gl.load(at), gl.load(at + 1), gl.load(at + 2)) if V.has_sequences else Span(0, 0, length)
-
-
-@gluon.jit
-def find_share(item: Item, consumer: gl.tensor) -> Share:
+def find_share(item: Item, consumer: gl.tensor, V: gl.constexpr) -> Share:
     at = item.record + HEADER_FIELDS + consumer * CONSUMER_FIELDS
-    return Share(gl.load(at), gl.load(at + 1))
+    return Share(gl.load(at), split_at(item.record, gl.load(at + 1), V))
 
 
 @gluon.jit
 def find_walk(work: Work, item: Item, nth: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Walk:
     at = item.record + _fields_before(nth, V, C)
-    order_start = start_of_order(gl.load(at + 1), item.batch, work.order_batch_stride, not V.owns_keys, V)
-    span = _span(item, 1, work.walk_length, V, C)
-    return Walk(gl.load(at), order_start, gl.load(at + 2), gl.load(at + 3), gl.load(at + 4), span)
+    place = find_place(item.record, gl.load(at + 1), item.batch, work.order_batch_stride, work.walk_length, V, False)
+    uncut = at + (WALK_FIELDS if V.has_sequences else 3)
+    return Walk(
+        gl.load(at), gl.load(at + 2), gl.load(at + 3), gl.load(at + 4), gl.load(uncut), gl.load(uncut + 1), place
+    )
 
 
 @gluon.jit
@@ -102,7 +112,7 @@ def mask_at(work: Work, step: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr
 
 @gluon.jit
 def takes_step(share: Share, mask: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """The steps are those of the longest sequence, where no consumer lacks its row."""
+    """The steps are those of a whole capacity, where no consumer lacks its row."""
     return (mask != SKIPPED) & (share.row != NO_ROW) if V.has_sequences else mask != SKIPPED
 
 
@@ -110,12 +120,11 @@ def takes_step(share: Share, mask: gl.tensor, V: gl.constexpr) -> gl.tensor:
 def own_tokens(
     work: Work, item: Item, row: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr, C: gl.constexpr
 ) -> Tokens:
-    order_start = start_of_order(gl.load(item.record + 1), item.batch, work.order_batch_stride, V.owns_keys, V)
-    span = _span(item, 0, work.own_length, V, C)
-    span = Span(span.shift, span.begin, gl.where(row == NO_ROW, 0, span.end))
-    return tokens_at(
-        work.tables.own_orders, order_start, gl.maximum(row, 0) * TILE, gl.arange(0, TILE, LAYOUT), span, V
-    )
+    order_start = gl.load(item.record + 1)
+    place = find_place(item.record, order_start, item.batch, work.order_batch_stride, work.own_length, V, True)
+    span = Span(place.span.shift, place.span.begin, gl.where(row == NO_ROW, 0, place.span.end))
+    place = Place(place.order_start, place.padding_start, span)
+    return tokens_at(work.tables, place, gl.maximum(row, 0) * TILE, gl.arange(0, TILE, LAYOUT), V, True)
 
 
 @gluon.jit
@@ -128,4 +137,4 @@ def written_tokens(
 
 @gluon.jit
 def walked_tokens(work: Work, walk: Walk, column: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> Tokens:
-    return tokens_at(work.tables.walk_orders, walk.order_start, column * TILE, gl.arange(0, TILE, LAYOUT), walk.span, V)
+    return tokens_at(work.tables, walk.place, column * TILE, gl.arange(0, TILE, LAYOUT), V, False)

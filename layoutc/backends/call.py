@@ -103,19 +103,21 @@ class Sequences(NamedTuple):
 
     Either `cu_seqlens` packs them, or each row holds one from its entry of `starts` (by default 0) on. Query r stands
     beside key r + `q_offset`. `cu_seqlens` is [documents + 1] for one row, or under vmap [batch, documents + 1].
+    `keys_seen` is set where every row holds the same sequence, and the host knows it.
     """
 
     cu_seqlens: Tensor | None
     starts: Tensor | None
     q_offset: int | Tensor
     longest: int
+    keys_seen: int | None = None
 
 
 @dataclass(frozen=True)
 class Call:
     """Checked, non-empty arguments with their layout. q is [batch, heads, queries, dim].
 
-    With `sequences`, the layout is square and holds the longest. Unless the call `decodes`, it is in natural order.
+    With `sequences`, the layout is that of the longest one's size class.
     A backend's forward pass gives the output and `lse`, the base-2 log of each query's normaliser: -inf for no key.
     Its backward pass gives dQ, dK and dV, and adds to `bias_gradients`: zeros in the terms' shapes, or None.
     """
@@ -145,4 +147,11 @@ class Call:
     @property
     def keys_seen(self) -> int:
         """The keys from this one on are never read. For sequences, the work lists narrow it further."""
-        return self.layout.keys_seen if self.sequences is None else self.k.shape[2]
+        if self.sequences is None:
+            return self.layout.keys_seen
+        return self.k.shape[2] if self.sequences.keys_seen is None else self.sequences.keys_seen
+
+    @property
+    def has_size_classes(self) -> bool:
+        """Whether the device picks a plan for each sequence."""
+        return self.sequences is not None and self.sequences.keys_seen is None

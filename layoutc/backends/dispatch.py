@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.availability import announce, runs_kernels
-from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Upstream
+from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Sequences, Upstream
 from layoutc.backends.dtypes import accumulator_dtype, empty_lse
 from layoutc.backends.prepare import prepare, warn_if_wasteful
 from layoutc.backends.torch import attention as torch_backend
@@ -31,14 +31,14 @@ def forward(given: Arguments) -> Sequence[Tensor]:
     if (recorded := replay.find(key := replay.key_of(signature, tensors))) is not None:
         return recorded.run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
-    if (call := prepare(given, may_decode=True)) is None:
+    if (call := prepare(given, may_decode=True, is_fused=is_fused)) is None:
         return torch.zeros_like(given.q), empty_lse(given.q).fill_(-math.inf)
-    if call.sequences is None:
+    if not call.has_size_classes:
         warn_if_wasteful(call.layout, "fused" if is_fused else "torch", given)
     if not is_fused:
         return torch_backend.forward(call)
     _compile_ahead_once(call)
-    return _launch(partial(fused_forward, call), call, key, tensors)
+    return _launch(partial(fused_forward, call), call, key, tensors, None)
 
 
 def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
@@ -48,11 +48,12 @@ def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
     key, tensors = backward_key(signature, saved, upstream.grad_out, upstream.grad_lse, upstream.wanted_bias)
     if (recorded := replay.find(key)) is not None:
         return recorded.run(tensors)
-    if (call := prepare(given, may_decode=False)) is None:
+    is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
+    if (call := prepare(given, may_decode=False, is_fused=is_fused)) is None:
         return [gradient.zero_() for gradient in empty_gradients(upstream, given)]
-    if not runs_kernels(given.backend, given.q.device, given.q.dtype):
+    if not is_fused:
         return _with_bias_gradients(lambda call: torch_backend.backward(call, upstream), call, upstream, operator.call)
-    return _launch(partial(fused_backward, call, upstream), call, key, tensors)
+    return _launch(partial(fused_backward, call, upstream), call, key, tensors, upstream.wanted_bias)
 
 
 def backward_key(
@@ -104,15 +105,28 @@ def empty_gradients(upstream: Upstream, given: Arguments) -> list[Tensor]:
     return [*map(torch.empty_like, (given.q, given.k, given.v)), *d_bias]
 
 
-def _launch(launcher: replay.Launcher, call: Call, key: Hashable, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """A key holds no values, so a call whose bounds the host has read is never recorded."""
+def _launch(
+    launcher: replay.Launcher, call: Call, key: Hashable, tensors: Sequence[Tensor], wanted_bias: int | None
+) -> Sequence[Tensor]:
+    """An exact key holds no values, so it cannot stand for a call whose bounds the host has read."""
     given = call.given
     has_read_bounds = (
         any(bound is not None and bound.is_cpu for bound in (given.cu_seqlens, given.starts, given.q_offset_tensor))
         or (given.cu_seqlens is not None and given.max_seqlen is None)
         or (given.q_offset_tensor is not None and call.sequences is None)
     )
-    return replay.launch(launcher, None if has_read_bounds else key, tensors, call.layout, target_of(call.q.device))
+    loose = None if key is None or call.sequences is None else _loose(call, call.sequences, tensors, wanted_bias)
+    key, target = None if has_read_bounds else key, target_of(call.q.device)
+    return replay.launch(launcher, key, loose, tensors, call.layout, target)
+
+
+def _loose(call: Call, sequences: Sequences, tensors: Sequence[Tensor], wanted_bias: int | None) -> replay.Loose:
+    signature, _ = replay.split(call.given._replace(q_offset=None, max_seqlen=None), TENSOR_COUNT)
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
+    on_host = isinstance(sequences.q_offset, int)
+    ends = (on_host and sequences.q_offset + queries == keys, sequences.keys_seen is None, call.keys_seen == keys)
+    exact_sizes = (batch, heads, kv_heads, head_dim)
+    return replay.Loose(replay.loose_key_of((signature, wanted_bias, *exact_sizes, *ends), tensors), sequences)
 
 
 def _with_bias_gradients(
@@ -122,7 +136,7 @@ def _with_bias_gradients(
         # A term that is broadcast sums many gradients, which takes more precision than it may have itself.
         is_broadcast = term.shape != (*call.q.shape[:3], call.k.shape[2])
         dtype = accumulator_dtype(call.q) if is_broadcast else term.dtype
-        return make(partial(Tensor.new_zeros, dtype=dtype), term, term.shape)
+        return make(partial(torch.zeros_like, dtype=dtype, memory_format=torch.contiguous_format), term)
 
     terms = call.given.bias
     totals = tuple(zeros_for(term) if upstream.wants(nth) else None for nth, term in enumerate(terms))

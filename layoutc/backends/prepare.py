@@ -16,24 +16,48 @@ from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.language.unused import warn_of_unused_entries
 from layoutc.layout.build import compile
-from layoutc.layout.capacity import capacity_for, length_dependent_node, natural_layout
+from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for, length_dependent_node
 from layoutc.layout.layout import Layout
 
 # The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
 MOST_DECODING_QUERIES = 8
 
+_over_the_table_limit: set[tuple[str, int, int]] = set()
 
-def prepare(given: Arguments, may_decode: bool) -> Call | None:
+
+def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
     """None if there are no pairs."""
     if has_no_pairs(given):
         return None
     source, (_, heads, queries, _) = _source_of(given), given.q.shape
-    if (sequences := _sequences(given, source)) is None:
-        return Call(given, exact_layout(given))
-    assert isinstance(source, Pattern)
-    if may_decode and sequences.cu_seqlens is None and queries <= MOST_DECODING_QUERIES:
-        return Call(given, compile(source, capacity_for(sequences.longest), heads), sequences, decodes=True)
-    return Call(given, natural_layout(source, sequences.longest, heads), sequences)
+    if (sequences := _sequences(given, source)) is not None:
+        assert isinstance(source, Pattern)
+        is_packed, is_short = sequences.cu_seqlens is not None, queries <= MOST_DECODING_QUERIES
+        is_plain = not (is_packed or sequences.starts is not None or isinstance(sequences.q_offset, Tensor))
+        decodes = is_short and not is_packed and not (is_plain and queries == given.k.shape[2])
+        if not is_plain or (decodes and (may_decode or not is_fused)):
+            return Call(given, layout_for(source, sequences.longest, heads), sequences, decodes and may_decode)
+        if is_fused and (call := _fitted_call(given, source, sequences)) is not None:
+            return call
+    return Call(given, exact_layout(given))
+
+
+def _fitted_call(given: Arguments, pattern: Pattern, sequences: Sequences) -> Call | None:
+    """For a plain call. None if it needs a layout of its exact lengths, or has those of a size class."""
+    (_, heads, queries, _), keys, q_offset = given.q.shape, given.k.shape[2], int(sequences.q_offset)
+    capacity = capacity_for(keys)
+    if queries == capacity or (pattern.digest, capacity, heads) in _over_the_table_limit:
+        return None
+    try:
+        layout = layout_for(pattern, keys, heads)
+    except limits.TableLimitError:
+        _over_the_table_limit.add((pattern.digest, capacity, heads))
+        return None
+    if (seen := keys_seen_in(layout, q_offset, queries, keys)) is None:
+        return None
+    if capacity_for(longest := max(seen, q_offset + queries)) < capacity:
+        layout = layout_for(pattern, longest, heads)
+    return Call(given, layout, sequences._replace(longest=longest, keys_seen=seen))
 
 
 def has_no_pairs(given: Arguments) -> bool:
@@ -85,7 +109,10 @@ def warn_if_wasteful(layout: Layout, path: str, given: Arguments) -> None:
     batch, heads, _, head_dim = q.shape
     sizes = {"batch": batch, "heads": heads, "kv_heads": k.shape[1], "head_dim": head_dim}
     training = q.requires_grad or k.requires_grad or v.requires_grad
-    warn_once(layout, path, **sizes, dtype=q.dtype, training=training, on_gpu=q.is_cuda)
+    lengths = None
+    if (layout.seq_len, layout.kv_len) != (q.shape[2], k.shape[2]):
+        lengths = (q.shape[2], k.shape[2], _offset_on_host(given))
+    warn_once(layout, path, **sizes, dtype=q.dtype, training=training, on_gpu=q.is_cuda, lengths=lengths)
 
 
 def _offset_on_host(given: Arguments) -> int | None:
@@ -93,15 +120,14 @@ def _offset_on_host(given: Arguments) -> int | None:
 
 
 def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
-    """None for a call that is best served, or can only be served, by a layout of its exact lengths."""
+    """None for a call that can only be served by a layout of its exact lengths."""
     queries, keys = given.q.shape[2], given.k.shape[2]
     required_by = "cu_seqlens" if given.cu_seqlens is not None else "starts" if given.starts is not None else None
     offset: int | Tensor | None = given.q_offset_tensor
     if not isinstance(offset, Tensor) or offset.is_cpu:
         offset = _offset_on_host(given)
         offset = max(keys - queries, 0) if offset is None else offset
-        is_decoding = queries <= MOST_DECODING_QUERIES and queries < keys and 0 <= offset <= keys - queries
-        if not (required_by or is_decoding):
+        if not (required_by or 0 <= offset <= keys - queries):
             return None
         check_offset(offset, queries, keys)
     elif queries > keys:
@@ -119,7 +145,7 @@ def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
         longest = longest_document(given.cu_seqlens, keys) if given.max_seqlen is None else min(given.max_seqlen, keys)
     limits.check_tokens(keys)
     sequences = Sequences(given.cu_seqlens, given.starts, offset, longest)
-    if given.q.is_cpu:
+    if given.q.is_cpu and required_by:
         read_bounds(sequences, given.q, keys)
     return sequences
 

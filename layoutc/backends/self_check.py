@@ -56,7 +56,8 @@ def kind_of(call: Call, has_splits: bool) -> Kind:
         has_passes=any(len(plan) > 1 for plan in plans),
         has_splits=has_splits,
         has_padding=given.key_padding_mask is not None,
-        has_sequences=call.sequences is not None,
+        is_fitted=call.sequences is not None,
+        is_packed=call.sequences is not None and call.sequences.cu_seqlens is not None,
         has_dropout=given.dropout_p > 0,
         bias_terms=len(given.bias),
     )

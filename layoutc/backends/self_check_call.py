@@ -14,7 +14,7 @@ from layoutc.backends.call import Arguments, Call, Sequences, Upstream
 from layoutc.backends.portable import attention as portable
 from layoutc.language.constructors import chunks, global_, stride, window
 from layoutc.layout.build import compile
-from layoutc.layout.capacity import natural_layout
+from layoutc.layout.capacity import layout_for
 from layoutc.runtime.building import build_side_by_side
 from layoutc.runtime.target import Target, target_of
 
@@ -36,7 +36,8 @@ class Kind(NamedTuple):
     has_passes: bool
     has_splits: bool
     has_padding: bool
-    has_sequences: bool
+    is_fitted: bool
+    is_packed: bool
     has_dropout: bool
     bias_terms: int
 
@@ -46,7 +47,8 @@ class Kind(NamedTuple):
             "several passes": self.has_passes,
             "split rows": self.has_splits,
             "padding": self.has_padding,
-            "sequences": self.has_sequences,
+            "a fitted plan": self.is_fitted,
+            "packed documents": self.is_packed,
             "dropout": self.has_dropout,
             f"bias terms: {self.bias_terms}": self.bias_terms,
         }
@@ -105,9 +107,11 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
         pattern |= global_(first=8)
     padding = random(1, tokens) > 1 if kind.has_padding else None
     sequences, options = None, dict[str, Any]()
-    if kind.has_sequences:
+    if kind.is_packed:
         bounds = torch.tensor([0, 90, tokens // 2, tokens - 10], dtype=torch.int32, device=device)
-        sequences, layout = Sequences(bounds, None, 0, tokens), natural_layout(pattern, tokens, _HEADS)
+        sequences, layout = Sequences(bounds, None, 0, tokens), layout_for(pattern, tokens, _HEADS)
+    elif kind.is_fitted:
+        sequences, layout = Sequences(None, None, 0, tokens, tokens), layout_for(pattern, tokens, _HEADS)
     else:
         layout = compile(pattern, tokens, _HEADS)
     if kind.has_dropout:

@@ -11,6 +11,7 @@ from layoutc.estimator.census import Census
 from layoutc.estimator.shards import ShardRequest
 from layoutc.estimator.workload import Workload, dtype_name
 from layoutc.layout.layout import Layout
+from layoutc.layout.request import Request
 from layoutc.lru import LruCache
 
 # Up to this many pairs, allowed or not, neither memory nor time can matter, and nothing is counted.
@@ -36,19 +37,27 @@ def warn_once(
     dtype: Hashable,
     training: bool,
     on_gpu: bool,
+    lengths: tuple[int, int, int | None] | None = None,
 ) -> None:
-    """Each shape is judged, as a small first call must not hide a large one; a layout and path are warned of once."""
+    """Each shape is judged, as a small first call must not hide a large one; a layout and path are warned of once.
+
+    `lengths` are the queries, keys and offset of a call that the layout is fitted to. The first stand for the others.
+    """
     if path not in ("fused", "staged", "torch"):
         raise ValueError(f"path must be 'fused', 'staged' or 'torch', got {path!r}")
 
     def judge() -> None:
         # A shard's keys were picked because it needs them, so dense attention on those alone is no alternative.
-        is_shard = isinstance(layout.contents.request, ShardRequest)
-        if is_shard or batch * heads * max(layout.seq_len, TILE) * max(layout.kv_len, TILE) <= _TRIVIAL_PAIRS:
+        if isinstance(request := layout.contents.request, ShardRequest):
             return
-        sizes = (batch, heads, kv_heads, layout.seq_len, layout.kv_len, head_dim)
+        if lengths is not None:
+            request = Request.checked(request.pattern, lengths[0], request.heads, *lengths[1:], None)
+        if batch * heads * max(request.seq_len, TILE) * max(request.kv_len, TILE) <= _TRIVIAL_PAIRS:
+            return
+        sizes = (batch, heads, kv_heads, request.seq_len, request.kv_len, head_dim)
+        census = Census(request, heads, None if lengths else layout, _BUDGET)
         workload = Workload(*sizes, dtype_name(dtype), training)
-        for warning in _judge(path, workload, Census(layout.contents.request, heads, layout, _BUDGET), on_gpu):
+        for warning in _judge(path, workload, census, on_gpu):
             if warning is not None and (layout.digest, path, type(warning)) not in _warned:
                 _warned.add((layout.digest, path, type(warning)))
                 warn_at_caller(warning)

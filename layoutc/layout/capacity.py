@@ -4,33 +4,53 @@ from __future__ import annotations
 
 import numpy as np
 
-from layoutc import limits
-from layoutc.compiler.planner import Planner
+from layoutc.compiler.predicate import Predicate
 from layoutc.compiler.table import TILE
 from layoutc.language import nodes
 from layoutc.layout import visible
-from layoutc.layout.build import build_contents
+from layoutc.layout.build import compile
 from layoutc.layout.layout import Layout
-from layoutc.layout.request import Request
-from layoutc.lru import LruCache
-
-_natural_layouts = LruCache(limits.MAX_LAYOUTS_IN_MEMORY, limits.MAX_LAYOUT_BYTES_IN_MEMORY)
 
 
 def capacity_for(length: int) -> int:
     return max(1 << (length - 1).bit_length(), TILE)
 
 
-def natural_layout(pattern: nodes.Pattern, length: int, heads: int) -> Layout:
-    """Square, in one pass and in natural order, so that a shorter sequence's tables are a corner of its own."""
-    capacity = capacity_for(length)
-    request = Request(pattern, capacity, capacity, 0, heads, None)
-    return _natural_layouts.get(request, lambda: Layout(build_contents(request, Planner.natural_plan)))
+def layout_for(pattern: nodes.Pattern, length: int, heads: int) -> Layout:
+    """That of the length's size class. A shorter sequence's pairs are a corner of its own."""
+    return compile(pattern, capacity_for(length), heads)
+
+
+def size_classes(layout: Layout) -> list[Layout]:
+    """Those of every capacity up to this one's."""
+    doublings = (layout.kv_len // TILE).bit_length() - 1
+    return [*(layout_for(layout.pattern, TILE << nth, layout.heads) for nth in range(doublings)), layout]
+
+
+def shared_formula(layout: Layout) -> Predicate | None:
+    """Its `formula`, if every smaller size class has the same."""
+    formula = layout.formula
+    is_shared = layout.derived(
+        "shares its formula", lambda: all(each.formula == formula for each in size_classes(layout))
+    )
+    return formula if is_shared else None
 
 
 def keys_seen_by_query(layout: Layout) -> np.ndarray:
-    """Of a natural layout: one more than the last key that the query at each position sees."""
+    """One more than the last key that the query at each position sees."""
     return layout.derived("keys seen", lambda: visible.keys_seen_by_query(layout.contents))
+
+
+def sees_itself(layout: Layout) -> np.ndarray:
+    return layout.derived("sees itself", lambda: visible.sees_itself(layout.contents))
+
+
+def keys_seen_in(layout: Layout, q_offset: int, queries: int, keys: int) -> int | None:
+    """`Layout.keys_seen` for those lengths. None if the tables cannot tell, as the queries would see further keys."""
+    if q_offset + queries == keys and sees_itself(layout)[keys - 1]:
+        return keys
+    seen = int(keys_seen_by_query(layout)[q_offset : q_offset + queries].max())
+    return seen if seen <= keys else None
 
 
 def length_dependent_node(node: nodes.Pattern) -> str | None:

@@ -57,3 +57,8 @@ Plan = tuple[Pass, ...]
 
 def slots(order: np.ndarray | None, length: int) -> np.ndarray:
     return natural_order(length) if order is None else order
+
+
+def slots_of_tokens(order: np.ndarray, length: int) -> np.ndarray:
+    """The inverse of a token order. Holes sort last."""
+    return np.argsort(order, kind="stable")[:length].astype(np.int32)

@@ -27,23 +27,27 @@ class _Address(int):
         return int(self)
 
 
+def launcher_by_value(compiled: Any, programs: int, fill: Callable[..., tuple[Any, ...]]) -> Callable[..., None]:
+    """A function of the stream and the values from which `fill` gives the kernel's arguments."""
+    return functools.partial(_through, compiled.run, compiled, programs, fill)
+
+
 def launcher_by_address(compiled: Any, programs: int, fill: Callable[..., tuple[Any, ...]]) -> Callable[..., None]:
-    """A function of the stream and the tensors. `fill` gives the kernel's arguments from stand-ins for those."""
-
-    def through(run: Callable[..., None], stream: int, *addresses: int) -> None:
-        # As `CompiledKernel.__getitem__` calls it, less the hooks.
-        fixed = (compiled.function, compiled.packed_metadata, None, None, None)
-        run(programs, 1, 1, stream, *fixed, *fill([*map(_Address, addresses)]))
-
+    """The same where the values are all tensors. `fill` gets stand-ins for them."""
     if (parts := _take_apart(compiled.run)) is None:
-        return lambda stream, *tensors: through(compiled.run, stream, *map(_address_of, tensors))
-    c_launcher, rehearse = parts[0], functools.partial(through, parts[1])
+        return launcher_by_value(compiled, programs, fill)
+    c_launcher, rehearse = parts[0], functools.partial(_through, parts[1], compiled, programs, fill)
     return lambda stream, *tensors: c_launcher(*_c_arguments(rehearse, stream, *map(_address_of, tensors)))
 
 
+def _through(run: Callable[..., None], compiled: Any, programs: int, fill: Any, stream: int, *values: Any) -> None:
+    # As `CompiledKernel.__getitem__` calls it, less the hooks.
+    run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *fill(values))
+
+
 @functools.lru_cache(maxsize=2048)
-def _c_arguments(rehearse: Callable[..., None], *place: int) -> tuple[Any, ...]:
-    rehearse(*place)
+def _c_arguments(rehearse: Callable[..., None], stream: int, *addresses: int) -> tuple[Any, ...]:
+    rehearse(stream, *map(_Address, addresses))
     return _overheard.arguments
 
 

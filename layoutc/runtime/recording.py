@@ -1,6 +1,6 @@
 """Writes one run of a launcher down as a list of steps. Each calls a function on some *slots*, and fills another.
 
-The slots begin with the call's tensors and the stream. The rest hold constants, and the tensors that the steps make.
+The slots begin with the call's inputs and the stream. The rest hold constants, and what the steps make.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from triton import knobs
 
-from layoutc.runtime.c_launcher import launcher_by_address
+from layoutc.runtime.c_launcher import launcher_by_address, launcher_by_value
 from layoutc.runtime.launching import on_device
 from layoutc.runtime.tables import DeviceTables, is_table
 from layoutc.runtime.target import Target
@@ -35,6 +35,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class _Size(int):
+    """A derived number, which can be told from an equal constant."""
+
+
 class Replay:
     def __init__(self, steps: list[_Step], later_slots: list[Any], results: list[int], tables: DeviceTables) -> None:
         self._steps, self._later_slots, self._results, self._tables = steps, later_slots, _taker(results), tables
@@ -48,17 +52,17 @@ class Replay:
         has_hooks = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         return bool(has_hooks or runtime.debug or knobs.compilation.instrumentation_mode)
 
-    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
         index, stream = self._index, 0
         if index is not None:
             if not _thread.bound_index == index == torch._C._cuda_getDevice():
                 with on_device(self._tables.device):
                     _thread.bound_index = index
-                    return self.run(tensors)
+                    return self.run(inputs)
             # The default stream cannot be captured.
             if (stream := torch._C._cuda_getCurrentRawStream(index)) or stream not in self._tables.marked_streams:
                 self._tables.mark_used()
-        slots = [*tensors, stream, *self._later_slots]
+        slots = [*inputs, stream, *self._later_slots]
         for function, take, result, spent in self._steps:
             slots[result] = function(*take(slots))
             for slot in spent:
@@ -67,13 +71,19 @@ class Replay:
 
 
 class Recorder:
-    """Give `target` to a launcher, and its results to `finish`."""
+    """Give `target` to a launcher, and its results to `finish`. A `loose` recording serves other lengths too."""
 
-    def __init__(self, tensors: Sequence[Tensor], target: Target) -> None:
+    def __init__(self, inputs: Sequence[Any], target: Target, loose: bool) -> None:
         self.target = dataclasses.replace(target, launch=self._launch, make=self._make, allocate=self._allocate)
-        self._real, self._tables, self._stream = target, DeviceTables(tensors[0].device), len(tensors)
+        if loose:
+            self.target = dataclasses.replace(self.target, allocate=self._make, derive=self._derive)
+        self._real, self._loose = target, loose
+        self._tables, self._stream = DeviceTables(inputs[0].device), len(inputs)
         # Weak, so that recording holds no more memory than an ordinary run.
-        self._slot_of = WeakIdKeyDictionary({x: slot for slot, x in enumerate(tensors)})
+        self._slot_of = WeakIdKeyDictionary({x: slot for slot, x in enumerate(inputs) if isinstance(x, Tensor)})
+        # The other values that vary, by their ids, and those that have been derived, by how.
+        self._varying = {id(x): (slot, x) for slot, x in enumerate(inputs) if not isinstance(x, Tensor)}
+        self._derived: dict[Hashable, Any] = {}
         self._later_slots: list[Any] = []
         self._steps: list[_Step] = []
         self._last_uses: dict[int, _Step] = {}
@@ -84,14 +94,32 @@ class Recorder:
             # What only the last step uses is dropped with the slots.
             if slot not in kept and spent is not self._steps[-1][-1]:
                 spent.append(slot)
+        # These hold tensors, and the recorder is in a cycle with its target.
+        self._varying.clear()
+        self._derived.clear()
         return Replay(self._steps, self._later_slots, kept, self._tables)
 
     def _make(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         made = function(*arguments)
-        # Whether a conversion returns its own argument follows from the key too.
-        if not any(made is argument for argument in arguments):
+        # Whether a conversion returns its own argument follows from an exact key.
+        if self._loose or not any(made is argument for argument in arguments):
             self._slot_of[made] = self._add_step(function, [self._slot_for(argument) for argument in arguments])
         return made
+
+    def _derive(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        how = (function, *((*self._varying_slot(argument),) or (None, argument) for argument in arguments))
+        if how not in self._derived:
+            value = function(*arguments)
+            self._derived[how] = value = _Size(value) if isinstance(value, int) else value
+            self._varying[id(value)] = self._add_step(function, list(map(self._slot_for, arguments))), value
+        return self._derived[how]
+
+    def _varying_slot(self, value: Any) -> list[int]:
+        """Empty for a constant."""
+        if isinstance(value, Tensor) and not is_table(value):
+            assert value in self._slot_of, "a launcher made a tensor without its `Target`"
+            return [self._slot_of[value]]
+        return [self._varying[id(value)][0]] if id(value) in self._varying else []
 
     def _allocate(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         made = function(*arguments)
@@ -107,23 +135,24 @@ class Recorder:
         return made
 
     def _launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
-        compiled, slots = self._real.launch(kernel, programs, arguments), list[int]()
+        plain = {name: int(value) if isinstance(value, _Size) else value for name, value in arguments.items()}
+        compiled, slots = self._real.launch(kernel, programs, plain), list[int]()
         _, fill = self._template(tuple(arguments[name] for name in kernel.arg_names), slots, compiled is not None)
         assert fill is not None
         if compiled is None:
             launch = _interpreted(self._real, kernel, programs, fill)
         else:
-            launch = launcher_by_address(compiled, programs, fill)
+            launch = (launcher_by_value if self._loose else launcher_by_address)(compiled, programs, fill)
         self._add_step(launch, [self._stream, *slots])
         return compiled
 
     def _template(self, value: Any, slots: list[int], by_address: bool) -> tuple[Any, _Filler | None]:
-        """`value` without the call's tensors, and what puts stand-ins for them in. Adds their slots to `slots`."""
+        """`value` without the parts that vary, and what puts those in. Adds their slots to `slots`."""
         if isinstance(value, Tensor) and is_table(value):
             self._tables.borrow([value])
             return value.data_ptr() if by_address else value, None
-        if isinstance(value, Tensor):
-            slots.append(self._slot_for(value))
+        if slot := self._varying_slot(value):
+            slots += slot
             return None, operator.itemgetter(len(slots) - 1)
         if hasattr(value, "block_shape"):  # Triton and Gluon each have their own class of descriptors.
             slots.append(self._slot_for(value.base))
@@ -136,9 +165,8 @@ class Recorder:
         return (None, functools.partial(_filled, build, fixed, fillers)) if fillers else (build(fixed), None)
 
     def _slot_for(self, value: Any) -> int:
-        if isinstance(value, Tensor) and not is_table(value):
-            assert value in self._slot_of, "a launcher made a tensor without its `Target`"
-            return self._slot_of[value]
+        if slot := self._varying_slot(value):
+            return slot[0]
         if isinstance(value, Tensor):
             self._tables.borrow([value])
         self._later_slots.append(value)

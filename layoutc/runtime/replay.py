@@ -3,14 +3,18 @@
 All that a launcher decides follows from the call's *key*: its numbers, and the form of each of its tensors. When a key
 comes a second time, the run is recorded. For that, a launcher must make every tensor and launch through its `Target`.
 Only checked calls are recorded, so arguments whose key has a replay need no checking.
+
+Calls on sequences also have a *loose* key, which nearby lengths share. Its replay works out anew whatever the launcher
+passed through `Target.derive`. All else that the launcher decides must follow from the loose key.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import NoneType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +23,7 @@ from layoutc.lru import LruCache
 from layoutc.runtime.launching import on_device
 from layoutc.runtime.tables import Holder
 from layoutc.runtime.target import Target
+from layoutc.schedule.fitting import rounded_up
 
 if TYPE_CHECKING:
     from layoutc.runtime.recording import Replay
@@ -32,6 +37,10 @@ PLAIN_TENSORS = {Tensor, torch.nn.Parameter}
 _ALIGNMENT = 16
 # For one layout, which all the layers of a model may share, forward and backward.
 _MOST_KEYS = 512
+# Where lengths change, a key is likely to come once for each layer and never again, which repays no recording.
+_RUNS_WORTH_A_RECORDING = 128
+# Triton passes larger strides in 64 bits. The room is for those of tensors that are made like these.
+_LARGEST_LOOSE_EXTENT = 1 << 30
 
 # Weak, since a replay belongs to the layout whose tables it holds.
 _replays: weakref.WeakValueDictionary[Hashable, Replay] = weakref.WeakValueDictionary()
@@ -70,30 +79,62 @@ def find(key: Hashable) -> Replay | None:
     return None if found is None or found.would_hide_launches() else found
 
 
-def launch(
-    launcher: Launcher, key: Hashable, tensors: Sequence[Tensor], holder: Holder, target: Target
-) -> Sequence[Tensor]:
-    """Runs `launcher` on the `tensors` of its key. The second time that a key comes, `holder` gets its replay."""
-    with on_device(tensors[0].device):
-        if key is None:
-            return launcher(target)
-        history = holder.derived("replays", lambda: _Histories(_MOST_KEYS)).get(key, _History)
-        # A tensor that is given twice would stand for two that may differ later.
-        if not history.has_run or len(set(map(id, tensors))) < len(tensors):
-            history.has_run = True
-            return launcher(target)
-        from layoutc.runtime.recording import Recorder, Replay
+def loose_key_of(signature: Hashable, tensors: Sequence[Tensor]) -> Hashable:
+    """Of checked tensors. It keeps what Triton specialises a kernel on, for their strides and for a dense copy's."""
+    key: list[Any] = [
+        signature,
+        torch.backends.cuda.matmul.fp32_precision if tensors[0].dtype is torch.float32 else None,
+    ]
+    for x in tensors:
+        shape, strides = x.shape, x.stride()
+        if max(x.numel(), *strides, 0) >= _LARGEST_LOOSE_EXTENT:
+            return None
+        key += x.dtype, x.device, x.data_ptr() % _ALIGNMENT == 0, *map(rounded_up, shape)
+        # Kernels take only the address of what has one value for each query, or for each sequence.
+        if len(shape) in (2, 4):
+            key += [stride if stride < 2 else -math.gcd(stride, _ALIGNMENT) for stride in strides]
+        if len(shape) == 4 and (strides[3] != 1 or shape[3] % _ALIGNMENT):
+            key += *(math.gcd(size, _ALIGNMENT) for size in shape), *sorted(range(4), key=strides.__getitem__)
+    return tuple(key)
 
-        if Replay.would_hide_launches():
+
+class Loose(NamedTuple):
+    """`lengths` is what a launcher derives from, besides the tensors."""
+
+    key: Hashable
+    lengths: object
+
+
+def launch(
+    launcher: Launcher, key: Hashable, loose: Loose | None, tensors: Sequence[Tensor], holder: Holder, target: Target
+) -> Sequence[Tensor]:
+    """Runs `launcher` on the `tensors` of its keys, either of which may be None. `holder` keeps their replays."""
+    histories = holder.derived("replays", lambda: _Histories(_MOST_KEYS))
+    exact, near = (_History() if each is None else histories.get(each, _History) for each in (key, loose and loose.key))
+    exact.runs, near.runs = exact.runs + 1, near.runs + 1
+    inputs, is_worth_recording = [*tensors, loose and loose.lengths], exact.runs > 1
+    if near.replay is not None and not near.replay.would_hide_launches():
+        is_worth_recording = exact.runs > _RUNS_WORTH_A_RECORDING
+        if not is_worth_recording:
+            return near.replay.run(inputs)
+    # A tensor that is given twice would stand for two that may differ later.
+    may_record = (is_worth_recording or near.runs > 1) and len(set(map(id, tensors))) == len(tensors)
+    from layoutc.runtime.recording import Recorder, Replay
+
+    with on_device(tensors[0].device):
+        if not may_record or Replay.would_hide_launches():
             return launcher(target)
-        recorder = Recorder(tensors, target)
+        recorder = Recorder(tensors if is_worth_recording else inputs, target, loose=not is_worth_recording)
         results = launcher(recorder.target)
-    history.replay = _replays[key] = recorder.finish(results)
+    if is_worth_recording:
+        exact.replay = _replays[key] = recorder.finish(results)
+    else:
+        near.replay = recorder.finish(results)
     return results
 
 
 class _History:
-    has_run = False
+    runs = 0
     replay: Replay | None = None
 
 

@@ -37,6 +37,8 @@ class Target:
     make: Callable[..., Any] = operator.call
     # The same, for a tensor whose values are left unset. The first argument is a tensor on its device.
     allocate: Callable[..., Any] = operator.call
+    # The same, for a kernel's argument that holds a length or a stride.
+    derive: Callable[..., Any] = operator.call
 
 
 @functools.cache

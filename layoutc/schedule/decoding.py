@@ -8,6 +8,7 @@ import numpy as np
 
 from layoutc.compiler.table import TILE
 from layoutc.layout.contents import Contents
+from layoutc.layout.passes import slots_of_tokens
 from layoutc.schedule.lookups import LOOP_FIELDS, join_orders, join_tables
 
 MOST_HEADS_PER_BUNDLE = 16
@@ -52,8 +53,3 @@ def bundle_size(contents: Contents, heads: int, group: int) -> int:
     plans = contents.head_plans or (0,) * heads
     sizes = (size for size in range(min(group, MOST_HEADS_PER_BUNDLE), 0, -1) if group % size == 0)
     return next(size for size in sizes if all(plans[head] == plans[head - head % size] for head in range(heads)))
-
-
-def slots_of_tokens(order: np.ndarray, length: int) -> np.ndarray:
-    """The inverse of a token order. Holes sort last."""
-    return np.argsort(order, kind="stable")[:length].astype(np.int32)

@@ -3,14 +3,15 @@
 An item is a CTA's, and each of its consumers owns a row of 64 x 64 tiles. Neighbouring rows mostly need the same walked
 tiles, so the producer fetches each once. The *steps* are int32 [n, 1 + consumers]: a column, then each consumer's mask
 there, which may be FULL or SKIPPED. An item's record is HEADER_FIELDS, CONSUMER_FIELDS for each consumer, and
-WALK_FIELDS for each walk. For sequences, a kernel makes each call's items from these, with `portable.SPAN_FIELDS`
-before the walks.
+WALK_FIELDS for each walk.
 
 A long row that has no like neighbours is *dealt* out among the consumers, which each leave a split. A portable kernel
 combines those.
 """
 
 from __future__ import annotations
+
+import itertools
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from layoutc.compiler.table import TILE, TileTable
 from layoutc.layout.contents import Contents
 from layoutc.layout.passes import Pass
 from layoutc.schedule import launches
+from layoutc.schedule.fitting import Format, sort_steps
 from layoutc.schedule.launches import Load, OwnedHead, Schedule, Tiling, WorkList
 from layoutc.schedule.lookups import join_masks
 from layoutc.schedule.portable import WHOLE, list_combines
@@ -60,12 +62,14 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
     # Heads that walk the same passes share their CTAs and steps.
     kinds = {owned: owned.passes for owned in owned_heads}
     row_tiles = {kind: np.sum([lengths[part] for part in kind], 0) for kind in dict.fromkeys(kinds.values())}
-    mean = np.mean([row_tiles[kind].mean() for kind in kinds.values()])
-    mean = np.inf if tiling.keeps_rows_in_order else mean
-    rows = {kind: _form_ctas(tiles, consumers, mean, continues) for kind, tiles in row_tiles.items()}
+    rows: dict[tuple[Pass, ...], np.ndarray] = {}
+    for _, of_class in itertools.groupby(owned_heads, lambda owned: owned.size_class):
+        its_kinds = [kinds[owned] for owned in of_class]
+        mean = float(np.mean([row_tiles[kind].mean() for kind in its_kinds]))
+        rows |= {kind: _form_ctas(row_tiles[kind], consumers, mean, continues) for kind in dict.fromkeys(its_kinds)}
     steps, first_steps, listed = [], {}, 0
     for kind, part in dict.fromkeys((each, part) for each in rows for part in each):
-        more, counts = _list_steps(tables[part], rows[kind], first_masks[index_of[part]], tiling.keeps_rows_in_order)
+        more, counts = _list_steps(tables[part], rows[kind], first_masks[index_of[part]])
         steps.append(more)
         first_steps[kind, part] = listed + np.r_[0, counts.cumsum()]
         listed += len(more)
@@ -81,13 +85,22 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
             walk[:, :_BEGIN] = head, walk_starts[index_of[part]], nth_pass
             walk[:, _BEGIN], walk[:, _END] = first_steps[kind, part][:-1], first_steps[kind, part][1:]
         tiles = _tiles_of_ctas(rows[kind], row_tiles[kind])
-        order = np.arange(len(items)) if tiling.keeps_rows_in_order else launches.longest_first(tiles // consumers)
+        order = launches.longest_first(tiles // consumers)
         all_items.append(items[order])
         all_tiles.append(tiles[order])
     # The kernels read one step ahead.
     steps.append(np.zeros((1, 1 + consumers), np.int32))
-    named = {"masks": masks, "own_orders": own_orders, "walk_orders": walk_orders, "steps": np.concatenate(steps)}
-    return WorkList(np.concatenate(all_items), np.concatenate(all_tiles), named)
+    items, all_steps, reaches = np.concatenate(all_items), np.concatenate(steps), list[np.ndarray]()
+    if tiling.is_fitted:
+        order, *reaches = sort_steps(items, format_of(tiling), 0, all_steps[:, 0], walk_orders, TILE)
+        all_steps = all_steps[order]
+    named = {"masks": masks, "own_orders": own_orders, "walk_orders": walk_orders, "steps": all_steps}
+    size_classes = launches.size_classes_of(owned_heads, all_items)
+    return WorkList(items, np.concatenate(all_tiles), size_classes, named, tuple(reaches))
+
+
+def format_of(tiling: Tiling) -> Format:
+    return Format(rows=tiling.rows_per_item, loops=1, loop_fields=len(WALK_FIELDS) - _BEGIN)
 
 
 def _check_size(steps: int, consumers: int) -> None:
@@ -115,7 +128,7 @@ def _is_dealt(rows: np.ndarray) -> np.ndarray:
     return rows[:, 0] == rows[:, 1]
 
 
-def _list_steps(table: TileTable, rows: np.ndarray, first_mask: int, ascending: bool) -> tuple[np.ndarray, np.ndarray]:
+def _list_steps(table: TileTable, rows: np.ndarray, first_mask: int) -> tuple[np.ndarray, np.ndarray]:
     """The steps of one CTA after another, and how many each has."""
     ctas, consumers = rows.shape
     full_row, full_column = table.full_tiles()
@@ -134,11 +147,9 @@ def _list_steps(table: TileTable, rows: np.ndarray, first_mask: int, ascending: 
     steps = np.full((len(places), 1 + consumers), SKIPPED, np.int32)
     cta_of_step, steps[:, 0] = np.divmod(places, table.columns)
     steps[step, 1 + consumer] = mask
-    if not ascending:
-        # By how far along its consumers' rows a step lies, so that those who share nothing take turns.
-        progress = np.bincount(step, (rank + 0.5) / lengths[row]) / np.bincount(step)
-        steps = steps[np.argsort(cta_of_step + progress, kind="stable")]
-    return steps, np.bincount(cta_of_step, minlength=ctas)
+    # By how far along its consumers' rows a step lies, so that those who share nothing take turns.
+    progress = np.bincount(step, (rank + 0.5) / lengths[row]) / np.bincount(step)
+    return steps[np.argsort(cta_of_step + progress, kind="stable")], np.bincount(cta_of_step, minlength=ctas)
 
 
 def balance(work: WorkList, settings: HopperSettings, load: Load) -> Schedule:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ class WalkedHead(NamedTuple):
 class OwnedHead(NamedTuple):
     head: int
     walked: tuple[WalkedHead, ...]
+    size_class: int = 0
 
     @property
     def passes(self) -> tuple[Any, ...]:
@@ -49,7 +50,7 @@ class Tiling:
     width: int
     transposed: bool
     has_padding: bool
-    keeps_rows_in_order: bool
+    is_fitted: bool
     masks_every_tile: bool = False
     inline_runs: bool = False
     rows_per_item: int = 1
@@ -57,20 +58,29 @@ class Tiling:
 
 @dataclass(frozen=True)
 class WorkList:
-    """A launch's items head by head, the tiles that each computes, and its share of `kernels.records.Tables`."""
+    """A launch's items head by head, the tiles and size class of each, and its share of `kernels.records.Tables`.
+
+    If it is to be fitted, each listed loop has its `reaches`.
+    """
 
     items: np.ndarray
     tiles: np.ndarray
+    size_classes: np.ndarray
     tables: dict[str, np.ndarray | None]
+    reaches: tuple[np.ndarray, ...] = ()
+
+    def of_class(self, size_class: int) -> WorkList:
+        chosen = self.size_classes == size_class
+        return replace(self, items=self.items[chosen], tiles=self.tiles[chosen], size_classes=self.size_classes[chosen])
 
 
 class Schedule(NamedTuple):
     """The items in the order in which they start, and those of the launch that combines their splits."""
 
     items: np.ndarray
-    heavy_items: int = 0
-    combines: np.ndarray | None = None
-    splits: int = 0
+    heavy_items: int
+    combines: np.ndarray
+    splits: int
 
 
 class Load(NamedTuple):
@@ -94,6 +104,7 @@ def launches_of(
     group: int,
     owns_keys: bool,
     key_order_of: Callable[[Any], Hashable] = lambda part: id(part.key_order),
+    size_class: int = 0,
 ) -> list[list[OwnedHead]]:
     """For each query head's plan, and `group` of them to a KV head.
 
@@ -110,7 +121,7 @@ def launches_of(
     launches: dict[int, list[OwnedHead]] = defaultdict(list)
     for head, by_launch in walked.items():
         for nth, walks in enumerate(by_launch.values()):
-            launches[nth].append(OwnedHead(head, tuple(walks)))
+            launches[nth].append(OwnedHead(head, tuple(walks), size_class))
     return list(launches.values())
 
 
@@ -124,6 +135,10 @@ def join_both_orders(passes: list[Pass], contents: Contents, tiling: Tiling) -> 
     query_orders = join_orders([part.query_order for part in passes], contents.request.seq_len, tile, False)
     key_orders = join_orders([part.key_order for part in passes], contents.request.kv_len, tile, tiling.has_padding)
     return (key_orders, query_orders) if tiling.transposed else (query_orders, key_orders)
+
+
+def size_classes_of(owned_heads: list[OwnedHead], per_head: list[np.ndarray]) -> np.ndarray:
+    return np.repeat([owned.size_class for owned in owned_heads], list(map(len, per_head)))
 
 
 def longest_first(steps: np.ndarray) -> np.ndarray:

@@ -2,9 +2,6 @@
 
 An item owns one tile. Its int32 record is HEADER_FIELDS, then for each walk WALK_HEADER_FIELDS and its full and its
 partial loop. The items that combine splits hold the range of their splits in place of the full loop's steps.
-
-For sequences, a kernel makes each call's items from these. It adds SPAN_FIELDS to the header and EDGE_FIELDS to each
-walk: a full tile that a sequence's bound cuts becomes a last step of the partial loop.
 """
 
 from __future__ import annotations
@@ -15,6 +12,7 @@ from layoutc.compiler.arrays import expand_ranges
 from layoutc.compiler.table import TILE
 from layoutc.layout.contents import Contents
 from layoutc.schedule import launches
+from layoutc.schedule.fitting import Format, sort_steps
 from layoutc.schedule.launches import Load, OwnedHead, Schedule, Tiling, WorkList
 from layoutc.schedule.lookups import LOOP_FIELDS, join_tables
 from layoutc.schedule.settings import Settings
@@ -22,12 +20,13 @@ from layoutc.schedule.settings import Settings
 HEADER_FIELDS = ("head", "order_start", "row", "split")
 WALK_HEADER_FIELDS = ("head", "order_start", "nth_pass")
 WALK_FIELDS = len(WALK_HEADER_FIELDS) + 2 * LOOP_FIELDS
-SPAN_FIELDS = ("own_shift", "own_begin", "own_end", "walk_shift", "walk_begin", "walk_end")
-EDGE_FIELDS = ("first_step", "first_column", "second_column")
 # In place of a split's number.
-WHOLE, OF_BAD_BOUNDS = -1, -2
+WHOLE = -1
 _BEGINS = slice(len(WALK_HEADER_FIELDS), None, LOOP_FIELDS)
 _ENDS = slice(len(WALK_HEADER_FIELDS) + 1, None, LOOP_FIELDS)
+FORMAT = Format(rows=1, loops=2, loop_fields=LOOP_FIELDS)
+COMBINE_FORMAT = FORMAT._replace(has_steps=False)
+_walks = FORMAT.walks
 
 # A heavy row is split once it has more steps than each of this many programs per multiprocessor would take if the
 # work were spread evenly, but never into splits so short that their start and end outweigh their steps.
@@ -38,9 +37,11 @@ FEWEST_KEYS_PER_SPLIT = 16 * TILE
 def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, continues: bool) -> WorkList:
     passes = launches.distinct_passes(owned_heads)
     tables = [part.tiles(tiling.height, tiling.width, tiling.transposed) for part in passes]
-    lookups = join_tables(tables, tiling.masks_every_tile, tiling.inline_runs)
-    loops = np.split(np.c_[lookups.full.records, lookups.partial.records], lookups.first_rows[1:-1])
     (own_orders, own_starts), (walk_orders, walk_starts) = launches.join_both_orders(passes, contents, tiling)
+    # Sorted by position, the columns of an order form no runs.
+    is_sorted = tiling.is_fitted and walk_orders is not None
+    lookups = join_tables(tables, tiling.masks_every_tile, tiling.inline_runs and not is_sorted)
+    loops = np.split(np.c_[lookups.full.records, lookups.partial.records], lookups.first_rows[1:-1])
 
     index_of = {part: index for index, part in enumerate(passes)}
     most_walks = max(len(owned.walked) for owned in owned_heads)
@@ -53,10 +54,23 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
         for nth, (head, nth_pass, part) in enumerate(owned.walked):
             _walks(items)[:, nth, : len(WALK_HEADER_FIELDS)] = head, walk_starts[index_of[part]], nth_pass
             _walks(items)[:, nth, len(WALK_HEADER_FIELDS) :] = loops[index_of[part]]
-        per_head.append(items if tiling.keeps_rows_in_order else _sorted_and_needed(items, continues))
+        per_head.append(_sorted_and_needed(items, continues))
     named = lookups.by_name() | {"own_orders": own_orders, "walk_orders": walk_orders}
     items = np.concatenate(per_head)
-    return WorkList(items, count_steps(items), named)
+    reaches: tuple[np.ndarray, ...] = ()
+    if tiling.is_fitted and lookups.full.columns is not None and lookups.partial.columns is not None:
+        (full, partial), reaches = zip(
+            sort_steps(items, FORMAT, 0, lookups.full.columns, walk_orders, tiling.width),
+            sort_steps(items, FORMAT, 1, lookups.partial.columns, walk_orders, tiling.width),
+            strict=True,
+        )
+        named |= {"full_columns": lookups.full.columns[full], "partial_columns": lookups.partial.columns[partial]}
+        named["mask_ids"] = lookups.mask_ids[partial]
+    return WorkList(items, count_steps(items), launches.size_classes_of(owned_heads, per_head), named, reaches)
+
+
+def format_of(tiling: Tiling) -> Format:
+    return FORMAT
 
 
 def _sorted_and_needed(items: np.ndarray, continues: bool) -> np.ndarray:
@@ -106,12 +120,6 @@ def list_combines(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def count_steps(items: np.ndarray) -> np.ndarray:
     return (_walks(items)[..., _ENDS] - _walks(items)[..., _BEGINS]).sum((1, 2), dtype=np.int64)
-
-
-def _walks(items: np.ndarray) -> np.ndarray:
-    """A view of the records as [items, walks, WALK_FIELDS]."""
-    walks = (items.shape[1] - len(HEADER_FIELDS)) // WALK_FIELDS
-    return items[:, len(HEADER_FIELDS) :].reshape(len(items), walks, WALK_FIELDS)
 
 
 def _cut(items: np.ndarray, counts: np.ndarray) -> np.ndarray:

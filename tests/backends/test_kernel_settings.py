@@ -106,7 +106,7 @@ def test_splits_in_a_pass_that_continues_another(target, monkeypatch):
 def test_results_are_written_whole_and_nothing_beside_them(target, monkeypatch):
     buffers = []
 
-    def between_sentinels(like, *_):
+    def between_sentinels(_, like, launches):
         buffers.append(like.new_full((*like.shape[:2], like.shape[2] + 128, like.shape[3] + 16), math.nan))
         return buffers[-1][:, :, 64:-64, 8:-8]
 

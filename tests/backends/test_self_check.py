@@ -23,11 +23,12 @@ from layoutc.runtime.target import Target
 KERNELS = ("forward", "dq", "dkv")
 VALIDATED = Target(90, 132, runs_gluon=True)
 UNTRIED = replace(VALIDATED, card="a card of next year")
-PLAIN = self_check_call.Kind(torch.float16, 64, False, False, False, False, False, False, 0)
-EVERYTHING = self_check_call.Kind(torch.bfloat16, 128, True, True, True, True, False, True, 2)
-PACKED = PLAIN._replace(has_sequences=True)
+PLAIN = self_check_call.Kind(torch.float16, 64, *[False] * 7, 0)
+EVERYTHING = self_check_call.Kind(torch.bfloat16, 128, True, True, True, True, False, False, True, 2)
+FITTED = PLAIN._replace(is_fitted=True)
+PACKED = FITTED._replace(is_packed=True, is_reordered=True, has_splits=True)
 REORDERED, SPLIT = PLAIN._replace(is_reordered=True), PLAIN._replace(has_splits=True)
-KINDS = [PLAIN, EVERYTHING, PACKED, REORDERED, SPLIT, SPLIT._replace(is_reordered=True, head_dim=128)]
+KINDS = [PLAIN, EVERYTHING, FITTED, PACKED, REORDERED, SPLIT, SPLIT._replace(is_reordered=True, head_dim=128)]
 WINDOW = lc.window(last=512)
 
 

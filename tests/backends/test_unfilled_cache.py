@@ -77,10 +77,23 @@ def test_a_replay_writes_the_zeros_of_unseen_keys(target):
         check(target, "causal", 10, 3, keys=30)
 
 
-@EACH_SPEC
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_keys_that_only_a_longer_cache_would_show_do_not_count(target):
+    check(target, {"columns": {"every": 40}}, 9, 31)
+
+
+REORDERED = [
+    {"any": [{"stride": {"every": 3}}, {"window": {"last": 2}}]},
+    {"all": [{"stride": {"every": 16}}, {"not": {"chunks": {"size": 32}}}]},
+    {"any": [{"columns": {"every": 2}}, {"chunks": {"size": 64}}]},
+]
+
+
+@pytest.mark.parametrize("spec", [*SPECS.values(), *REORDERED])
 def test_what_each_query_sees_is_read_off_the_tables(spec):
     mask = oracle.allowed(spec, 256, 256, heads=2).any(0)
-    layout = capacity.natural_layout(to_pattern(spec), 256, 2)
     expected = (mask * np.arange(1, 257)).max(1)
-    assert capacity.keys_seen_by_query(layout).tolist() == expected.tolist()
-    assert layout.keys_seen == expected.max()
+    for layout in candidate_layouts(Case(spec, 256, heads=2)):
+        assert capacity.keys_seen_by_query(layout).tolist() == expected.tolist()
+        assert capacity.sees_itself(layout).tolist() == mask.diagonal().tolist()
+        assert layout.keys_seen == expected.max()

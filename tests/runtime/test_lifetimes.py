@@ -11,7 +11,7 @@ import layoutc as lc
 import reference
 from layoutc.backends import dispatch
 from layoutc.backends.call import Arguments
-from layoutc.layout import cache, capacity
+from layoutc.layout import cache
 from layoutc.ops import capture, fused_attention
 from layoutc.runtime.tables import DeviceTables
 from processes import run_python
@@ -50,7 +50,6 @@ def inputs_on_gpu(seed=0, tokens=512):
 def evict_and_overwrite():
     """With zeros, so that a kernel that reads them as tables stays within its tensors."""
     cache.clear_memory()
-    capacity._natural_layouts.clear()
     gc.collect()
     sizes = [1 << 18] * 16 + [1 << 13] * 128 + [512] * 6000
     return [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]

@@ -226,7 +226,7 @@ def test_every_argument_is_in_the_key(field):
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_a_busy_layout_forgets_only_its_oldest_replay(target, monkeypatch):
     monkeypatch.setattr(replay, "_MOST_KEYS", 3)
-    q, k, v = target.inputs(1, 1, 20, 16, dtype=torch.float16)
+    q, k, v = target.inputs(1, 1, 64, 16, dtype=torch.float16)
     for scale in (1.0, 1.0, 2.0, 2.0, 3.0, 3.0, 4.0):
         target.attention(q, k, v, PATTERN, scale=scale)
     refuse_launchers(monkeypatch)
@@ -296,9 +296,9 @@ LAUNCHES_ON_AN_ABSENT_CARD = """
     dispatch.target_of = lambda device: Target(90, 132)
 
     calls, leaks, pattern = [], 0, lc.window(last=100)
-    for _ in range(4):
+    for tokens in lengths:
         calls.append([])
-        inputs = [torch.empty(1, 2, 300, 64, dtype=torch.float16, requires_grad=True) for _ in range(4)]
+        inputs = [torch.empty(1, 2, tokens, 64, dtype=torch.float16, requires_grad=True) for _ in range(4)]
         out = lc.attention(*inputs[:3], pattern, backend="triton")
         references = list(map(weakref.ref, [out, *inputs, *torch.autograd.grad(out, inputs[:3], inputs[3])]))
         del out, inputs
@@ -307,5 +307,8 @@ LAUNCHES_ON_AN_ABSENT_CARD = """
 """
 
 
-def test_triton_s_driver_is_handed_the_same_launches_and_no_tensor_is_kept():
-    assert run_python(LAUNCHES_ON_AN_ABSENT_CARD, TRITON_INTERPRET=None) == [[3, 3, 3, 3], True, 0]
+@pytest.mark.parametrize("lengths", [[300] * 4, [300, 301, 302, 300]], ids=["exact", "loose"])
+def test_triton_s_driver_is_handed_the_same_launches_and_no_tensor_is_kept(lengths):
+    """Each direction begins with a launch that fits its items."""
+    found = run_python(f"lengths = {lengths}", LAUNCHES_ON_AN_ABSENT_CARD, TRITON_INTERPRET=None)
+    assert found == [[5, 5, 5, 5], True, 0]

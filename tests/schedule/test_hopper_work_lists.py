@@ -77,9 +77,7 @@ def written_rows(balanced, consumers):
 def check_launches(layout, allowed, group, consumers, transposed, most_tiles):
     """Holds all the launches to `allowed` [heads, queries, keys], and returns their schedules."""
     allowed = allowed.swapaxes(1, 2) if transposed else allowed
-    tiling = launches.Tiling(
-        TILE, TILE, transposed, has_padding=False, keeps_rows_in_order=False, rows_per_item=consumers
-    )
+    tiling = launches.Tiling(TILE, TILE, transposed, has_padding=False, is_fitted=False, rows_per_item=consumers)
     plans = list(map(layout.contents.plan_of, range(len(allowed))))
     counts, schedules = np.zeros(allowed.shape, np.int8), []
     for nth, owned_heads in enumerate(launches.launches_of(plans, group, transposed)):
@@ -134,22 +132,3 @@ def test_long_rows_are_teamed_or_dealt_out_and_then_cut(consumers, transposed, m
     (whole,), (cut,) = (check_launches(layout, allowed, 1, consumers, transposed, most) for most in (100, 3))
     assert (len(whole.combines), whole.splits) == (1, consumers)
     assert len(cut.combines) == consumers + 1 and cut.splits > 2 * len(cut.combines)
-
-
-@EACH_CTA
-@EACH_SIDE
-def test_for_sequences_rows_and_columns_ascend(consumers, transposed):
-    """A kernel finds a sequence's CTAs by their place, and its steps by bisection."""
-    case = Case({"any": [{"window": {"last": 70}}, {"global": {"first": 2}}]}, 700)
-    contents = forced_layout(case, passes=1, reordered=False).contents
-    (owned_heads,) = launches.launches_of(contents.plans, 1, transposed)
-    tiling = launches.Tiling(
-        TILE, TILE, transposed, has_padding=False, keeps_rows_in_order=True, rows_per_item=consumers
-    )
-    work = hopper.list_work(owned_heads, contents, tiling, continues=False)
-    _, shares, walks = zip(*(fields_of(record, consumers) for record in work.items), strict=True)
-    assert [row for cta in shares for row, _ in cta] == [*range(11), hopper.NO_ROW]
-    assert all((np.diff(work.tables["steps"][begin:end, 0]) > 0).all() for ((*_, begin, end),) in walks)
-    counts = np.zeros((1, 700, 700), np.int8)
-    count_pairs(counts, work, work.items, transposed)
-    assert np.array_equal(counts.swapaxes(1, 2) if transposed else counts, case.mask())

@@ -15,7 +15,7 @@ from triton.runtime.jit import create_function_from_signature
 import layoutc as lc
 from layoutc.backends import dispatch
 from layoutc.backends.call import Arguments, Call, Sequences, Upstream
-from layoutc.layout.capacity import natural_layout
+from layoutc.layout.capacity import layout_for
 from layoutc.ops.attention import draw_dropout_words
 from layoutc.runtime.target import Target
 
@@ -139,7 +139,7 @@ def _launches(
     decodes, sequences = "decoding" in features, _sequences(features, layout.kv_len)
     q, k = tensor(4)[:, :, : 1 if decodes else None], tensor(kv_heads)
     if sequences is not None and not decodes:
-        layout = natural_layout(layout.pattern, layout.kv_len, 4)
+        layout = layout_for(layout.pattern, layout.kv_len, 4)
     options = _scoring(q, k, features) | {"key_padding_mask": padding, "scale": scale, "backend": backend}
     return record_launches(q, k, k, layout, capability, sequences, decodes, **options)
 

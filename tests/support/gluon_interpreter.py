@@ -241,12 +241,17 @@ def _arrive_after_copies(memory, increment_count):
 
 
 def _copy_by_tma(descriptor, corner, memory, destination):
-    """What lies past the tensor's shape arrives as zeros."""
-    assert list(destination.shape) == list(descriptor.block_shape) and min(map(int, corner)) >= 0
+    """What lies outside the tensor's shape arrives as zeros."""
+    assert list(destination.shape) == list(descriptor.block_shape)
+    corner = list(map(int, corner))
     source = descriptor.base.detach().as_strided(descriptor.shape, descriptor.strides).view(torch.int16).numpy()
-    part = source[tuple(slice(int(at), int(at) + size) for at, size in zip(corner, destination.shape, strict=True))]
+    part = source[
+        tuple(slice(max(at, 0), max(at + size, 0)) for at, size in zip(corner, destination.shape, strict=True))
+    ]
     data = np.zeros_like(destination.data)
-    data[tuple(map(slice, part.shape))] = part.view(data.dtype)
+    data[tuple(slice(max(-at, 0), max(-at, 0) + size) for at, size in zip(corner, part.shape, strict=True))] = (
+        part.view(data.dtype)
+    )
     copy = _program.start_copy(destination, data)
     _program.signals["tma"].append(partial(_program.barriers[memory.address].update, 0, -data.nbytes, [copy]))
 

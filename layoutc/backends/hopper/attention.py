@@ -12,7 +12,6 @@ from layoutc.backends.call import Call, Upstream
 from layoutc.backends.hopper import plans
 from layoutc.backends.portable import attention as portable
 from layoutc.backends.portable.launch import Launch
-from layoutc.compiler.table import TILE
 from layoutc.kernels.hopper.backward_kv import hopper_backward_kv
 from layoutc.kernels.hopper.backward_q import hopper_backward_q
 from layoutc.kernels.hopper.dialect import swizzled
@@ -49,16 +48,9 @@ class HopperLaunch(Launch):
         return {"slice_dim": hopper_slice_dim(self.call.q.shape[3])}
 
     def _descriptors(self, walked: list[Tensor]) -> list[Any]:
-        """One barrier counts both tiles of a step, so TMA takes both or neither. It knows of no bounds."""
-        strides = [self._tma_strides(tensor) for tensor in walked]
-        self._by_tma = all(strides) and self.call.sequences is None
-        block = [1, 1, TILE, self.slice_dim]
-        return [
-            TensorDescriptor(tensor, self._walked_shape(tensor), its_strides, block, swizzled(4))
-            if self._by_tma
-            else None
-            for tensor, its_strides in zip(walked, strides, strict=True)
-        ]
+        """One barrier counts both tiles of a step, so TMA takes both or neither. It stops only at a tensor's end."""
+        self._by_tma = all(map(self._suits_tma, walked)) and not self._stops_on_the_device
+        return [self._describe(TensorDescriptor, tensor, swizzled(4)) if self._by_tma else None for tensor in walked]
 
     def run(self) -> None:
         settings = self.plan.settings
@@ -67,9 +59,9 @@ class HopperLaunch(Launch):
         cta = constants(
             Cta, **{name: getattr(settings, name) for name in Cta._fields if name not in of_call}, **of_call
         )
-        arguments = self.arguments | {
-            "tickets_taken": self.target.make(Tensor.new_zeros, self.tables.items, ()),
-            "C": cta,
-        }
+        # A fitted list brings its own counter.
+        tickets_taken = None if self.call.sequences else self.target.make(Tensor.new_zeros, self.tables.steps, ())
+        arguments = self.arguments | {"tickets_taken": tickets_taken, "C": cta}
         options = {"num_warps": 4, "maxnreg": settings.starting_registers}
-        self._start(self.KERNELS[self.kernel], arguments, self.target.multiprocessors * settings.programs, **options)
+        programs = self.target.multiprocessors * settings.programs
+        self._start(self.KERNELS[self.kernel], self.plan.lists[0], arguments, programs, **options)

@@ -6,13 +6,12 @@ import numpy as np
 from torch import Tensor
 
 from layoutc.backends.call import Call
-from layoutc.backends.portable.plans import launch_plans
+from layoutc.backends.portable.plans import launch_plans, load_of
 from layoutc.backends.portable.variants import VECTOR_BYTES
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule import policy
 from layoutc.schedule.hopper import tiles_per_row
-from layoutc.schedule.launches import Load
 from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_slice_dim
 
 _SERVED_SCORING = ("bias", "dropout_p")
@@ -69,6 +68,6 @@ def settings_for(kernel: Kernel, call: Call, target: Target) -> HopperSettings:
 def has_splits(call: Call, target: Target, is_backward: bool) -> bool:
     """In any Hopper kernel of that direction."""
     kernels: list[Kernel] = ["forward"] if not is_backward else ["dq", "dkv"] if runs_dq(call) else ["dkv"]
-    load = Load.of(len(call.q), target.multiprocessors)
+    load = load_of(call, target)
     plans = (launch_plans(kernel, call, settings_for(kernel, call, target), load) for kernel in kernels)
     return any(plan.splits for each in plans for plan in each)

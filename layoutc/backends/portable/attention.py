@@ -9,13 +9,16 @@ from torch import Tensor
 
 from layoutc.backends.call import Call, Upstream
 from layoutc.backends.dtypes import empty_lse, is_exact_float32
+from layoutc.backends.portable.fitting import fit_plans
 from layoutc.backends.portable.launch import Launch
+from layoutc.backends.portable.variants import length_arguments, tokens_of
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
 from layoutc.kernels.forward import combine_forward_splits
 from layoutc.kernels.gradients import combine_gradient_splits
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
+from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.launches import NEVER_SPLIT
 from layoutc.schedule.settings import TALLEST_TILE
 
@@ -23,7 +26,7 @@ from layoutc.schedule.settings import TALLEST_TILE
 def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> tuple[Tensor, Tensor]:
     plans, make = launch_type.plans("forward", call, target), target.make
     out, lse = _accumulator(target, call.q, len(plans)), target.allocate(empty_lse, call.q)
-    for plan in plans:
+    for plan in fit_plans(plans, call, target, by_query=out, lse=lse):
         launch = launch_type("forward", call, plan, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
         launch.arguments.update(
             # The slices of one tile all read the earlier normaliser, and any of them may be first to replace it.
@@ -44,24 +47,26 @@ def backward(
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
     assert min(plan.tiling.height for plan in q_plans) >= max(plan.tiling.width for plan in kv_plans)
     dq = _accumulator(target, call.q, len(q_plans))
-    dk, dv = (_accumulator(target, tensor, len(kv_plans), call.keys_seen) for tensor in (call.k, call.v))
+    dk, dv = (_accumulator(target, tensor, len(kv_plans)) for tensor in (call.k, call.v))
+    if call.keys_seen < call.k.shape[2]:
+        dk, dv = (make(_with_zeros_from, each, length_arguments(call, target)["keys"]) for each in (dk, dv))
     lse, d_out = make(Tensor.contiguous, upstream.lse), make(with_vectors_in_memory, upstream.grad_out)
     statistics = target.allocate(Tensor.new_empty, lse, _statistics_shape(call))
-    row_sums = make(Tensor.new_zeros, lse, (*lse.shape, 2)) if is_exact_float32(call.q) else None
-    sweeps = [(plan, False) for plan in q_plans]
-    if row_sums is not None:
-        sweeps = [(plan, True) for plan in q_launch.plans("dq", call, target, NEVER_SPLIT)] + sweeps
+    row_sums = make(_two_zeros_for_each, lse) if is_exact_float32(call.q) else None
+    measuring = [] if row_sums is None else q_launch.plans("dq", call, target, NEVER_SPLIT)
+    plans = fit_plans([*measuring, *q_plans, *kv_plans], call, target, by_query=dq, dk=dk, dv=dv)
     delta = target.allocate(torch.empty_like, lse) if len(q_plans) > 1 and row_sums is None else None
     d_lse = None if upstream.grad_lse is None else make(Tensor.contiguous, upstream.grad_lse)
     shared = {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
     inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
-    for plan, measures in sweeps:
-        launch = q_launch("dq", call, plan, target, lse, inputs | {"out": upstream.kept, "dq": dq}, measures)
+    for nth, plan in enumerate(plans[: -len(kv_plans)]):
+        tensors = inputs | {"out": upstream.kept, "dq": dq}
+        launch = q_launch("dq", call, plan, target, lse, tensors, measures=nth < len(measuring))
         split_dq = launch.scratch()
         launch.arguments.update(shared, d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq)
         launch.run()
         _combine_gradients(launch, dq, split_dq)
-    for plan in kv_plans:
+    for plan in plans[-len(kv_plans) :]:
         launch = kv_launch("dkv", call, plan, target, lse, inputs | {"dk": dk, "dv": dv})
         split_dk, split_dv = launch.scratch(), launch.scratch()
         launch.arguments.update(shared, split_dk=split_dk, split_dv=split_dv)
@@ -77,22 +82,24 @@ def _combine_gradients(
     second_gradient: Tensor | None = None,
     second_scratch: Tensor | None = None,
 ) -> None:
+    derive = launch.target.derive
     launch.combine_splits(
         combine_gradient_splits,
-        gradient=strided_of(gradient),
+        gradient=derive(strided_of, gradient),
         scratch=scratch,
-        second_gradient=None if second_gradient is None else strided_of(second_gradient),
+        second_gradient=None if second_gradient is None else derive(strided_of, second_gradient),
         second_scratch=second_scratch,
-        length=gradient.shape[2],
+        length=derive(tokens_of, gradient),
     )
 
 
-def _accumulator(target: Target, like: Tensor, launches: int, written_tokens: int | None = None) -> Tensor:
+def _accumulator(target: Target, like: Tensor, launches: int) -> Tensor:
     dtype = torch.float32 if launches > MOST_ROUNDINGS else like.dtype
-    total = target.allocate(partial(torch.empty_like, dtype=dtype), like)
-    if written_tokens is None or written_tokens == like.shape[2]:
-        return total
-    return target.make(_with_zeros_from, total, written_tokens)
+    return target.allocate(partial(torch.empty_like, dtype=dtype), like)
+
+
+def _two_zeros_for_each(lse: Tensor) -> Tensor:
+    return lse.new_zeros((*lse.shape, 2))
 
 
 def _with_zeros_from(total: Tensor, token: int) -> Tensor:
@@ -102,11 +109,12 @@ def _with_zeros_from(total: Tensor, token: int) -> Tensor:
 
 def _statistics_shape(call: Call) -> tuple[int, ...]:
     """[batch, heads, passes, statistic, slots]: what dK/dV needs of each query, in each pass's order of them."""
-    plans = call.layout.contents.plans
-    slots = call.q.shape[2] if call.sequences else max(part.table.rows for plan in plans for part in plan) * TILE
+    plans, passes, slots = call.layout.contents.plans, 1, rounded_up(call.q.shape[2])
+    if call.sequences is None:
+        passes, slots = max(map(len, plans)), max(part.table.rows for plan in plans for part in plan) * TILE
     return (
         *call.q.shape[:2],
-        max(map(len, plans)),
+        passes,
         3 if is_exact_float32(call.q) else 2,
         -(-slots // TALLEST_TILE) * TALLEST_TILE,
     )

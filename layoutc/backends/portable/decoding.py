@@ -51,7 +51,8 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     passes = tables.items.shape[1]
 
     out, lse = target.allocate(torch.empty_like, call.q), target.allocate(empty_lse, call.q)
-    tensors = {name: strided_of(x) for name, x in (("q", call.q), ("k", call.k), ("v", call.v), ("out", out))}
+    named = {"q": call.q, "k": call.k, "v": call.v, "out": out}
+    tensors = {name: target.derive(strided_of, tensor) for name, tensor in named.items()}
     variant = call_constants(call, target, tensors.values(), reads_bytes=padding is not None)
     whole_rows = batch * queries * heads // bundle * passes * variant["slices"]
     splits_that_fill = -(-target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // whole_rows)
@@ -61,11 +62,11 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     lookups = (tables.full_columns is not None) + (tables.walk_orders is not None)
     arguments: dict[str, Any] = {
         **tensors,
-        **bounds_arguments(call.sequences),
+        **bounds_arguments(call, target),
         "lse": lse,
         "split_out": target.allocate(Tensor.new_empty, lse, (lse.numel(), splits, dims)) if splits > 1 else None,
         "split_lse": target.allocate(Tensor.new_empty, lse, (lse.numel(), splits)) if splits > 1 else None,
-        "padding": None if padding is None else term_record(target.make(_as_bytes_by_key, padding)),
+        "padding": None if padding is None else target.derive(term_record, target.make(_as_bytes_by_key, padding)),
         "tables": tables,
         "loops": loops,
         "heads": heads,
@@ -74,8 +75,6 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         "passes": passes,
         "splits_per_pass": splits_per_pass,
         "splits": splits,
-        "queries": queries,
-        "keys": call.k.shape[2],
         "score_scale": score_scale(call),
         "scoring": scoring_record(call, target),
         "V": constants(

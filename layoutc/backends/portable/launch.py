@@ -12,14 +12,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layoutc.backends.call import Call
 from layoutc.backends.portable import variants
-from layoutc.backends.portable.plans import LaunchPlan, launch_plans, portable_choices
-from layoutc.backends.portable.sequences import fit_to_sequences, may_end_early
+from layoutc.backends.portable.fitting import may_end_early
+from layoutc.backends.portable.plans import Items, LaunchPlan, launch_plans, load_of, portable_choices
 from layoutc.codegen.formula import comparisons, jitted_formula
 from layoutc.compiler.table import HOLE
 from layoutc.kernels.backward_kv import attention_backward_kv
 from layoutc.kernels.backward_q import attention_backward_q
 from layoutc.kernels.forward import attention_forward
 from layoutc.kernels.records import Variant, constants, strided_of
+from layoutc.layout.capacity import shared_formula
 from layoutc.runtime.launching import check_programs
 from layoutc.runtime.target import Target
 from layoutc.schedule.launches import Load
@@ -38,8 +39,7 @@ class Launch:
 
     @classmethod
     def plans(cls, kernel: Kernel, call: Call, target: Target, load: Load | None = None) -> list[LaunchPlan]:
-        load = load or Load.of(len(call.q), target.multiprocessors)
-        return launch_plans(kernel, call, cls.choices(kernel, call, target), load)
+        return launch_plans(kernel, call, cls.choices(kernel, call, target), load or load_of(call, target))
 
     def __init__(
         self,
@@ -51,29 +51,24 @@ class Launch:
         tensors: dict[str, Tensor],
         measures: bool = False,
     ) -> None:
-        if call.sequences is not None:
-            plan = fit_to_sequences(plan, call, target)
         self.kernel, self.call, self.plan, self.target, self.lse = kernel, call, plan, target, lse
-        self.batch, heads, queries, _ = call.q.shape
-        strided = {name: strided_of(tensor) for name, tensor in tensors.items()}
+        self.batch, heads = call.q.shape[:2]
+        strided = {name: target.derive(strided_of, tensor) for name, tensor in tensors.items()}
 
         self.tables, order_batch_stride = plan.tables, 0
-        if (padding := call.given.key_padding_mask) is not None:
+        if plan.tables.padding is not None:
+            order_batch_stride = plan.tables.padding.stride(0)
+        elif (padding := call.given.key_padding_mask) is not None:
             side = "own_orders" if kernel == "dkv" else "walk_orders"
             orders = target.make(_mark_padding, getattr(plan.tables, side), padding)
             self.tables, order_batch_stride = plan.tables._replace(**{side: orders}), orders.stride(0)
 
         self.arguments: dict[str, Any] = strided | {
             "lse": lse,
-            "tables": self.tables,
-            "batches": self.batch,
-            "items": plan.items,
-            "heavy_items": plan.heavy_items,
             "walks": plan.walks,
             "splits": plan.splits,
             "heads": heads,
-            "queries": queries,
-            "keys": call.keys_seen,
+            **variants.length_arguments(call, target),
             "q_offset": call.layout.q_offset,
             "order_batch_stride": order_batch_stride,
             "score_scale": variants.score_scale(call),
@@ -90,7 +85,8 @@ class Launch:
         self.arguments.update({f"{name}_descriptor": descriptor for name, descriptor in descriptors})
 
     def _family_constants(self) -> dict[str, Any]:
-        settings, call, tables, formula = self.plan.settings, self.call, self.tables, self.call.layout.formula
+        settings, call, tables = self.plan.settings, self.call, self.tables
+        formula = shared_formula(call.layout) if call.has_size_classes else call.layout.formula
         assert isinstance(settings, Settings)
         uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons
         self.arguments["FORMULA"] = jitted_formula(formula) if uses_formula else None
@@ -114,33 +110,32 @@ class Launch:
         return [self._descriptor(tensor) for tensor in walked]
 
     def _descriptor(self, tensor: Tensor) -> TensorDescriptor | None:
-        if (strides := self._tma_strides(tensor)) is None:
+        if not self._suits_tma(tensor):
             return None
-        width, sequences = self.plan.tiling.width, self.call.sequences
-        ends_early = self.kernel != "dkv" and may_end_early(self.call)
-        if ends_early or (sequences is not None and sequences.cu_seqlens is not None):
-            if self.batch > 1:
-                return None  # A descriptor that stops at a given token has no axis left for the batch.
-            row = tensor.as_strided(tensor.shape[1:], strides[1:])
-            return replace(create_ragged_descriptor(row, [1, width, self.slice_dim], 1), base=tensor)
-        return TensorDescriptor(tensor, self._walked_shape(tensor), strides, [1, 1, width, self.slice_dim])
+        if not self._stops_on_the_device:
+            return self._describe(TensorDescriptor, tensor)
+        if self.batch > 1:
+            return None  # A descriptor that stops at a given token has no axis left for the batch.
+        return self.target.derive(_ragged_descriptor, tensor, self.plan.tiling.width, self.slice_dim)
 
-    def _walked_shape(self, tensor: Tensor) -> list[int]:
-        """TMA gives zeros for what lies outside it. It takes no empty axis."""
-        batch, heads, tokens, dim = tensor.shape
-        return [batch, heads, tokens if self.kernel == "dkv" else max(self.call.keys_seen, 1), dim]
+    def _describe(self, kind: type, tensor: Tensor, *layout: Any) -> Any:
+        tokens = self.arguments["queries" if self.kernel == "dkv" else "keys"]
+        return self.target.derive(_descriptor, kind, tensor, tokens, self.plan.tiling.width, self.slice_dim, *layout)
 
-    def _tma_strides(self, tensor: Tensor) -> list[int] | None:
+    @property
+    def _stops_on_the_device(self) -> bool:
+        """Whether the walked tokens end where only a kernel knows. What follows may hold NaN."""
+        sequences = self.call.sequences
+        is_packed = sequences is not None and sequences.cu_seqlens is not None
+        return is_packed or (self.kernel != "dkv" and may_end_early(self.call))
+
+    def _suits_tma(self, tensor: Tensor) -> bool:
         """TMA fetches consecutive tokens from aligned memory."""
         if not self.plan.settings.descriptors or self.tables.walk_orders is not None or self.slices > 1:
-            return None
-        vector = variants.VECTOR_BYTES // tensor.element_size()
-        *strides, dim_stride = (
-            vector if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        if dim_stride != 1 or tensor.data_ptr() % variants.VECTOR_BYTES:
-            return None
-        return None if any(stride % vector or not stride for stride in strides) else [*strides, 1]
+            return False
+        vector, (*strides, dim_stride) = variants.VECTOR_BYTES // tensor.element_size(), _tma_strides(tensor)
+        is_aligned = not tensor.data_ptr() % variants.VECTOR_BYTES and all(s and not s % vector for s in strides)
+        return dim_stride == 1 and is_aligned
 
     def scratch(self, values_per_token: int | None = None) -> Tensor | None:
         """For the results of splits. By default, with room for a token's vector."""
@@ -157,20 +152,41 @@ class Launch:
     def run(self) -> None:
         settings = self.plan.settings
         assert isinstance(settings, Settings)
-        self._start(self.KERNELS[self.kernel], self.arguments, num_warps=settings.warps, maxnreg=settings.registers)
+        options = {"num_warps": settings.warps, "maxnreg": settings.registers}
+        self._start(self.KERNELS[self.kernel], self.plan.lists[0], self.arguments, **options)
 
     def combine_splits(self, kernel: Any, **arguments: Any) -> None:
-        if (combines := self.plan.combines) is not None:
-            arguments |= {"tables": self.tables._replace(items=combines), "items": len(combines)}
-            self._start(kernel, self.arguments | arguments, num_warps=8)
+        for combines in self.plan.lists[1:]:
+            self._start(kernel, combines, self.arguments | arguments, num_warps=8)
 
     def _start(
-        self, kernel: Any, arguments: dict[str, Any], most_programs: int | None = None, **options: int | None
+        self, kernel: Any, items: Items, arguments: dict[str, Any], most_programs: int | None = None, **options: Any
     ) -> None:
-        programs = self.batch * arguments["items"] * self.slices
+        batches = 1 if items.names_rows else self.batch
+        listed = {"items": items.most, "heavy_items": items.heavy, "list_start": items.start, "batches": batches}
+        arguments = arguments | listed | {"tables": self.tables._replace(items=items.records)}
+        programs = batches * items.most * self.slices
         check_programs(programs + (most_programs or 0))
         named = {name: arguments[name] for name in kernel.arg_names}
         self.target.launch(kernel, min(programs, most_programs or programs), named | options)
+
+
+def _tma_strides(tensor: Tensor) -> list[int]:
+    """Any aligned stride does for an axis of one."""
+    vector = variants.VECTOR_BYTES // tensor.element_size()
+    return [vector if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def _descriptor(kind: type, tensor: Tensor, tokens: int, width: int, slice_dim: int, *layout: Any) -> Any:
+    """TMA gives zeros for what lies outside the shape, which takes no empty axis."""
+    batch, heads, _, dim = tensor.shape
+    shape = [batch, heads, max(int(tokens), 1), dim]
+    return kind(tensor, shape, _tma_strides(tensor), [1, 1, width, slice_dim], *layout)
+
+
+def _ragged_descriptor(tensor: Tensor, width: int, slice_dim: int) -> TensorDescriptor:
+    row = tensor.as_strided(tensor.shape[1:], _tma_strides(tensor)[1:])
+    return replace(create_ragged_descriptor(row, [1, width, slice_dim], 1), base=tensor)
 
 
 def _mark_padding(key_orders: Tensor, padding: Tensor) -> Tensor:

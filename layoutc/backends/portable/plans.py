@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from layoutc.backends.call import Call
 from layoutc.backends.portable.variants import count_matrices
 from layoutc.kernels.records import Tables
+from layoutc.layout.capacity import size_classes
 from layoutc.layout.layout import Layout
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target
 from layoutc.schedule import hopper, policy, portable
-from layoutc.schedule.launches import Load, OwnedHead, Schedule, Tiling, WorkList, distinct_passes, launches_of
+from layoutc.schedule.launches import Load, OwnedHead, Tiling, WorkList, distinct_passes, launches_of
 from layoutc.schedule.settings import HopperSettings, Kernel, Settings, slice_dim_for
+from layoutc.schedule.templates import Template
 
 Choices = tuple[Settings, ...] | HopperSettings
+
+
+class Items(NamedTuple):
+    """A list on the device, from field `start` of `records` on. Of a fitted one, the host knows only a bound."""
+
+    records: Tensor
+    most: int
+    heavy: int = 0
+    start: int = 0
+    # Otherwise every batch row runs every item.
+    names_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,11 +45,24 @@ class LaunchPlan:
     tables: Tables
     # The results hold those of earlier launches, which this one extends.
     continues: bool
-    items: int
     walks: int
-    heavy_items: int
-    combines: Tensor | None
+    # For each batch row.
     splits: int
+    # The items, and those that combine. For sequences, `fit_plans` makes each call's own from `templates`.
+    lists: tuple[Items, ...]
+    templates: tuple[Template, ...]
+    name: Hashable
+
+
+class _Request(NamedTuple):
+    transposed: bool
+    choices: Choices
+    load: Load
+    heads: int
+    group: int
+    has_padding: bool
+    is_fitted: bool
+    has_smaller_classes: bool
 
 
 def portable_choices(kernel: Kernel, call: Call, target: Target) -> tuple[Settings, ...]:
@@ -46,43 +75,56 @@ def portable_choices(kernel: Kernel, call: Call, target: Target) -> tuple[Settin
     return (policy.beside_options(choices, options, count_matrices(call)),)
 
 
+def load_of(call: Call, target: Target) -> Load:
+    """Fitted sequences run one after another, so none can count on the others' work to hide its long rows."""
+    return Load.of(len(call.q) if call.sequences is None else 1, target.multiprocessors)
+
+
 def launch_plans(kernel: Kernel, call: Call, choices: Choices, load: Load) -> list[LaunchPlan]:
-    """For `call.sequences`, the items are every row of every head in order, for `fit_to_sequences` to choose from."""
-    heads, for_sequences = call.q.shape[1], call.sequences is not None
-    has_padding = call.given.key_padding_mask is not None and not for_sequences
-    request = (kernel == "dkv", choices, None if for_sequences else load, heads, heads // call.k.shape[1], has_padding)
-    return tables_for(call.layout, ("plans", *request), call.q.device, partial(_build, call.layout, *request))
+    heads, is_fitted = call.q.shape[1], call.sequences is not None
+    has_padding = call.given.key_padding_mask is not None and not is_fitted
+    sharing = (heads, heads // call.k.shape[1])
+    request = _Request(kernel == "dkv", choices, load, *sharing, has_padding, is_fitted, call.has_size_classes)
+    return tables_for(call.layout, request, call.q.device, partial(_build, call.layout, request))
 
 
-def _build(
-    layout: Layout,
-    transposed: bool,
-    choices: Choices,
-    load: Load | None,
-    heads: int,
-    group: int,
-    has_padding: bool,
-    owner: DeviceTables,
-) -> list[LaunchPlan]:
-    plans, sides = [], (transposed, has_padding, load is None)
-    for nth, owned in enumerate(launches_of(list(map(layout.contents.plan_of, range(heads))), group, transposed)):
+def _build(layout: Layout, request: _Request, owner: DeviceTables) -> list[LaunchPlan]:
+    transposed, choices, load, heads, group, has_padding, is_fitted, has_smaller_classes = request
+    layouts = size_classes(layout) if has_smaller_classes else [layout]
+    launches = [
+        launches_of(list(map(each.contents.plan_of, range(heads))), group, transposed, size_class=nth)
+        for nth, each in enumerate(layouts)
+    ]
+    plans, sides = [], (transposed, has_padding, is_fitted)
+    for nth, classes in enumerate(itertools.zip_longest(*launches, fillvalue=list[OwnedHead]())):
+        owned = list(itertools.chain(*classes))
         settings: Settings | HopperSettings
         if isinstance(choices, HopperSettings):
             settings, tiling = choices, Tiling(choices.height, choices.width, *sides, rows_per_item=choices.consumers)
         else:
-            tokens = 0 if load is None else max(layout.seq_len, layout.kv_len)
+            tokens = max(layout.seq_len, layout.kv_len)
             settings, one_loop = policy.cheapest(choices, distinct_passes(owned), transposed, tokens)
             tiling = Tiling(settings.height, settings.width, *sides, one_loop, settings.inline_runs)
         # Other batch sizes and kernels share the work list.
         listed = partial(_list_work, layout, owned, tiling, nth > 0)
-        work, tables = owner.shared(layout, ("work", nth, tiling, heads, group), listed)
-        if len(work.items):
-            items, heavy_items, combines, splits = _balance(work, settings, load)
-            tables, walks = tables._replace(items=owner.upload(items)), max(len(each.walked) for each in owned)
-            combining = owner.upload(combines) if splits else None
-            plans.append(
-                LaunchPlan(settings, tiling, tables, nth > 0, len(items), walks, heavy_items, combining, splits)
-            )
+        work, tables = owner.shared(layout, ("work", nth, tiling, heads, group, len(layouts)), listed)
+        if not len(work.items):
+            continue
+        family = hopper if isinstance(settings, HopperSettings) else portable
+        schedules = [family.balance(work.of_class(each), settings, load) for each in range(len(layouts))]
+        splits, walks = [each.splits for each in schedules], max(len(each.walked) for each in owned)
+        wanted = [([each.items for each in schedules], family.format_of(tiling), schedules[0].heavy_items)]
+        if any(splits):
+            wanted.append(([each.combines for each in schedules], portable.COMBINE_FORMAT, 0))
+        lists, templates, capacities = list[Items](), list[Template](), [each.kv_len for each in layouts]
+        for by_class, form, heavy in wanted:
+            if is_fitted:
+                templates.append(Template(capacities, by_class, splits, form, work, tiling))
+                owner.nbytes += templates[-1].nbytes
+            else:
+                lists.append(Items(owner.upload(by_class[0]), len(by_class[0]), heavy))
+        made = (tuple(lists), tuple(templates), (request, nth))
+        plans.append(LaunchPlan(settings, tiling, tables, nth > 0, walks, max(splits), *made))
     return plans
 
 
@@ -90,13 +132,6 @@ def _list_work(
     layout: Layout, owned: list[OwnedHead], tiling: Tiling, continues: bool, owner: DeviceTables
 ) -> tuple[WorkList, Tables]:
     work = (hopper if tiling.rows_per_item > 1 else portable).list_work(owned, layout.contents, tiling, continues)
+    tables = Tables(**{name: owner.upload(table) for name, table in work.tables.items()})
     owner.nbytes += work.items.nbytes
-    return replace(work, tables={}), Tables(**{name: owner.upload(table) for name, table in work.tables.items()})
-
-
-def _balance(work: WorkList, settings: Settings | HopperSettings, load: Load | None) -> Schedule:
-    if load is None:
-        return Schedule(work.items)
-    if isinstance(settings, HopperSettings):
-        return hopper.balance(work, settings, load)
-    return portable.balance(work, settings, load)
+    return replace(work, tables={"own_orders": work.tables["own_orders"] if tiling.is_fitted else None}), tables

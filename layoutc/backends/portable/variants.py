@@ -24,8 +24,7 @@ _UNUSED = (None,) * len(Strided._fields)
 def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads_bytes: bool = False) -> dict[str, Any]:
     """The fields of `Variant` that no choice of tiles changes. `tensors` are those that hold token vectors."""
     head_dim, itemsize, given, bias = call.q.shape[3], call.q.element_size(), call.given, call.given.bias
-    slice_dim, vector = slice_dim_for(head_dim, itemsize), VECTOR_BYTES // itemsize
-    is_exact = is_exact_float32(call.q)
+    slice_dim, is_exact = slice_dim_for(head_dim, itemsize), is_exact_float32(call.q)
     # Triton cannot compile a float64 product that depends on a load of fewer than 32 bits.
     reads_narrow = reads_bytes or any(term.element_size() < 4 and _is_matrix(term) for term in bias)
     exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES and not reads_narrow else "ieee"
@@ -33,7 +32,7 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
         "head_dim": head_dim,
         "slice_dim": slice_dim,
         "slices": -(-head_dim // slice_dim),
-        "alignment": 1 if any(stride % vector for tensor in tensors for stride in tensor[1:4]) else vector,
+        "alignment": alignment_of(tensors, itemsize),
         "precision": exact_precision if is_exact else "tf32",
         "renormalises": is_exact,
         "has_padding": given.key_padding_mask is not None,
@@ -46,6 +45,11 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
         "bias_axes": tuple(map(_axes, bias)),
         "bias_gradient_axes": tuple(_gradient_axes(gradient, call) for gradient in call.bias_gradients),
     }
+
+
+def alignment_of(tensors: Iterable[Strided], itemsize: int) -> int:
+    vector = VECTOR_BYTES // itemsize
+    return 1 if any(stride % vector for tensor in tensors for stride in tensor[1:4]) else vector
 
 
 def score_scale(call: Call) -> float:
@@ -63,15 +67,16 @@ def scoring_record(call: Call, target: Target) -> tuple[Any, ...] | None:
         "keep_scale": given.keep_scale if drops else None,
     }
     slopes = None if given.alibi_slopes is None else target.make(_float32_if_vector, given.alibi_slopes)
-    terms = {"slopes": slopes, "query_words": given.query_words, "key_words": given.key_words}
-    for nth, (term, gradient) in enumerate(itertools.zip_longest(given.bias, call.bias_gradients)):
-        terms |= {f"bias_{nth}": target.make(_float32_if_vector, term), f"bias_gradient_{nth}": gradient}
-    fields = {
-        f"{name}_{field}": value
-        for name, term in terms.items()
-        for field, value in zip(Strided._fields, _UNUSED if term is None else term_record(term), strict=True)
-    }
-    return scoring_type(len(given.bias))(**numbers, **fields)
+    terms = [slopes, given.query_words, given.key_words]
+    for term, gradient in itertools.zip_longest(given.bias, call.bias_gradients):
+        terms += target.make(_float32_if_vector, term), gradient
+    return target.derive(_scoring_record, tuple(numbers.items()), *terms)
+
+
+def _scoring_record(numbers: tuple[tuple[str, Any], ...], *terms: Tensor | None) -> tuple[Any, ...]:
+    kind = scoring_type((len(terms) - 3) // 2)
+    values = itertools.chain(*(_UNUSED if term is None else term_record(term) for term in terms))
+    return kind(**dict(numbers), **dict(zip(kind._fields[len(numbers) :], values, strict=True)))
 
 
 def _float32_if_vector(term: Tensor) -> Tensor:
@@ -86,10 +91,29 @@ def term_record(term: Tensor) -> Strided:
     return Strided(term, *(stride * (size > 1) for size, stride in zip(term.shape, term.stride(), strict=True)))
 
 
-def bounds_arguments(sequences: Sequences) -> dict[str, Any]:
-    offset = sequences.q_offset
-    on_device, on_host = (offset, 0) if isinstance(offset, Tensor) else (None, offset)
-    return {"bounds": Bounds(sequences.cu_seqlens, sequences.starts, on_device), "q_offset": on_host}
+def tokens_of(tensor: Tensor) -> int:
+    return tensor.shape[2]
+
+
+def length_arguments(call: Call, target: Target) -> dict[str, Any]:
+    """`keys` are those that may be read."""
+    keys = call.keys_seen if call.sequences is None else target.derive(_keys_seen, call.sequences, call.k)
+    return {"queries": target.derive(tokens_of, call.q), "keys": keys}
+
+
+def _keys_seen(sequences: Sequences, k: Tensor) -> int:
+    return k.shape[2] if sequences.keys_seen is None else sequences.keys_seen
+
+
+def bounds_arguments(call: Call, target: Target) -> dict[str, Any]:
+    assert call.sequences is not None
+    cu_seqlens, starts, offset, *_ = call.sequences
+    is_on_device = isinstance(offset, Tensor)
+    return length_arguments(call, target) | {
+        "bounds": Bounds(cu_seqlens, starts, offset if is_on_device else None),
+        "cut_count": 0 if cu_seqlens is None else target.derive(Tensor.size, cu_seqlens, -1),
+        "q_offset": 0 if is_on_device else target.derive(getattr, call.sequences, "q_offset"),
+    }
 
 
 def count_matrices(call: Call) -> int:

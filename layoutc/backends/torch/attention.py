@@ -22,7 +22,7 @@ from layoutc.backends.torch import tiles
 from layoutc.backends.torch.decoding import decode
 from layoutc.backends.torch.slabs import Origin
 from layoutc.layout.build import compile
-from layoutc.layout.capacity import keys_seen_by_query, natural_layout
+from layoutc.layout.capacity import keys_seen_by_query, layout_for
 from layoutc.layout.layout import Layout
 
 # Bounds the gathered copies of q, k and v, unless one sequence alone is larger.
@@ -97,7 +97,7 @@ def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
         if count <= 0:
             continue
         if first_position == 0:
-            layout = natural_layout(pattern, end - begin, heads)
+            layout = layout_for(pattern, end - begin, heads)
             if boundaries is None:
                 end = min(end, begin + int(keys_seen_by_query(layout)[:count].max()))
         else:

@@ -20,8 +20,8 @@ from layoutc.backends.torch.tiles import combine, weigh
 from layoutc.compiler.arrays import expand_ranges, unpack_words
 from layoutc.compiler.table import TILE
 from layoutc.layout.layout import Layout
-from layoutc.layout.passes import Pass
-from layoutc.schedule.decoding import bundle_size, slots_of_tokens
+from layoutc.layout.passes import Pass, slots_of_tokens
+from layoutc.schedule.decoding import bundle_size
 
 _MOST_GATHERED_ELEMENTS = 1 << 22
 

@@ -1,0 +1,132 @@
+"""Fits the launch plans of a capacity to one call's sequences, without reading their bounds on the host."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from layoutc.backends.call import Call
+from layoutc.backends.portable.plans import Items, LaunchPlan
+from layoutc.backends.portable.variants import alignment_of, bounds_arguments
+from layoutc.kernels.bounds import TOKENS_PER_PROGRAM, Vectors, clear_slack
+from layoutc.kernels.fitting import CANDIDATES_PER_PROGRAM, fit_items
+from layoutc.kernels.records import constants, strided_of
+from layoutc.layout.capacity import keys_seen_by_query, sees_itself
+from layoutc.runtime.launching import check_programs
+from layoutc.runtime.tables import DeviceTables, tables_for
+from layoutc.runtime.target import Target
+from layoutc.schedule.fitting import LIST_FIELDS, UNIT, rounded_up
+from layoutc.schedule.templates import join_templates
+
+
+def may_end_early(call: Call) -> bool:
+    """Whether only the device knows the last key that a row's queries see, as in a static cache."""
+    if (sequences := call.sequences) is None or sequences.cu_seqlens is not None or sequences.keys_seen is not None:
+        return False
+    if isinstance(sequences.q_offset, Tensor) or sequences.q_offset + call.q.shape[2] < call.k.shape[2]:
+        return True
+    return not call.layout.derived("all see themselves", lambda: bool(sees_itself(call.layout).all()))
+
+
+def fit_plans(plans: list[LaunchPlan], call: Call, target: Target, **results: Tensor) -> list[LaunchPlan]:
+    """Also writes the slack of `results`, which are named as `clear_slack` names them."""
+    if call.sequences is None:
+        return plans
+    ends = None if call.sequences.keys_seen is not None else _clear_slack(call, target, results)
+    padding = call.given.key_padding_mask
+    marks = None if padding is None else target.make(_mark_padding, padding, rounded_up(call.k.shape[2]))
+    lists = iter(_fit_lists(plans, call, target, ends))
+    return [
+        replace(
+            plan,
+            tables=plan.tables._replace(padding=marks),
+            splits=_count_splits(plan, call),
+            lists=tuple(next(lists) for _ in plan.templates),
+        )
+        for plan in plans
+    ]
+
+
+def _mark_padding(padding: Tensor, room: int) -> Tensor:
+    keys = torch.arange(room, dtype=torch.int32, device=padding.device)
+    return torch.where(torch.nn.functional.pad(padding, (0, room - padding.shape[1])), ~keys, keys).contiguous()
+
+
+def _clear_slack(call: Call, target: Target, results: dict[str, Tensor]) -> Tensor:
+    assert call.sequences is not None
+    (batch, heads, _, head_dim), keys_seen = call.q.shape, None
+    if may_end_early(call):
+        seen = keys_seen_by_query(call.layout)
+        keys_seen = tables_for(call.layout, "keys seen", call.q.device, lambda owner: owner.upload(seen))
+    strided = {name: target.derive(strided_of, tensor) for name, tensor in results.items() if name != "lse"}
+    alignment = alignment_of(strided.values(), call.q.element_size())
+    programs_per_head = -(-rounded_up(call.k.shape[2]) // TOKENS_PER_PROGRAM.value)
+    arguments = {"lse": results.get("lse"), "dk": None, "dv": None, **strided, **bounds_arguments(call, target)} | {
+        "keys_seen": keys_seen,
+        "ends": (ends := target.allocate(_empty_indices, call.q, batch)),
+        "heads": heads,
+        "kv_heads": call.k.shape[1],
+        "programs_per_head": programs_per_head,
+        "longest": target.derive(getattr, call.sequences, "longest"),
+        "V": constants(Vectors, head_dim=head_dim, slice_dim=1 << (head_dim - 1).bit_length(), alignment=alignment),
+    }
+    check_programs(programs := batch * heads * programs_per_head)
+    target.launch(clear_slack, programs, arguments)
+    return ends
+
+
+def _empty_indices(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.int32)
+
+
+def _count_splits(plan: LaunchPlan, call: Call) -> int:
+    units = _count_units(call)
+    return (units * plan.templates[0].directory.splits_per_unit >> 16) + 1 if units and plan.splits else plan.splits
+
+
+def _count_cuts(call: Call) -> int:
+    """Rounded up, and 0 unless documents are packed."""
+    assert call.sequences is not None
+    return 0 if call.sequences.cu_seqlens is None else rounded_up(call.sequences.cu_seqlens.shape[-1])
+
+
+def _count_units(call: Call) -> int:
+    cuts = _count_cuts(call)
+    return cuts and rounded_up(call.k.shape[2]) // UNIT + cuts
+
+
+def _fit_lists(plans: list[LaunchPlan], call: Call, target: Target, ends: Tensor | None) -> list[Items]:
+    templates, cuts = [template for plan in plans for template in plan.templates], _count_cuts(call)
+
+    def upload(owner: DeviceTables) -> list[Tensor]:
+        return list(map(owner.upload, join_templates(templates)))
+
+    joined, directories = tables_for(call.layout, tuple(plan.name for plan in plans), call.q.device, upload)
+    # One list serves all the batch rows if the host knows their sequence.
+    rows, most, candidates = 1 if ends is None else len(call.q), [], 0
+    for each in templates:
+        tokens = rounded_up((call.k if each.directory.owns_keys else call.q).shape[2])
+        most.append(rows * max(each.most_when_packed(tokens, cuts - 1) if cuts else each.most_in_a_row(tokens), 1))
+        candidates = max(candidates, _count_units(call) * each.directory.per_unit if cuts else each.most_in_a_class)
+    check_programs(rows * candidates)
+    programs_per_row = -(-candidates // CANDIDATES_PER_PROGRAM.value)
+    programs = len(templates) * rows * programs_per_row
+    stride = len(LIST_FIELDS) + max(count * each.fitted_fields for count, each in zip(most, templates, strict=True))
+    lists = target.allocate(_empty_indices, call.q, programs + len(templates) * stride)
+    arguments = bounds_arguments(call, target) | {
+        "lists": lists,
+        "templates": joined,
+        "directories": directories,
+        "ends": ends,
+        "classes": templates[0].classes,
+        "programs_per_list": rows * programs_per_row,
+        "programs_per_row": programs_per_row,
+        "first_list": programs,
+        "list_stride": stride,
+        "cut_halvings": cuts.bit_length(),
+    }
+    for is_counting in (0,) if ends is None else (1, 0):
+        target.launch(fit_items, programs, arguments | {"is_counting": is_counting})
+    return [Items(lists, count, 0, programs + nth * stride, ends is not None) for nth, count in enumerate(most)]

@@ -1,0 +1,109 @@
+"""A recording of a call on sequences serves nearby lengths. Nothing may tell that from an ordinary run."""
+
+import pytest
+import torch
+
+import layoutc as lc
+import reference
+from compiler_process import run_compiling
+from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TRITON_CUDA, TRITON_INTERPRETED, only_on
+
+pytest.importorskip("triton")
+
+from layoutc.backends import dispatch
+from layoutc.layout import cache
+from layoutc.runtime import replay
+
+pytestmark = pytest.mark.usefixtures("cache_folder", "poisoned_memory")
+PATTERN = lc.window(last=9) | (lc.stride(4) & lc.causal())
+# These round alike, and are all odd.
+LENGTHS = (65, 67, 71)
+
+
+def run(target, kind, tokens):
+    def numbers(*values):
+        return torch.tensor(values, device=target.device)
+
+    chunk = 37 + tokens % 3
+    queries = {"chunk": chunk, "static cache": chunk, "decoding": 1}.get(kind, tokens)
+    dtype = torch.float32 if kind == "every option" else torch.float16
+    q, k, v = target.inputs(1, 1, queries, 16, keys=tokens, seed=tokens, dtype=dtype)
+    padding = (torch.arange(tokens, device=q.device) % 5 == 2)[None]
+    options = {
+        "plain": {},
+        "chunk": {"q_offset": tokens - 55},
+        "static cache": {"q_offset": numbers(tokens - 50), "starts": numbers(3)},
+        "decoding": {"key_padding_mask": padding},
+        "packed": {"cu_seqlens": numbers(*range(16 + (tokens == 71)), tokens - 2), "max_seqlen": tokens - 12},
+        "padding and dropout": {"key_padding_mask": padding, "dropout_p": 0.2},
+        "every option": {"softcap": 5.0, "alibi_slopes": numbers(0.1)},
+    }[kind]
+    bias = [reference.random_like(q.new_empty(tokens, tokens)).requires_grad_()] if kind == "every option" else []
+    torch.manual_seed(tokens)
+    return reference.differentiate(
+        lambda q, k, v, *terms: target.attention(q, k, v, PATTERN, bias=terms or None, **options), q, k, v, q, bias=bias
+    )
+
+
+def check(target, kind, lengths, monkeypatch):
+    expected = run(target, kind, lengths[-1])
+    cache.clear_memory()
+    for tokens in lengths[:-1]:
+        run(target, kind, tokens)
+    for launcher in ("fused_forward", "fused_backward"):
+        monkeypatch.setattr(dispatch, launcher, lambda *_: pytest.fail("the launcher ran"))
+    reference.assert_same_bits(run(target, kind, lengths[-1]), expected)
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
+@pytest.mark.parametrize("kind", ["plain", "chunk", "static cache", "decoding", "packed", "every option"])
+def test_a_third_length_gives_the_launcher_s_bits(target, kind, monkeypatch):
+    check(target, kind, LENGTHS, monkeypatch)
+
+
+@only_on(HOPPER_INTERPRETED, HOPPER_CUDA, TRITON_CUDA)
+@pytest.mark.parametrize("kind", ["plain", "padding and dropout"])
+def test_with_descriptors_and_padding(target, kind, monkeypatch):
+    check(target, kind, LENGTHS, monkeypatch)
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_a_length_that_stays_gets_a_recording_of_its_own(target, monkeypatch):
+    monkeypatch.setattr(replay, "_RUNS_WORTH_A_RECORDING", 2)
+    *_, expected = (run(target, "plain", tokens) for tokens in (17, 18, 18, 18))
+    monkeypatch.setattr(dispatch, "prepare", lambda *_, **__: pytest.fail("it went the long way"))
+    reference.assert_same_bits(run(target, "plain", 18), expected)
+
+
+KERNELS_BY_KEY = """
+    import collections, json, torch
+    import layoutc as lc
+    from ahead_of_time import Launch
+    from layoutc.backends import dispatch
+    from layoutc.runtime import replay
+    from layoutc.runtime.target import Target
+
+    pattern, launched, by_key = lc.load("strided", stride=16), [], collections.defaultdict(set)
+    target = Target(90, 132, runs_gluon=True, launch=lambda *launch: launched.append(Launch(*launch, 90)))
+
+    def launch(launcher, key, loose, *_):
+        launched.clear()
+        results = launcher(target)
+        by_key[loose.key].add(tuple((each.identity(), each.programs) for each in launched))
+        return results
+
+    dispatch.runs_kernels, dispatch.target_of, replay.launch = lambda *_: True, lambda _: target, launch
+    for n in range(1025, 1060):
+        q = torch.empty(2, 2, n, dim, dtype=torch.float16, requires_grad=True)
+        options = {"key_padding_mask": torch.zeros(2, n, dtype=torch.bool), "dropout_p": 0.1}
+        bias = torch.empty(2, 1, 1, 2048, dtype=torch.float16)[..., :n]
+        lc.attention(q, q + 1, q + 2, pattern, bias=bias, **options).sum().backward()
+        lc.attention(q[:, :, -1:], q, q + 1, pattern, **options)
+    print(json.dumps([len(each) for each in by_key.values()]))
+"""
+
+
+@pytest.mark.parametrize("dim", [64, 20])
+def test_calls_with_one_loose_key_launch_the_same_kernels_on_the_same_grids(dim):
+    distinct = run_compiling(f"\n    dim = {dim}" + KERNELS_BY_KEY)
+    assert set(distinct) == {1} and len(distinct) <= 20
