@@ -26,6 +26,7 @@ _TILE = tl.constexpr(table.TILE)
 _UNIT = tl.constexpr(fitting.UNIT)
 _DOUBLINGS = tl.constexpr((limits.MAX_TOKENS // table.TILE).bit_length() - 1)
 _DIRECTORY_FIELDS = tl.constexpr(len(Directory._fields))
+_EACH_DIRECTORY_FIELD = tl.constexpr(tuple(range(len(Directory._fields))))
 _FIRST_ROW = tl.constexpr(fitting.FIRST_ROW)
 _FIRST_LOOP = tl.constexpr(fitting.FIRST_LOOP)
 _NO_ROW = tl.constexpr(hopper.NO_ROW)
@@ -43,7 +44,7 @@ class Sequence(NamedTuple):
 
 @triton.jit
 def _read_directory(at: tl.tensor) -> Directory:
-    return Directory(*[tl.load(at + nth) for nth in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)])
+    return Directory(*[tl.load(at + nth) for nth in _EACH_DIRECTORY_FIELD])
 
 
 @triton.jit
@@ -70,6 +71,13 @@ def _row_of(
     start = zero + start
     own = Span(start - q_offset, tl.maximum(q_offset - start, 0), q_offset + queries - start)
     return Sequence(candidate, tl.maximum(end - start, own.end), zero, own, Span(start, zero, end - start))
+
+
+@triton.jit
+def _in_segment(span: Span, length: tl.tensor, block: tl.tensor, begin: tl.tensor, end: tl.tensor) -> Span:
+    blocks = tl.cdiv(length, block)
+    begin, end = tl.maximum(blocks + begin, 0) * block, tl.maximum(blocks + end, 0) * block
+    return Span(span.shift, tl.maximum(span.begin, begin), tl.minimum(span.end, end))
 
 
 @triton.jit
@@ -200,8 +208,9 @@ def fit_items(
     else:
         cu_seqlens = bounds.cu_seqlens + batch.to(tl.int64) * cut_count
         sequence = _document_of(cu_seqlens, cut_count - 1, candidate, of.per_unit, cut_halvings)
-    own = _either(of.owns_keys != 0, sequence.keys, sequence.queries)
-    walked = _either(of.owns_keys != 0, sequence.queries, sequence.keys)
+    query_span = _in_segment(sequence.queries, sequence.length, of.block, of.queries_begin, of.queries_end)
+    key_span = _in_segment(sequence.keys, sequence.length, of.block, of.keys_begin, of.keys_end)
+    own, walked = _either(of.owns_keys != 0, key_span, query_span), _either(of.owns_keys != 0, query_span, key_span)
 
     first_items = templates + of.first_items + _size_class(sequence.length, classes)
     index = tl.load(first_items) + sequence.nth_item

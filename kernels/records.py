@@ -80,6 +80,8 @@ class Variant(NamedTuple):
     has_splits: tl.constexpr
     # The items were fitted on the device. Orders hold positions, and the statistics lie in the tokens' own order.
     has_sequences: tl.constexpr
+    # A launch serves one region of each sequence, so even its keys may begin past position 0.
+    has_regions: tl.constexpr
     # A positive scale, with nothing added, commutes with the maximum and then folds into the exponent's multiply-add.
     scales_late: tl.constexpr
     has_softcap: tl.constexpr
@@ -118,3 +120,5 @@ class Cta(NamedTuple):
     # How many vectors come with each walked tile, and whether TMA fetches the tiles.
     vectors: tl.constexpr
     by_tma: tl.constexpr
+    # Whether a step may be a run of full tiles.
+    has_runs: tl.constexpr

@@ -167,7 +167,7 @@ def find_place(
     if V.has_sequences:
         at = record + (_OWN_SPAN if OWN else _WALKED_SPAN)
         # Knowing that keys begin at 0 spares the loops registers.
-        span = Span(tl.load(at), 0 if V.owns_keys == OWN else tl.load(at + 1), tl.load(at + 2))
+        span = Span(tl.load(at), 0 if V.owns_keys == OWN and not V.has_regions else tl.load(at + 1), tl.load(at + 2))
     else:
         span = Span(0, 0, length)
         # Padding is marked in the keys' orders, so they alone differ between batch rows.
@@ -183,7 +183,7 @@ def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length:
     loops, uncut = record + WALK_HEADER_FIELDS, record + WALK_FIELDS
     if V.has_sequences:
         full = find_loop(loops, False)
-        uncut_begin = tl.load(uncut) if V.owns_keys else full.begin
+        uncut_begin = tl.load(uncut) if V.owns_keys or V.has_regions else full.begin
         edges = Edges(find_loop(loops, True).end, full, uncut_begin, tl.load(uncut + 1))
     else:
         edges = Edges(0, Loop(0, 0, 0, 0, 0, 0, 0), 0, 0)
@@ -240,7 +240,7 @@ def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIA
     if PARTIAL and V.has_sequences and V.has_full:
         edges = row.walk.edges
         is_listed, cut_step = step < edges.first_step, step - edges.first_step + edges.uncut_end
-        if V.owns_keys:
+        if V.owns_keys or V.has_regions:
             cut_step -= tl.where(cut_step < edges.full.end, 0, edges.full.end - edges.full.begin)
         cut_column = column_at(row.tables, edges.full, cut_step, ~is_listed, False)
         column = tl.where(is_listed, column_at(row.tables, loop, step, is_listed, True), cut_column)

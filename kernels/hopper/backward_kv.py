@@ -23,6 +23,7 @@ from layoutc.kernels.hopper.work import (
     mask_at,
     own_tokens,
     takes_step,
+    tiles_in,
 )
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share
@@ -106,12 +107,17 @@ def _consumer(
             terms = own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             for number in range(walk.begin, walk.end):
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
-                slot = wait_until_full(rings.walked, turn, C.by_tma)
-                if takes_step(share, mask, V):
-                    own = Owned(tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms)
-                    dk, dv = _accumulate(dk, dv, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
-                release(rings.walked, slot)
-                mask, turn = next_mask, turn + 1
+                for nth_in_run in range(tiles_in(work, walk, number, mask, V, C)):
+                    slot = wait_until_full(rings.walked, turn, C.by_tma)
+                    if takes_step(share, mask, V, C):
+                        step = Step(rings.walked, slot, walk, number, mask, nth_in_run)
+                        own = Owned(
+                            tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms
+                        )
+                        dk, dv = _accumulate(dk, dv, own, work, step, given, V, C)
+                    release(rings.walked, slot)
+                    turn += 1
+                mask = next_mask
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)

@@ -27,6 +27,7 @@ from layoutc.kernels.hopper.work import (
     mask_at,
     own_tokens,
     takes_step,
+    tiles_in,
 )
 from layoutc.kernels.online_softmax import MINUS_INFINITY
 from layoutc.kernels.records import Strided, Tables
@@ -117,11 +118,14 @@ def _consumer(
         own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_sums(V)
         for number in range(walk.begin, walk.end):
             next_mask = mask_at(work, number + 1, CONSUMER, C)
-            slot = wait_until_full(rings.walked, turn, C.by_tma)
-            if takes_step(share, mask, V):
-                dq = _accumulate(dq, own, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
-            release(rings.walked, slot)
-            mask, turn = next_mask, turn + 1
+            for nth_in_run in range(tiles_in(work, walk, number, mask, V, C)):
+                slot = wait_until_full(rings.walked, turn, C.by_tma)
+                if takes_step(share, mask, V, C):
+                    step = Step(rings.walked, slot, walk, number, mask, nth_in_run)
+                    dq = _accumulate(dq, own, work, step, given, V, C)
+                release(rings.walked, slot)
+                turn += 1
+            mask = next_mask
         if share.row != NO_ROW:
             if not (V.has_sequences and V.continues):
                 _leave_statistics(own, work, item, walk, queries, given.statistics, V)

@@ -33,6 +33,7 @@ from layoutc.kernels.hopper.work import (
     mask_at,
     own_tokens,
     takes_step,
+    tiles_in,
 )
 from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, normaliser, resumed
 from layoutc.kernels.records import Strided, Tables
@@ -146,11 +147,14 @@ def _consumer(
         state = _initial(work, item, share, queries, given, V)
         for number in range(walk.begin, walk.end):
             next_mask = mask_at(work, number + 1, CONSUMER, C)
-            slot = wait_until_full(rings.walked, turn, C.by_tma)
-            if takes_step(share, mask, V):
-                state = _absorb(state, q, terms, work, Step(rings.walked, slot, walk, number, mask), given, V, C)
-            release(rings.walked, slot)
-            mask, turn = next_mask, turn + 1
+            for nth_in_run in range(tiles_in(work, walk, number, mask, V, C)):
+                slot = wait_until_full(rings.walked, turn, C.by_tma)
+                if takes_step(share, mask, V, C):
+                    step = Step(rings.walked, slot, walk, number, mask, nth_in_run)
+                    state = _absorb(state, q, terms, work, step, given, V, C)
+                release(rings.walked, slot)
+                turn += 1
+            mask = next_mask
         if share.row != NO_ROW:
             _finish(state, tile_in(rings.own, own_slot, 0), work, item, share, queries, given, V, C)
         if not C.own_in_registers:

@@ -32,7 +32,9 @@ from layoutc.kernels.hopper.work import (
     find_item,
     find_share,
     find_walk,
+    mask_at,
     own_tokens,
+    tiles_in,
     walked_tokens,
 )
 from layoutc.kernels.records import Strided
@@ -123,26 +125,43 @@ def _copy_tile(
 def _fetch_walk(
     work: Work, item: Item, walk: Walk, ring: Ring, turn: gl.tensor, feed: Feed, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
-    column = column_at(work, walk.begin, C)
+    column, mask = column_at(work, walk.begin, C), mask_at(work, walk.begin, 0, C)
     for step in range(walk.begin, walk.end):
         # The lookups go ahead of the wait, which hides them.
-        next_column = column_at(work, step + 1, C)
-        tokens = walked_tokens(work, walk, column, COPIED_ROWS, V)
-        slot = wait_until_empty(ring, turn)
-        if feed.descriptors[0] is None:
-            for nth in gl.static_range(2):
-                _copy_tile(tile_in(ring, slot, nth), feed.walked[nth], item.batch, walk.head, tokens, V)
-        else:
-            mbarrier.expect(ring.full.index(slot), 2 * TILE * V.slice_dim * 2)
-            corner = [item.batch, walk.head, tokens.first_slot, 0]
-            for nth in gl.static_range(2):
-                tile = tile_in(ring, slot, nth).reshape([1, 1, TILE, V.slice_dim])
-                copy_by_tma(feed.descriptors[nth], corner, ring.full.index(slot), tile)
-        _copy_vectors(work, item, walk, column, ring, slot, feed, V, C)
-        if feed.descriptors[0] is None or C.vectors > 0:
-            async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
-        column, turn = next_column, turn + 1
+        next_column, next_mask = column_at(work, step + 1, C), mask_at(work, step + 1, 0, C)
+        for nth_in_run in range(tiles_in(work, walk, step, mask, V, C)):
+            _fetch_tile(work, item, walk, column + nth_in_run, ring, turn, feed, V, C)
+            turn += 1
+        column, mask = next_column, next_mask
     return turn
+
+
+@gluon.jit
+def _fetch_tile(
+    work: Work,
+    item: Item,
+    walk: Walk,
+    column: gl.tensor,
+    ring: Ring,
+    turn: gl.tensor,
+    feed: Feed,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    tokens = walked_tokens(work, walk, column, COPIED_ROWS, V)
+    slot = wait_until_empty(ring, turn)
+    if feed.descriptors[0] is None:
+        for nth in gl.static_range(2):
+            _copy_tile(tile_in(ring, slot, nth), feed.walked[nth], item.batch, walk.head, tokens, V)
+    else:
+        mbarrier.expect(ring.full.index(slot), 2 * TILE * V.slice_dim * 2)
+        corner = [item.batch, walk.head, tokens.first_slot, 0]
+        for nth in gl.static_range(2):
+            tile = tile_in(ring, slot, nth).reshape([1, 1, TILE, V.slice_dim])
+            copy_by_tma(feed.descriptors[nth], corner, ring.full.index(slot), tile)
+    _copy_vectors(work, item, walk, column, ring, slot, feed, V, C)
+    if feed.descriptors[0] is None or C.vectors > 0:
+        async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
 
 
 @gluon.jit

@@ -27,6 +27,7 @@ class Step(NamedTuple):
     walk: Walk
     number: gl.tensor
     mask: gl.tensor
+    nth_in_run: gl.tensor
 
 
 class OwnTerms(NamedTuple):
@@ -82,7 +83,7 @@ def mask_tile(
     tile: gl.tensor, blocked_value: gl.constexpr, work: Work, step: Step, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     """Replaces the forbidden pairs. The branches also keep ptxas from delaying `tile` until after the next wait."""
-    if step.mask != FULL:
+    if step.mask > FULL if C.has_runs else step.mask != FULL:
         words = work.tables.masks + step.mask.to(gl.int64) * (2 * TILE) + gl.arange(0, TILE, DOWN)
         columns = gl.arange(0, TILE, ACROSS)[None, :]
         word = gl.where(columns < 32, gl.load(words)[:, None], gl.load(words + TILE)[:, None])
@@ -90,14 +91,16 @@ def mask_tile(
     # The tables know nothing of a call's padding and bounds.
     if V.has_sequences or (V.has_padding and not V.owns_keys):
         if V.has_padding and not V.owns_keys:
-            walked = walked_tokens(work, step.walk, column_at(work, step.number, C), IN_EVERY_WARP, V)
+            walked = walked_tokens(work, step.walk, column_at(work, step.number, C) + step.nth_in_run, IN_EVERY_WARP, V)
             is_cut = gl.min(walked.is_real.to(gl.int32), 0) == 0
         else:
             is_cut = step.number >= step.walk.uncut_end
-            if V.owns_keys:
+            if V.owns_keys or V.has_regions:
                 is_cut |= step.number < step.walk.uncut_begin
         if is_cut:
-            is_real = walked_tokens(work, step.walk, column_at(work, step.number, C), ACROSS, V).is_real
+            is_real = walked_tokens(
+                work, step.walk, column_at(work, step.number, C) + step.nth_in_run, ACROSS, V
+            ).is_real
             tile = gl.where(is_real[None, :], tile, blocked_value)
     return tile
 

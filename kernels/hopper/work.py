@@ -111,9 +111,18 @@ def mask_at(work: Work, step: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr
 
 
 @gluon.jit
-def takes_step(share: Share, mask: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """The steps are those of a whole capacity, where no consumer lacks its row."""
-    return (mask != SKIPPED) & (share.row != NO_ROW) if V.has_sequences else mask != SKIPPED
+def tiles_in(work: Work, walk: Walk, step: gl.tensor, mask: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """A run stops with its sequence."""
+    tiles = gl.maximum(-mask, 1) if C.has_runs else 1
+    if C.has_runs and V.has_sequences and step >= walk.uncut_end:
+        tiles = gl.minimum(tiles, gl.maximum((walk.place.span.end + TILE - 1) // TILE - column_at(work, step, C), 1))
+    return tiles
+
+
+@gluon.jit
+def takes_step(share: Share, mask: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """A run is every consumer's. So are the steps of a whole capacity, in which no consumer lacks its row."""
+    return (mask != SKIPPED) & (share.row != NO_ROW) if V.has_sequences or C.has_runs else mask != SKIPPED
 
 
 @gluon.jit

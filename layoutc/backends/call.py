@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from layoutc.layout.layout import Layout
+from layoutc.layout.regions import Regions
 
 LOG2_E = math.log2(math.e)
 # The options that say which tokens take part. Every other one changes the scores or the weights.
@@ -117,7 +118,7 @@ class Sequences(NamedTuple):
 class Call:
     """Checked, non-empty arguments with their layout. q is [batch, heads, queries, dim].
 
-    With `sequences`, the layout is that of the longest one's size class.
+    With `sequences`, the layout is that of the longest one's size class. With `regions` too, it is their body.
     A backend's forward pass gives the output and `lse`, the base-2 log of each query's normaliser: -inf for no key.
     Its backward pass gives dQ, dK and dV, and adds to `bias_gradients`: zeros in the terms' shapes, or None.
     """
@@ -127,6 +128,7 @@ class Call:
     sequences: Sequences | None = None
     decodes: bool = False
     bias_gradients: tuple[Tensor | None, ...] = ()
+    regions: Regions | None = None
 
     @property
     def q(self) -> Tensor:

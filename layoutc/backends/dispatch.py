@@ -90,7 +90,7 @@ def family_for(call: Call, target: Target, is_backward: bool) -> ModuleType:
             raise NotImplementedError(f"backend='hopper' does not take {feature}. backend='auto' does.")
     elif call.given.backend != "auto" or not target.runs_gluon or plans.unserved(call) or not plans.is_preferred(call):
         return portable
-    if (fault := self_check.fault_of(call, plans.has_splits(call, target, is_backward), target)) is None:
+    if (fault := self_check.fault_of(call, target, is_backward)) is None:
         from layoutc.backends.hopper import attention as hopper
 
         return hopper

@@ -18,9 +18,15 @@ from layoutc.language.unused import warn_of_unused_entries
 from layoutc.layout.build import compile
 from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for, length_dependent_node
 from layoutc.layout.layout import Layout
+from layoutc.layout.regions import Tail, tail_of
 
 # The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
 MOST_DECODING_QUERIES = 8
+
+_NEEDS_THE_LAST_KEY = (
+    "with `starts`, a negative `at` needs the last query to stand beside the last key and to see it. "
+    "Leave out q_offset, and pass only the keys that are filled."
+)
 
 _over_the_table_limit: set[tuple[str, int, int]] = set()
 
@@ -29,35 +35,63 @@ def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
     """None if there are no pairs."""
     if has_no_pairs(given):
         return None
-    source, (_, heads, queries, _) = _source_of(given), given.q.shape
-    if (sequences := _sequences(given, source)) is not None:
-        assert isinstance(source, Pattern)
-        is_packed, is_short = sequences.cu_seqlens is not None, queries <= MOST_DECODING_QUERIES
-        is_plain = not (is_packed or sequences.starts is not None or isinstance(sequences.q_offset, Tensor))
-        decodes = is_short and not is_packed and not (is_plain and queries == given.k.shape[2])
-        if not is_plain or (decodes and (may_decode or not is_fused)):
-            return Call(given, layout_for(source, sequences.longest, heads), sequences, decodes and may_decode)
-        if is_fused and (call := _fitted_call(given, source, sequences)) is not None:
-            return call
-    return Call(given, exact_layout(given))
+    source = _source_of(given)
+    sequences = _sequences(given, source)
+    call = sequences and _on_a_capacity(given, cast(Pattern, source), sequences, may_decode, is_fused)
+    return call or Call(given, exact_layout(given))
+
+
+def _on_a_capacity(
+    given: Arguments, pattern: Pattern, sequences: Sequences, may_decode: bool, is_fused: bool
+) -> Call | None:
+    """None for a plain call that is better served by a layout of its exact lengths, or that needs one."""
+    queries, keys, is_packed = given.q.shape[2], given.k.shape[2], sequences.cu_seqlens is not None
+    is_on_device = isinstance(sequences.q_offset, Tensor)
+    is_plain = not (is_packed or sequences.starts is not None or is_on_device)
+    if (tail := tail_of(pattern)) is not None and (is_on_device or sequences.q_offset + queries < keys):
+        # The queries move through a cache of one size.
+        if sequences.starts is not None:
+            raise ValueError(_NEEDS_THE_LAST_KEY)
+        pattern, tail = tail.counted_from_start(pattern, keys), None
+    decodes = tail is None and queries <= MOST_DECODING_QUERIES and not is_packed and not (is_plain and queries == keys)
+    if not is_plain or (decodes and (may_decode or not is_fused)):
+        if tail is None:
+            return Call(given, _layout_of(given, pattern, sequences.longest), sequences, decodes and may_decode)
+        if (call := _call_in_regions(given, pattern, tail, sequences)) is None:
+            raise ValueError(_NEEDS_THE_LAST_KEY)
+        return call
+    size_class = (pattern.digest, capacity_for(keys), given.q.shape[1])
+    if not is_fused or queries == capacity_for(keys) or size_class in _over_the_table_limit:
+        return None
+    try:
+        if tail is None:
+            return _fitted_call(given, pattern, sequences)
+        return _call_in_regions(given, pattern, tail, sequences._replace(keys_seen=keys))
+    except limits.TableLimitError:
+        _over_the_table_limit.add(size_class)
+        return None
 
 
 def _fitted_call(given: Arguments, pattern: Pattern, sequences: Sequences) -> Call | None:
-    """For a plain call. None if it needs a layout of its exact lengths, or has those of a size class."""
-    (_, heads, queries, _), keys, q_offset = given.q.shape, given.k.shape[2], int(sequences.q_offset)
-    capacity = capacity_for(keys)
-    if queries == capacity or (pattern.digest, capacity, heads) in _over_the_table_limit:
-        return None
-    try:
-        layout = layout_for(pattern, keys, heads)
-    except limits.TableLimitError:
-        _over_the_table_limit.add((pattern.digest, capacity, heads))
-        return None
+    """For a plain call. None if the capacity's tables cannot tell its last key."""
+    queries, keys, q_offset = given.q.shape[2], given.k.shape[2], int(sequences.q_offset)
+    layout = _layout_of(given, pattern, keys)
     if (seen := keys_seen_in(layout, q_offset, queries, keys)) is None:
         return None
-    if capacity_for(longest := max(seen, q_offset + queries)) < capacity:
-        layout = layout_for(pattern, longest, heads)
+    if capacity_for(longest := max(seen, q_offset + queries)) < layout.kv_len:
+        layout = _layout_of(given, pattern, longest)
     return Call(given, layout, sequences._replace(longest=longest, keys_seen=seen))
+
+
+def _call_in_regions(given: Arguments, pattern: Pattern, tail: Tail, sequences: Sequences) -> Call | None:
+    """None if a row's last keys may be unwritten."""
+    regions = tail.regions(pattern, lambda each: _layout_of(given, each, sequences.longest))
+    is_safe = regions.sees_last_key or sequences.cu_seqlens is not None
+    return Call(given, regions.body, sequences, regions=regions) if is_safe else None
+
+
+def _layout_of(given: Arguments, pattern: Pattern, length: int) -> Layout:
+    return layout_for(pattern, length, given.q.shape[1])
 
 
 def has_no_pairs(given: Arguments) -> bool:
@@ -161,4 +195,4 @@ def obstacle_to_sequences(source: Pattern | Layout) -> str | None:
 def _length_dependent_node(reference: weakref.ref[Pattern]) -> str | None:
     pattern = reference()
     assert pattern is not None
-    return length_dependent_node(pattern)
+    return length_dependent_node(pattern) if (tail := tail_of(pattern)) is None else tail.obstacle

@@ -1,7 +1,7 @@
 """Whether the Hopper kernels give right results with this Triton on this card.
 
 Gluon changes with every release, and ptxas has miscompiled such kernels at one head size alone. So wherever the GPU
-tests have not been run, each kind of call is first compared with the portable kernels, and the verdict is kept on disk.
+tests have not been run, each kind of call is first compared with plain PyTorch, and the verdict is kept on disk.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from layoutc.backends import self_check_call
 from layoutc.backends.call import Call
+from layoutc.backends.hopper import plans as hopper_plans
 from layoutc.backends.self_check_call import Kind
 from layoutc.layout import cache
 from layoutc.runtime.target import Target
@@ -35,11 +36,16 @@ class Machine(NamedTuple):
 VALIDATED = (Machine("NVIDIA H100 80GB HBM3", "3.6.0", "12.8"),)
 
 
-def fault_of(call: Call, has_splits: bool, target: Target) -> str | None:
+def fault_of(call: Call, target: Target, is_backward: bool) -> str | None:
     """None if the call's Hopper kernels are right. A target without a card launches nothing on one."""
     if target.card is None or (machine := machine_of(target.card)) in VALIDATED:
         return None
-    return _fault(machine, kind_of(call, has_splits), call.q.device)
+    kind = kind_of(call, target, is_backward)
+    if target.only_builds and str(kind) not in verdicts(machine):
+        # The check's kernels are built beside the call's own, and often are the same.
+        self_check_call.start_building(kind, target, call.q.device)
+        return None
+    return _fault(machine, kind, call.q.device)
 
 
 @functools.cache
@@ -47,17 +53,24 @@ def machine_of(card: str) -> Machine:
     return Machine(card, triton.__version__, get_ptxas(90).version)
 
 
-def kind_of(call: Call, has_splits: bool) -> Kind:
-    given, plans = call.given, call.layout.contents.plans
+def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
+    given, plans = call.given, hopper_plans.plans_of(call, target, is_backward)
     return Kind(
         call.q.dtype,
         call.q.shape[3],
-        is_reordered=any(order is not None for plan in plans for part in plan for order in part.orders()),
-        has_passes=any(len(plan) > 1 for plan in plans),
-        has_splits=has_splits,
+        is_backward=is_backward,
+        has_dq=is_backward and hopper_plans.runs_dq(call),
+        is_grouped=call.q.shape[1] > call.k.shape[1],
+        is_reordered=any(
+            order is not None for plan in call.layout.contents.plans for part in plan for order in part.orders()
+        ),
+        has_passes=any(len(plan) > 1 for plan in call.layout.contents.plans),
+        has_splits=any(plan.splits for plan in plans),
+        has_runs=any(plan.tiling.inline_runs for plan in plans),
         has_padding=given.key_padding_mask is not None,
         is_fitted=call.sequences is not None,
         is_packed=call.sequences is not None and call.sequences.cu_seqlens is not None,
+        has_regions=call.regions is not None,
         has_dropout=given.dropout_p > 0,
         bias_terms=len(given.bias),
     )
@@ -69,7 +82,7 @@ def _fault(machine: Machine, kind: Kind, device: torch.device) -> str | None:
         fault = known[str(kind)]
     else:
         try:
-            fault = self_check_call.compare_families(kind, device)
+            fault = self_check_call.compare(kind, device)
         except self_check_call.Unbuilt as error:
             # Not kept: the cause may be a full disk, or a missing C compiler.
             fault = str(error)

@@ -1,29 +1,32 @@
-"""Compares the Hopper kernels with the portable ones on a small, made-up call of a given kind."""
+"""Compares the Hopper kernels with the `torch` backend on a small, made-up call of a given kind."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 from dataclasses import replace
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import Arguments, Call, Sequences, Upstream
-from layoutc.backends.portable import attention as portable
-from layoutc.language.constructors import chunks, global_, stride, window
+from layoutc.backends.call import Arguments, Call, Upstream
+from layoutc.backends.prepare import prepare
+from layoutc.backends.torch import attention as torch_backend
+from layoutc.language.constructors import chunks, columns, global_, stride, window
+from layoutc.language.nodes import Pattern
 from layoutc.layout.build import compile
-from layoutc.layout.capacity import layout_for
 from layoutc.runtime.building import build_side_by_side
 from layoutc.runtime.target import Target, target_of
+from layoutc.schedule.settings import HopperSettings, Kernel
 
 # Ragged, and long enough for the planner to reorder, for every ring to wrap and for each program to take many items.
 TOKENS = 2000
 MULTIPROCESSORS = 3
-_HEADS, _KV_HEADS = 4, 2
+_HEADS = 2
 _RESULTS = ("output", "dQ", "dK", "dV")
-# The families sum in different orders, which moves a token's vector by a few roundings at most.
+# Half precision moves a token's vector by a few roundings at most.
 _MOST_ROUNDINGS_APART = 4
 
 
@@ -32,23 +35,33 @@ class Kind(NamedTuple):
 
     dtype: torch.dtype
     head_dim: int
-    is_reordered: bool
-    has_passes: bool
-    has_splits: bool
-    has_padding: bool
-    is_fitted: bool
-    is_packed: bool
-    has_dropout: bool
-    bias_terms: int
+    is_backward: bool = False
+    has_dq: bool = False
+    is_grouped: bool = False
+    is_reordered: bool = False
+    has_passes: bool = False
+    has_splits: bool = False
+    has_runs: bool = False
+    has_padding: bool = False
+    is_fitted: bool = False
+    is_packed: bool = False
+    has_regions: bool = False
+    has_dropout: bool = False
+    bias_terms: int = 0
 
     def __str__(self) -> str:
         features = {
+            "dK and dV": self.is_backward,
+            "dQ": self.has_dq,
+            "grouped heads": self.is_grouped,
             "reordered tokens": self.is_reordered,
             "several passes": self.has_passes,
             "split rows": self.has_splits,
+            "runs of tiles": self.has_runs,
             "padding": self.has_padding,
             "a fitted plan": self.is_fitted,
             "packed documents": self.is_packed,
+            "a negative `at`": self.has_regions,
             "dropout": self.has_dropout,
             f"bias terms: {self.bias_terms}": self.bias_terms,
         }
@@ -60,64 +73,104 @@ class Unbuilt(Exception):
     """The Hopper kernels did not compile or launch."""
 
 
-def compare_families(kind: Kind, device: torch.device) -> str | None:
+def start_building(kind: Kind, target: Target, device: torch.device) -> None:
+    """For a target that only builds. What fails here fails again in `compare`, which reports it."""
+    call, grad_out = made_up_call(kind, device)
+    with contextlib.suppress(Exception):
+        _on_hopper(kind, call, grad_out, target)
+
+
+def compare(kind: Kind, device: torch.device) -> str | None:
     """What is wrong with the Hopper kernels' results, or None."""
     call, grad_out = made_up_call(kind, device)
-    target = replace(target_of(device), multiprocessors=MULTIPROCESSORS, card=None)
-    expected = _results(portable, call, grad_out, target)
     try:
-        found = _results(importlib.import_module("layoutc.backends.hopper.attention"), call, grad_out, target)
+        build_side_by_side(lambda target: _on_hopper(kind, call, grad_out, target), target_of(device), device)
+        found = _on_hopper(kind, call, grad_out, target_of(device))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         last_line = str(error).strip().rpartition("\n")[2]
         raise Unbuilt(f"they raise {type(error).__name__}: {last_line}") from error
-    for name, got, wanted in zip(_RESULTS, found, expected, strict=True):
-        sizes = wanted.float().norm(dim=-1)
-        worst = float(((got.float() - wanted.float()).norm(dim=-1) / (sizes + sizes.mean())).max())
+    for name, got, wanted in zip(_RESULTS, found, _on_the_cpu(kind, call.given, grad_out), strict=False):
+        sizes = wanted.norm(dim=-1)
+        worst = float(((got.cpu().float() - wanted).norm(dim=-1) / (sizes + sizes.mean())).max())
         if not worst <= _MOST_ROUNDINGS_APART * torch.finfo(kind.dtype).eps:
-            return f"their {name} differs from the portable kernels' by {worst:.0%}"
+            return f"their {name} differs from plain PyTorch's by {worst:.0%}"
     return None
 
 
-def _results(family: ModuleType, call: Call, grad_out: Tensor, target: Target) -> tuple[Tensor, ...]:
-    def both_passes(target: Target) -> tuple[Tensor, ...]:
-        out, lse = family.forward(call, target)
-        backward_call = replace(call, bias_gradients=(None,) * len(call.given.bias))
-        return out, *family.backward(backward_call, Upstream(grad_out, None, lse, out), target)
+def small_card(kind: Kind, target: Target) -> Target:
+    """On which so short a call has the launches of a long one."""
 
-    build_side_by_side(both_passes, target, call.q.device)
-    return both_passes(target)
+    def settings(kernel: Kernel, slice_dim: int) -> HopperSettings:
+        recorded = target.hopper_settings(kernel, slice_dim)
+        return replace(recorded, always_has_runs=kind.has_runs)
+
+    return replace(target, multiprocessors=MULTIPROCESSORS, card=None, hopper_settings=settings)
+
+
+def _on_hopper(kind: Kind, call: Call, grad_out: Tensor, target: Target) -> tuple[Tensor, ...]:
+    hopper, target = importlib.import_module("layoutc.backends.hopper.attention"), small_card(kind, target)
+    out, lse = hopper.forward(call, target)
+    if not kind.is_backward:
+        return (out,)
+    return out, *hopper.backward(_without_bias_gradients(call), Upstream(grad_out, None, lse, out), target)
+
+
+def _on_the_cpu(kind: Kind, given: Arguments, grad_out: Tensor) -> tuple[Tensor, ...]:
+    """In float32. It compiles nothing, and shares no toolchain with the kernels."""
+
+    def moved(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to("cpu", torch.float32 if value.is_floating_point() else None)
+
+    call = prepare(Arguments(*map(moved, given)), may_decode=False, is_fused=False)
+    assert call is not None
+    out, lse = torch_backend.forward(call)
+    if not kind.is_backward:
+        return (out,)
+    return out, *torch_backend.backward(_without_bias_gradients(call), Upstream(moved(grad_out), None, lse, out))
+
+
+def _without_bias_gradients(call: Call) -> Call:
+    return replace(call, bias_gradients=(None,) * len(call.given.bias))
+
+
+@functools.cache
+def _pattern(kind: Kind) -> Pattern:
+    """Kept, since the registry holds patterns weakly."""
+    pattern = stride(16 if kind.has_splits else 4) if kind.is_reordered else window(before=300, after=70)
+    if kind.has_passes:
+        pattern = chunks(128) | stride(16)
+    if kind.has_splits:
+        pattern |= global_(first=8)
+    return pattern | columns(at=[-1]) if kind.has_regions else pattern
 
 
 def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
     """And a gradient for its output. Leaves the global random stream alone."""
     generator = torch.Generator().manual_seed(0)
     # A global row is split only if it is long, and far longer than the others.
-    tokens, period = (2 * TOKENS, 16) if kind.has_splits else (TOKENS, 4)
+    tokens, kv_heads = 2 * TOKENS if kind.has_splits else TOKENS, 1 if kind.is_grouped else _HEADS
 
     def random(*shape: int, dtype: torch.dtype = kind.dtype) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
-    q, k, v, grad_out = (random(1, heads, tokens, kind.head_dim) for heads in (_HEADS, _KV_HEADS, _KV_HEADS, _HEADS))
-    pattern = stride(period) if kind.is_reordered else window(before=300, after=70)
-    if kind.has_passes:
-        pattern = chunks(128) | stride(16)
-    if kind.has_splits:
-        pattern |= global_(first=8)
-    padding = random(1, tokens) > 1 if kind.has_padding else None
-    sequences, options = None, dict[str, Any]()
+    q, k, v, grad_out = (random(1, heads, tokens, kind.head_dim) for heads in (_HEADS, kv_heads, kv_heads, _HEADS))
+    source = _pattern(kind) if kind.is_fitted else compile(_pattern(kind), tokens, _HEADS)
+    options: dict[str, Any] = {"digest": source.digest, "backend": "hopper" if kind.has_dq else "auto"}
+    if kind.has_padding:
+        options["key_padding_mask"] = random(1, tokens) > 1
     if kind.is_packed:
         bounds = torch.tensor([0, 90, tokens // 2, tokens - 10], dtype=torch.int32, device=device)
-        sequences, layout = Sequences(bounds, None, 0, tokens), layout_for(pattern, tokens, _HEADS)
-    elif kind.is_fitted:
-        sequences, layout = Sequences(None, None, 0, tokens, tokens), layout_for(pattern, tokens, _HEADS)
-    else:
-        layout = compile(pattern, tokens, _HEADS)
+        options |= {"cu_seqlens": bounds, "max_seqlen": tokens}
     if kind.has_dropout:
         shape = (1, _HEADS, 2 * tokens)
         words = torch.randint(-(1 << 31), 1 << 31, shape, generator=generator, dtype=torch.int32, device="cpu") | 1
         query_words, key_words = words.to(device).chunk(2, dim=2)
-        options = {"dropout_p": 0.25, "query_words": query_words[..., None], "key_words": key_words[:, :, None]}
+        options |= {"dropout_p": 0.25, "query_words": query_words[..., None], "key_words": key_words[:, :, None]}
     options |= {f"bias_{nth}": random(1, 1, 1, tokens, dtype=torch.float32) for nth in range(kind.bias_terms)}
-    return Call(Arguments(q, k, v, key_padding_mask=padding, backend="hopper", **options), layout, sequences), grad_out
+    call = prepare(Arguments(q, k, v, **options), may_decode=False, is_fused=True)
+    assert call is not None
+    return call, grad_out

@@ -25,7 +25,7 @@ def _without_layers(node: Pattern, layer: int) -> Pattern:
         return node
     if isinstance(node, nodes.Layers):
         return _without_layers(node.parts[layer % len(node.parts)], layer)
-    return _map_parts(node, lambda part: _without_layers(part, layer))
+    return map_parts(node, lambda part: _without_layers(part, layer))
 
 
 def narrow_heads(pattern: Pattern, start: int, stop: int) -> Pattern:
@@ -48,10 +48,10 @@ def _narrow(node: Pattern, heads: range) -> Pattern:
             return nodes.Matrix(MatrixData.from_heads(data.heads[heads.start : heads.stop]), origin=node.origin)
         case nodes.Heads(parts):
             return nodes.Heads(tuple(_narrow(parts[head % len(parts)], heads) for head in heads[: len(parts)]))
-    return _map_parts(node, lambda part: _narrow(part, heads))
+    return map_parts(node, lambda part: _narrow(part, heads))
 
 
-def _map_parts(node: Pattern, change: Callable[[Pattern], Pattern]) -> Pattern:
+def map_parts(node: Pattern, change: Callable[[Pattern], Pattern]) -> Pattern:
     if isinstance(node, nodes.Group):
         parts = tuple(map(change, node.parts))
         return node.join(parts) if isinstance(node, nodes.SetOperation) else replace(node, parts=parts)

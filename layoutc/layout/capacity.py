@@ -45,6 +45,10 @@ def sees_itself(layout: Layout) -> np.ndarray:
     return layout.derived("sees itself", lambda: visible.sees_itself(layout.contents))
 
 
+def all_see_themselves(layout: Layout) -> bool:
+    return layout.derived("all see themselves", lambda: bool(sees_itself(layout).all()))
+
+
 def keys_seen_in(layout: Layout, q_offset: int, queries: int, keys: int) -> int | None:
     """`Layout.keys_seen` for those lengths. None if the tables cannot tell, as the queries would see further keys."""
     if q_offset + queries == keys and sees_itself(layout)[keys - 1]:

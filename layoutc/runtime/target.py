@@ -39,6 +39,8 @@ class Target:
     allocate: Callable[..., Any] = operator.call
     # The same, for a kernel's argument that holds a length or a stride.
     derive: Callable[..., Any] = operator.call
+    # `launch` starts to compile its kernel, and runs nothing.
+    only_builds: bool = False
 
 
 @functools.cache

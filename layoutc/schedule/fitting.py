@@ -78,7 +78,13 @@ def extents_of(orders: np.ndarray | None, order_starts: np.ndarray, tiles: np.nd
 
 
 def sort_steps(
-    items: np.ndarray, form: Format, nth_loop: int, columns: np.ndarray, orders: np.ndarray | None, width: int
+    items: np.ndarray,
+    form: Format,
+    nth_loop: int,
+    columns: np.ndarray,
+    orders: np.ndarray | None,
+    width: int,
+    last_columns: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The new order of a loop's listed steps, and their *reaches*: the lowest position, and the highest so far."""
     walks, at = form.walks(items).reshape(-1, form.walk_fields), FIRST_LOOP + nth_loop * form.loop_fields
@@ -86,6 +92,8 @@ def sort_steps(
     walks = walks[np.unique(walks[:, at], return_index=True)[1]]
     walk, step = expand_ranges(walks[:, at], walks[:, at + 1])
     extents = extents_of(orders, walks[walk, ORDER_START], columns[step], width) + walk[:, None] * HOLE
+    if last_columns is not None:
+        extents[:, 1] += (last_columns - columns)[step] * width
     by_position = np.argsort(extents[:, 0], kind="stable")
     order, reaches = np.arange(len(columns)), np.zeros((len(columns), 2), np.int32)
     order[step] = step[by_position]

@@ -2,8 +2,8 @@
 
 An item is a CTA's, and each of its consumers owns a row of 64 x 64 tiles. Neighbouring rows mostly need the same walked
 tiles, so the producer fetches each once. The *steps* are int32 [n, 1 + consumers]: a column, then each consumer's mask
-there, which may be FULL or SKIPPED. An item's record is HEADER_FIELDS, CONSUMER_FIELDS for each consumer, and
-WALK_FIELDS for each walk.
+there, which may be FULL or SKIPPED. A mask of -n, for n of 2 or more, makes the step a *run* of n tiles that are full
+for every consumer. An item's record is HEADER_FIELDS, CONSUMER_FIELDS for each consumer, and WALK_FIELDS for each walk.
 
 A long row that has no like neighbours is *dealt* out among the consumers, which each leave a split. A portable kernel
 combines those.
@@ -42,6 +42,11 @@ LARGEST_SHARE = 0.5
 MOST_DEALT_TILES = 32
 # An item starts while the others still have this many times its own duration to run.
 _MARGIN = 1.5
+# Splits and a sequence's bounds fall between steps, so a row of full tiles is cut into about so many runs.
+_RUNS_PER_ROW, _SHORTEST_CUT = 16, 8
+# Fewer take milliseconds to list one by one.
+_FEWEST_TILES_FOR_RUNS = 1 << 17
+_TYPICAL_CONSUMERS = 3
 _MOST_STEP_FIELDS = np.iinfo(np.int32).max
 
 
@@ -50,11 +55,43 @@ def tiles_per_row(part: Pass, transposed: bool) -> np.ndarray:
     return table.full_per_row() + table.partial_per_row()
 
 
+def count_tiles(part: Pass, transposed: bool, is_fitted: bool) -> tuple[int, int]:
+    """All of them, and about how many would not be in runs."""
+    table, tiles = part.tiles(TILE, TILE, transposed), int(tiles_per_row(part, transposed).sum())
+    if not _may_have_runs(part, transposed, is_fitted):
+        return tiles, tiles
+    rows = np.r_[np.arange(table.rows), np.full(-table.rows % _TYPICAL_CONSUMERS, NO_ROW)]
+    _, begin, end, is_shared = _stretches(table, rows.reshape(-1, _TYPICAL_CONSUMERS))
+    return tiles, tiles - int((end - begin - 1)[is_shared].sum())
+
+
+def wants_runs(passes: list[Pass], settings: HopperSettings, transposed: bool, is_fitted: bool) -> bool:
+    """They cost the kernels two registers, so only a long list that they halve has them."""
+    if settings.always_has_runs:
+        return True
+    if sum(int(tiles_per_row(part, transposed).sum()) for part in passes) < _FEWEST_TILES_FOR_RUNS:
+        return False
+    tiles, listed = np.sum([count_tiles(part, transposed, is_fitted) for part in passes], 0)
+    return bool(2 * listed <= tiles)
+
+
+def _may_have_runs(part: Pass, transposed: bool, is_fitted: bool) -> bool:
+    """Fitted steps are sorted by position, which keeps only the natural order's runs together."""
+    return not is_fitted or (part.query_order if transposed else part.key_order) is None
+
+
 def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, continues: bool) -> WorkList:
     consumers, passes = tiling.rows_per_item, launches.distinct_passes(owned_heads)
     tables = {part: part.tiles(TILE, TILE, tiling.transposed) for part in passes}
     lengths = {part: tiles_per_row(part, tiling.transposed) for part in passes}
-    _check_size(sum(int(length.sum()) for length in lengths.values()), consumers)
+    has_runs = {
+        part: tiling.inline_runs and _may_have_runs(part, tiling.transposed, tiling.is_fitted) for part in passes
+    }
+    counts = {
+        part: count_tiles(part, tiling.transposed, False)[1] if has_runs[part] else lengths[part].sum()
+        for part in passes
+    }
+    _check_size(int(sum(counts.values())), consumers)
     masks, first_masks = join_masks(list(tables.values()))
     (own_orders, own_starts), (walk_orders, walk_starts) = launches.join_both_orders(passes, contents, tiling)
     index_of = {part: index for index, part in enumerate(passes)}
@@ -69,9 +106,9 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
         rows |= {kind: _form_ctas(row_tiles[kind], consumers, mean, continues) for kind in dict.fromkeys(its_kinds)}
     steps, first_steps, listed = [], {}, 0
     for kind, part in dict.fromkeys((each, part) for each in rows for part in each):
-        more, counts = _list_steps(tables[part], rows[kind], first_masks[index_of[part]])
+        more, per_cta = _list_steps(tables[part], rows[kind], first_masks[index_of[part]], has_runs[part])
         steps.append(more)
-        first_steps[kind, part] = listed + np.r_[0, counts.cumsum()]
+        first_steps[kind, part] = listed + np.r_[0, per_cta.cumsum()]
         listed += len(more)
     _check_size(listed, consumers)
 
@@ -92,7 +129,8 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
     steps.append(np.zeros((1, 1 + consumers), np.int32))
     items, all_steps, reaches = np.concatenate(all_items), np.concatenate(steps), list[np.ndarray]()
     if tiling.is_fitted:
-        order, *reaches = sort_steps(items, format_of(tiling), 0, all_steps[:, 0], walk_orders, TILE)
+        first, last = all_steps[:, 0], all_steps[:, 0] + np.maximum(-all_steps[:, 1], 1) - 1
+        order, *reaches = sort_steps(items, format_of(tiling), 0, first, walk_orders, TILE, last)
         all_steps = all_steps[order]
     named = {"masks": masks, "own_orders": own_orders, "walk_orders": walk_orders, "steps": all_steps}
     size_classes = launches.size_classes_of(owned_heads, all_items)
@@ -128,25 +166,51 @@ def _is_dealt(rows: np.ndarray) -> np.ndarray:
     return rows[:, 0] == rows[:, 1]
 
 
-def _list_steps(table: TileTable, rows: np.ndarray, first_mask: int) -> tuple[np.ndarray, np.ndarray]:
+def _seats(table: TileTable, rows: np.ndarray) -> np.ndarray:
+    """Each row's place in `rows`, flattened."""
+    seats = np.zeros(table.rows, np.int64)
+    seats[rows[rows != NO_ROW]] = np.flatnonzero(rows != NO_ROW)
+    return seats
+
+
+def _stretches(table: TileTable, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The full runs, cut wherever another of their CTA's begins or ends: row, begin, end, and whether all share it."""
+    cta, span = _seats(table, rows)[table.runs[:, 0]] // rows.shape[1], table.columns + 1
+    edges, edge_of = np.unique((cta[:, None] * span + table.runs[:, 1:]).ravel(), return_inverse=True)
+    run, edge = expand_ranges(edge_of[::2], edge_of[1::2])
+    is_shared = np.bincount(edge)[edge] == (rows != NO_ROW).sum(1)[cta[run]]
+    return table.runs[run, 0], edges[edge] % span, edges[edge + 1] % span, is_shared
+
+
+def _full_steps(table: TileTable, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, first column and mask of each run, and of each full tile outside them."""
+    row, begin, end, is_shared = _stretches(table, rows)
+    longest = np.where(is_shared, max(table.columns // _RUNS_PER_ROW, _SHORTEST_CUT), 1)
+    stretch, nth = expand_ranges(np.zeros_like(begin), -((begin - end) // longest))
+    column = begin[stretch] + nth * longest[stretch]
+    length = np.minimum(end[stretch] - column, longest[stretch])
+    return row[stretch], column, np.where(length > 1, -length, FULL)
+
+
+def _list_steps(table: TileTable, rows: np.ndarray, first_mask: int, has_runs: bool) -> tuple[np.ndarray, np.ndarray]:
     """The steps of one CTA after another, and how many each has."""
     ctas, consumers = rows.shape
-    full_row, full_column = table.full_tiles()
+    full_row, full_column, full_mask = _full_steps(table, rows) if has_runs else (*table.full_tiles(), FULL)
     row, column = np.r_[full_row, table.partials[:, 0]], np.r_[full_column, table.partials[:, 1]]
-    mask = np.r_[np.full(len(full_row), FULL), table.partials[:, 2] + first_mask]
+    mask = np.r_[np.broadcast_to(full_mask, len(full_row)), table.partials[:, 2] + first_mask]
     order = np.argsort(row * np.int64(table.columns) + column, kind="stable")
     row, column, mask = row[order], column[order], mask[order]
     lengths = np.bincount(row, minlength=table.rows)
     rank = np.arange(len(row)) - (lengths.cumsum() - lengths)[row]
 
-    seat_of_row = np.zeros(table.rows, np.int64)
-    seat_of_row[rows[rows != NO_ROW]] = np.flatnonzero(rows != NO_ROW)
-    cta, consumer = np.divmod(seat_of_row[row], consumers)
+    cta, consumer = np.divmod(_seats(table, rows)[row], consumers)
     consumer = np.where(_is_dealt(rows)[cta], rank % consumers, consumer)
     places, step = np.unique(cta * table.columns + column, return_inverse=True)
     steps = np.full((len(places), 1 + consumers), SKIPPED, np.int32)
     cta_of_step, steps[:, 0] = np.divmod(places, table.columns)
     steps[step, 1 + consumer] = mask
+    # A consumer without a row must count a run's tiles too.
+    steps[step[mask < SKIPPED], 1:] = mask[mask < SKIPPED, None]
     # By how far along its consumers' rows a step lies, so that those who share nothing take turns.
     progress = np.bincount(step, (rank + 0.5) / lengths[row]) / np.bincount(step)
     return steps[np.argsort(cta_of_step + progress, kind="stable")], np.bincount(cta_of_step, minlength=ctas)

@@ -12,7 +12,7 @@ from layoutc.schedule.settings import Kernel, Settings
 LONGEST_UNSPECIALISED = 1024
 # The Hopper kernels take head sizes that are multiples of the second, up to the first.
 LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 128, 8
-# Their lists name every tile, where the portable ones name runs. This many take seconds to list.
+# Tiles outside runs take their lists several times as long as the portable ones. This many take seconds.
 MOST_LISTED_TILES = 1 << 22
 
 

@@ -62,6 +62,8 @@ class HopperSettings:
     programs: int = 1
     descriptors: bool = True
     producer_registers: int = 32
+    # Otherwise only long lists do.
+    always_has_runs: bool = False
 
     height: ClassVar[int] = TILE
     width: ClassVar[int] = TILE

@@ -10,6 +10,7 @@ import numpy as np
 
 from layoutc import limits
 from layoutc.compiler.table import TILE
+from layoutc.layout.regions import Region, Segment
 from layoutc.schedule.fitting import FIRST_ROW, ORDER_START, SEQUENCE_FIELDS, UNCUT_FIELDS, Format, extents_of
 from layoutc.schedule.launches import Tiling, WorkList
 from layoutc.schedule.lookups import LOOP_FIELDS
@@ -41,6 +42,12 @@ class Directory(NamedTuple):
     per_unit: Any
     # In 65,536ths.
     splits_per_unit: Any
+    # The region of each sequence that the items serve.
+    block: Any = 1
+    queries_begin: Any = Segment().begin
+    queries_end: Any = Segment().end
+    keys_begin: Any = Segment().begin
+    keys_end: Any = Segment().end
 
 
 class Template:
@@ -106,7 +113,7 @@ def _most_in_a_row(bounds: list[np.ndarray], tokens: int) -> int:
     return max(int(count.max(initial=0)) for count in counts)
 
 
-def join_templates(templates: list[Template]) -> tuple[np.ndarray, np.ndarray]:
+def join_templates(templates: list[Template], regions: list[Region | None]) -> tuple[np.ndarray, np.ndarray]:
     """Their arrays end to end, and their directories. Both are int32."""
     arrays = [array.ravel() for template in templates for array in template.arrays]
     if (size := sum(map(len, arrays))) >= _MOST_FIELDS:
@@ -114,5 +121,8 @@ def join_templates(templates: list[Template]) -> tuple[np.ndarray, np.ndarray]:
     starts = np.cumsum([0, *map(len, arrays)])[:-1].reshape(len(templates), -1)
     directories = np.array([template.directory for template in templates], np.int32)
     directories[:, : starts.shape[1]] = starts
+    for directory, region in zip(directories, regions, strict=True):
+        if region is not None:
+            directory[Directory._fields.index("block") :] = region.block, *region.queries, *region.keys
     # The kernel reads every loop as if it were the longest kind.
     return np.concatenate([*arrays, np.zeros(LOOP_FIELDS, np.int32)]), directories

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import layoutc as lc
+import oracle
 import reference
 from layoutc.compiler import cost
 from layoutc.layout import build
 from layoutc.schedule import hopper, launches, portable
 from random_specs import to_pattern
+from sweeps import sweep
 from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TARGETS, TRITON_CUDA, TRITON_INTERPRETED, only_on
 from test_attention_sequences import all_options, check_packed, check_started, indices
 
@@ -114,6 +116,24 @@ def test_long_rows_are_split(target, call, monkeypatch):
             target, spec, None if call == "plain" else [9, 3], *target.inputs(2, 1, 300, 64, dtype=torch.float16)
         )
     assert max(counts) > 1
+
+
+@only_on(HOPPER_INTERPRETED, HOPPER_CUDA)
+@pytest.mark.parametrize("spec", sweep(["full", "causal"], 1))
+@pytest.mark.parametrize("call", ["exact", "chunk", "packed", "padded"])
+def test_hopper_steps_that_are_runs(target, spec, call, monkeypatch):
+    monkeypatch.setattr(hopper, "wants_runs", lambda *_: True)
+    monkeypatch.setattr(hopper, "_SHORTEST_CUT", 3)
+    tokens = 270 * scale_of(target)
+    q, k, v = target.inputs(1, 1, 70 if call == "chunk" else tokens, 64, keys=tokens, dtype=torch.float16)
+    if call == "exact":
+        mask = oracle.allowed(spec, tokens, tokens)
+        reference.check_attention(q, k, v, lc.compile(to_pattern(spec), tokens), mask, backend=target.backend)
+    elif call == "packed":
+        check_packed(target, spec, [0, 130, tokens - 3], q, k, v)
+    else:
+        options = {"key_padding_mask": all_options(q, k)["key_padding_mask"]} if call == "padded" else {}
+        check_started(target, spec, [5] if options else None, q, k, v, **options)
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)

@@ -17,18 +17,23 @@ from ahead_of_time import hopper_kernels_of
 from layoutc.backends import availability, dispatch, self_check, self_check_call
 from layoutc.backends.call import Arguments, Call, Upstream
 from layoutc.backends.hopper import attention as hopper
+from layoutc.kernels.work import SIZES
 from layoutc.layout import cache
 from layoutc.runtime.target import Target
+from layoutc.schedule import policy
 
 KERNELS = ("forward", "dq", "dkv")
 VALIDATED = Target(90, 132, runs_gluon=True)
 UNTRIED = replace(VALIDATED, card="a card of next year")
-PLAIN = self_check_call.Kind(torch.float16, 64, *[False] * 7, 0)
-EVERYTHING = self_check_call.Kind(torch.bfloat16, 128, True, True, True, True, False, False, True, 2)
-FITTED = PLAIN._replace(is_fitted=True)
-PACKED = FITTED._replace(is_packed=True, is_reordered=True, has_splits=True)
+FORWARD = self_check_call.Kind(torch.float16, 64)
+PLAIN = FORWARD._replace(is_backward=True, has_dq=True)
+EVERYTHING = self_check_call.Kind(torch.bfloat16, 128, *[True] * 8, has_dropout=True, bias_terms=2)
+FITTED = PLAIN._replace(is_fitted=True, has_dq=False, has_runs=True)
+PACKED = PLAIN._replace(is_fitted=True, is_packed=True, is_reordered=True, has_splits=True)
+REGIONS = FITTED._replace(has_regions=True, has_runs=False, is_grouped=True)
 REORDERED, SPLIT = PLAIN._replace(is_reordered=True), PLAIN._replace(has_splits=True)
-KINDS = [PLAIN, EVERYTHING, FITTED, PACKED, REORDERED, SPLIT, SPLIT._replace(is_reordered=True, head_dim=128)]
+KINDS = [FORWARD, PLAIN, EVERYTHING, FITTED, PACKED, REGIONS, REORDERED, SPLIT]
+KINDS.append(SPLIT._replace(is_reordered=True, head_dim=128))
 WINDOW = lc.window(last=512)
 
 
@@ -50,16 +55,16 @@ def start_again():
 def comparisons(cache_folder, monkeypatch):
     """Stands in for the comparison, which gives or raises its `outcome`."""
 
-    def compare_families(kind, device):
-        compare_families.kinds.append(kind)
-        if isinstance(compare_families.outcome, Exception):
-            raise compare_families.outcome
-        return compare_families.outcome
+    def compare(kind, device):
+        compare.kinds.append(kind)
+        if isinstance(compare.outcome, Exception):
+            raise compare.outcome
+        return compare.outcome
 
-    compare_families.kinds, compare_families.outcome = [], None
-    monkeypatch.setattr(self_check_call, "compare_families", compare_families)
+    compare.kinds, compare.outcome = [], None
+    monkeypatch.setattr(self_check_call, "compare", compare)
     start_again()
-    yield compare_families
+    yield compare
     start_again()
 
 
@@ -71,7 +76,12 @@ def test_auto_chooses_kernel_by_kernel():
     assert not on_hopper(call_for(tokens=1024))
     assert not on_hopper(call_for(), Target(80, 108))
     assert not on_hopper(call_for(backend="triton"))
-    assert not on_hopper(call_for(lc.causal(), tokens=1 << 19, head_dim=40))
+
+
+def test_auto_counts_only_the_tiles_outside_runs_against_the_hopper_lists(monkeypatch):
+    monkeypatch.setattr(policy, "MOST_LISTED_TILES", 500)
+    assert on_hopper(call_for(lc.causal(), tokens=4096)) == set(KERNELS)
+    assert not on_hopper(call_for(lc.block(64, lc.random(20)), tokens=4096))
 
 
 def changed(call, **arguments):
@@ -103,13 +113,13 @@ def test_what_the_hopper_kernels_do_not_serve_is_portable_or_refused_by_name():
 
 def test_each_kind_of_call_is_compared_once_and_remembered_on_disk(comparisons):
     assert on_hopper(call_for(), UNTRIED) == on_hopper(call_for(tokens=4096), UNTRIED) == set(KERNELS)
-    assert len(comparisons.kinds) == 1
+    assert [kind.is_backward for kind in comparisons.kinds] == [False, True]
     on_hopper(call_for(head_dim=64), UNTRIED)
     start_again()
     assert on_hopper(call_for(), UNTRIED) == set(KERNELS)
-    assert [kind.head_dim for kind in comparisons.kinds] == [128, 64]
+    assert [kind.head_dim for kind in comparisons.kinds] == [128, 128, 64, 64]
     on_hopper(call_for(), replace(UNTRIED, card="yet another"))
-    assert len(comparisons.kinds) == 3
+    assert len(comparisons.kinds) == 6
 
 
 def test_a_validated_machine_compares_nothing(comparisons, monkeypatch):
@@ -123,11 +133,11 @@ def test_a_fault_is_announced_avoided_and_remembered(comparisons):
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="portable kernels.*a card of next year.*their dQ differs") as warned:
             assert not on_hopper(call_for(), UNTRIED)
-        assert len(warned) == 1
+        assert len(warned) == 2
         with pytest.raises(RuntimeError, match=r"backend='hopper' fails its self-check.*their dQ differs"):
             on_hopper(call_for(backend="hopper"), UNTRIED)
         start_again()
-    assert len(comparisons.kinds) == 1
+    assert len(comparisons.kinds) == 2
 
 
 def test_kernels_that_do_not_build_are_tried_again_by_the_next_process(comparisons):
@@ -146,24 +156,22 @@ def test_damaged_verdicts_are_compared_again(comparisons, cache_folder, damage):
     stored.write_bytes(damage)
     start_again()
     on_hopper(call_for(), UNTRIED)
-    assert len(comparisons.kinds) == 2
-    assert json.loads(stored.read_text()) == {"float16, head size 128": None}
+    assert len(comparisons.kinds) == 4
+    kinds = ["float16, head size 128", "float16, head size 128, dK and dV, dQ"]
+    assert json.loads(stored.read_text()) == dict.fromkeys(kinds)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_the_made_up_call_is_of_its_kind_and_draws_nothing(kind):
     state = torch.get_rng_state()
-    call, card = self_check_call.made_up_call(kind, torch.device("cpu"))[0], Target(90, self_check_call.MULTIPROCESSORS)
-    for kernel in KERNELS:
-        assert (
-            self_check.kind_of(call, any(plan.splits for plan in hopper.HopperLaunch.plans(kernel, call, card))) == kind
-        )
+    call, card = self_check_call.made_up_call(kind, torch.device("cpu"))[0], self_check_call.small_card(kind, UNTRIED)
+    assert self_check.kind_of(call, card, kind.is_backward) == kind
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_call_with_split_rows_is_compared_on_split_rows(comparisons):
     on_hopper(call_for(WINDOW | lc.global_(first=8), tokens=8192), UNTRIED)
-    assert [kind.has_splits for kind in comparisons.kinds] == [True]
+    assert [kind.has_splits for kind in comparisons.kinds] == [True, True]
 
 
 @pytest.fixture
@@ -176,7 +184,7 @@ def device(target, monkeypatch):
 @only_on(HOPPER_CUDA)
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_right_kernels_pass_the_comparison(target, device, kind):
-    assert self_check_call.compare_families(kind, device) is None
+    assert self_check_call.compare(kind, device) is None
 
 
 @only_on(HOPPER_INTERPRETED, HOPPER_CUDA)
@@ -189,7 +197,7 @@ def test_one_wrong_token_fails_the_comparison(target, device, monkeypatch):
         return dq, dk, dv
 
     monkeypatch.setattr(hopper, "backward", faulty_backward)
-    assert self_check_call.compare_families(PLAIN, device).startswith("their dV differs")
+    assert self_check_call.compare(PLAIN, device).startswith("their dV differs")
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])
@@ -204,4 +212,14 @@ def test_compiling_ahead_builds_every_kernel_of_a_call_and_allocates_no_results(
     for kernel in {kernel for kernel, _ in launched}:
         monkeypatch.setattr(kernel, "run", lambda kernel=kernel, **given: built.append((kernel, given.get("V"))))
     assert peak_tensor_bytes(lambda: dispatch.compile_ahead(call, card, with_backward=True), "cpu") < call.k.nbytes / 10
-    assert Counter(built) == Counter(launched)
+    assert set(built) == set(launched)
+
+
+def test_the_check_is_built_beside_the_first_call_and_shares_its_kernels(comparisons, monkeypatch):
+    built = []
+    for kernel in hopper.HopperLaunch.KERNELS.values():
+        monkeypatch.setattr(kernel, "do_not_specialize", SIZES, raising=False)  # The interpreter drops it.
+        monkeypatch.setattr(kernel, "run", lambda kernel=kernel, **given: built.append(kernel))
+    dispatch.compile_ahead(call_for(), UNTRIED, with_backward=True)
+    assert Counter(built) == Counter(hopper.HopperLaunch.KERNELS.values())
+    assert not comparisons.kinds

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import layoutc as lc
 from layoutc.compiler.table import HOLE, TILE
 from layoutc.schedule import hopper, launches, portable
 from layoutc.schedule.settings import HopperSettings
@@ -36,17 +37,26 @@ def pairs_of(masks, mask):
     return np.concatenate([word[:, None] >> np.arange(32) & 1 for word in masks[mask]], 1).astype(bool)
 
 
+def tiles_of(steps):
+    for column, *masks in steps.tolist():
+        if masks[0] < hopper.SKIPPED:
+            assert len(set(masks)) == 1
+            yield from ((column + nth, [hopper.FULL] * len(masks), True) for nth in range(-masks[0]))
+        else:
+            yield column, masks, False
+
+
 def count_pairs(counts, work, items, transposed):
     """Adds the pairs that the items compute to `counts` [query heads, own, walked]. Returns how many tiles they are."""
     tiles = 0
     for record in items:
         (own_head, own_start), shares, walks = fields_of(record, work.tables["steps"].shape[1] - 1)
         for walked_head, walked_start, _, begin, end in walks:
-            for column, *masks in work.tables["steps"][begin:end].tolist():
+            for column, masks, is_in_run in tiles_of(work.tables["steps"][begin:end]):
                 assert set(masks) != {hopper.SKIPPED}, "a tile is fetched for nobody"
                 walked = tokens_of(work.tables["walk_orders"], walked_start, column)
                 for (row, _), mask in zip(shares, masks, strict=True):
-                    if mask != hopper.SKIPPED:
+                    if mask != hopper.SKIPPED and not (is_in_run and row == hopper.NO_ROW):
                         assert row != hopper.NO_ROW
                         own = tokens_of(work.tables["own_orders"], own_start, row)
                         down, across = np.nonzero(pairs_of(work.tables["masks"], mask))
@@ -74,10 +84,10 @@ def written_rows(balanced, consumers):
     return written
 
 
-def check_launches(layout, allowed, group, consumers, transposed, most_tiles):
+def check_launches(layout, allowed, group, consumers, transposed, most_tiles, has_runs=False):
     """Holds all the launches to `allowed` [heads, queries, keys], and returns their schedules."""
     allowed = allowed.swapaxes(1, 2) if transposed else allowed
-    tiling = launches.Tiling(TILE, TILE, transposed, has_padding=False, is_fitted=False, rows_per_item=consumers)
+    tiling = launches.Tiling(TILE, TILE, transposed, False, False, inline_runs=has_runs, rows_per_item=consumers)
     plans = list(map(layout.contents.plan_of, range(len(allowed))))
     counts, schedules = np.zeros(allowed.shape, np.int8), []
     for nth, owned_heads in enumerate(launches.launches_of(plans, group, transposed)):
@@ -108,7 +118,33 @@ def test_each_allowed_pair_is_computed_once_and_each_row_written_once(seed, tmp_
     allowed, layouts = case.mask(), candidate_layouts(case)
     for consumers, transposed in itertools.product([2, 3, 4], [False, True]):
         group = rng.choice([size for size in range(1, case.heads + 1) if case.heads % size == 0])
-        check_launches(layouts[rng.integers(len(layouts))], allowed, group, consumers, transposed, rng.integers(1, 12))
+        layout, most_tiles = layouts[rng.integers(len(layouts))], rng.integers(1, 12)
+        check_launches(layout, allowed, group, consumers, transposed, most_tiles, has_runs=rng.random() < 0.5)
+
+
+@EACH_CTA
+@EACH_SIDE
+def test_runs_beside_gaps_long_rows_and_idle_consumers(consumers, transposed, monkeypatch):
+    monkeypatch.setattr(hopper, "FEWEST_TILES_PER_SPLIT", 1)
+    monkeypatch.setattr(launches, "HEAVY", 1.9)
+    gapped = {"all": ["causal", {"not": {"block": 64, "columns": {"at": [3, 14]}}}]}
+    case = Case({"any": [gapped, {"global": {"first": 1}}]}, 1450)
+    layout = forced_layout(case, passes=1, reordered=False)
+    check_launches(layout, case.mask(), 1, consumers, transposed, most_tiles=20, has_runs=True)
+
+
+@EACH_SIDE
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_a_long_causal_list_grows_with_the_rows_and_not_with_the_tiles(transposed, is_fitted):
+    def count_steps(tokens):
+        contents = lc.compile(lc.causal(), tokens).contents
+        (owned,) = launches.launches_of(contents.plans, 1, transposed)
+        has_runs = hopper.wants_runs(launches.distinct_passes(owned), HopperSettings(2, 1, 1), transposed, is_fitted)
+        tiling = launches.Tiling(TILE, TILE, transposed, False, is_fitted, inline_runs=has_runs, rows_per_item=2)
+        return len(hopper.list_work(owned, contents, tiling, continues=False).tables["steps"])
+
+    assert count_steps(1 << 14) > 256 * 256 / 4
+    assert count_steps(1 << 17) < 2048 * 6 and count_steps(1 << 20) < 16384 * 6
 
 
 @EACH_CTA

@@ -16,6 +16,7 @@ import layoutc as lc
 from layoutc.backends import dispatch
 from layoutc.backends.call import Arguments, Call, Sequences, Upstream
 from layoutc.layout.capacity import layout_for
+from layoutc.layout.regions import tail_of
 from layoutc.ops.attention import draw_dropout_words
 from layoutc.runtime.target import Target
 
@@ -47,11 +48,12 @@ class Launch:
         return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=vars(options))
 
 
-def record_launches(q, k, v, layout, capability, sequences=None, decodes=False, wanted_bias=0, **options):
+def record_launches(q, k, v, layout, capability, sequences=None, decodes=False, wanted_bias=0, regions=None, **options):
     """Forward and backward on CPU tensors, launching nothing."""
     launches = []
     target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)))
-    call = Call(Arguments(q, k, v, **{"scale": 0.125, "backend": "triton"} | options), layout, sequences, decodes)
+    given = Arguments(q, k, v, **{"scale": 0.125, "backend": "triton"} | options)
+    call = Call(given, layout, sequences, decodes, regions=regions)
     out, lse = dispatch.fused_forward(call, target)
     if not decodes:
         dispatch.fused_backward(call, Upstream(torch.empty_like(out), None, lse, out, wanted_bias), target)
@@ -86,6 +88,7 @@ def _layout(name):
         "window": lambda: lc.compile(lc.window(last=300), 3000, heads=4),
         "blocks": lambda: lc.compile(lc.block(128, lc.random(9, per_head=True) | lc.window(last=1)), 4096, heads=4),
         "causal": lambda: lc.compile(lc.causal(), 4096, heads=4),
+        "long causal": lambda: lc.compile(lc.causal(), 65536, heads=4),
         "fixed": lambda: lc.compile(lc.block(16, lc.chunks(4) | lc.columns(every=4)), 4096, heads=4),
         "strided": lambda: lc.compile(lc.load("strided"), 16384, heads=4),
         "passes": lambda: lc.compile(everything, 16000, heads=4),
@@ -141,6 +144,9 @@ def _launches(
     if sequences is not None and not decodes:
         layout = layout_for(layout.pattern, layout.kv_len, 4)
     options = _scoring(q, k, features) | {"key_padding_mask": padding, "scale": scale, "backend": backend}
+    if "regions" in features:
+        pattern = layout.pattern | lc.global_(at=[-1])
+        options["regions"] = tail_of(pattern).regions(pattern, lambda each: layout_for(each, layout.kv_len, 4))
     return record_launches(q, k, k, layout, capability, sequences, decodes, **options)
 
 

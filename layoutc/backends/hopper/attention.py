@@ -55,7 +55,11 @@ class HopperLaunch(Launch):
     def run(self) -> None:
         settings = self.plan.settings
         assert isinstance(settings, HopperSettings)
-        of_call = {"vectors": plans.count_vectors(self.kernel, self.call), "by_tma": self._by_tma}
+        of_call = {
+            "vectors": plans.count_vectors(self.kernel, self.call),
+            "by_tma": self._by_tma,
+            "has_runs": self.plan.tiling.inline_runs,
+        }
         cta = constants(
             Cta, **{name: getattr(settings, name) for name in Cta._fields if name not in of_call}, **of_call
         )

@@ -6,12 +6,12 @@ import numpy as np
 from torch import Tensor
 
 from layoutc.backends.call import Call
-from layoutc.backends.portable.plans import launch_plans, load_of
+from layoutc.backends.portable.plans import LaunchPlan, launch_plans, load_of
 from layoutc.backends.portable.variants import VECTOR_BYTES
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule import policy
-from layoutc.schedule.hopper import tiles_per_row
+from layoutc.schedule.hopper import count_tiles
 from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_slice_dim
 
 _SERVED_SCORING = ("bias", "dropout_p")
@@ -42,11 +42,14 @@ def has_aligned_vectors(tensor: Tensor) -> bool:
 
 
 def is_preferred(call: Call) -> bool:
-    def count_tiles() -> np.integer:
-        return np.sum([tiles_per_row(part, False).sum() for plan in call.layout.contents.plans for part in plan])
+    head_dim, tokens, is_fitted = call.q.shape[3], max(call.q.shape[2], call.k.shape[2]), call.sequences is not None
 
-    head_dim, tokens = call.q.shape[3], max(call.q.shape[2], call.k.shape[2])
-    return policy.prefers_hopper(head_dim, 2, tokens, lambda: int(call.layout.derived("tiles", count_tiles)))
+    def count_listed() -> np.integer:
+        return np.sum([count_tiles(part, False, is_fitted)[1] for plan in call.layout.contents.plans for part in plan])
+
+    return policy.prefers_hopper(
+        head_dim, 2, tokens, lambda: int(call.layout.derived(("listed", is_fitted), count_listed))
+    )
 
 
 def runs_dq(call: Call) -> bool:
@@ -65,9 +68,8 @@ def settings_for(kernel: Kernel, call: Call, target: Target) -> HopperSettings:
     return target.hopper_settings(kernel, slice_dim).fitted(kernel, slice_dim, count_vectors(kernel, call))
 
 
-def has_splits(call: Call, target: Target, is_backward: bool) -> bool:
-    """In any Hopper kernel of that direction."""
+def plans_of(call: Call, target: Target, is_backward: bool) -> list[LaunchPlan]:
+    """Of every Hopper kernel in that direction."""
     kernels: list[Kernel] = ["forward"] if not is_backward else ["dq", "dkv"] if runs_dq(call) else ["dkv"]
     load = load_of(call, target)
-    plans = (launch_plans(kernel, call, settings_for(kernel, call, target), load) for kernel in kernels)
-    return any(plan.splits for each in plans for plan in each)
+    return [plan for kernel in kernels for plan in launch_plans(kernel, call, settings_for(kernel, call, target), load)]

@@ -11,6 +11,7 @@ from layoutc.backends.call import Call, Upstream
 from layoutc.backends.dtypes import empty_lse, is_exact_float32
 from layoutc.backends.portable.fitting import fit_plans
 from layoutc.backends.portable.launch import Launch
+from layoutc.backends.portable.plans import LaunchPlan, most_launches
 from layoutc.backends.portable.variants import length_arguments, tokens_of
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
@@ -25,7 +26,7 @@ from layoutc.schedule.settings import TALLEST_TILE
 
 def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> tuple[Tensor, Tensor]:
     plans, make = launch_type.plans("forward", call, target), target.make
-    out, lse = _accumulator(target, call.q, len(plans)), target.allocate(empty_lse, call.q)
+    out, lse = _accumulator(target, call.q, plans), target.allocate(empty_lse, call.q)
     for plan in fit_plans(plans, call, target, by_query=out, lse=lse):
         launch = launch_type("forward", call, plan, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
         launch.arguments.update(
@@ -46,8 +47,8 @@ def backward(
     q_plans, kv_plans, make = q_launch.plans("dq", call, target), kv_launch.plans("dkv", call, target), target.make
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
     assert min(plan.tiling.height for plan in q_plans) >= max(plan.tiling.width for plan in kv_plans)
-    dq = _accumulator(target, call.q, len(q_plans))
-    dk, dv = (_accumulator(target, tensor, len(kv_plans)) for tensor in (call.k, call.v))
+    dq = _accumulator(target, call.q, q_plans)
+    dk, dv = (_accumulator(target, tensor, kv_plans) for tensor in (call.k, call.v))
     if call.keys_seen < call.k.shape[2]:
         dk, dv = (make(_with_zeros_from, each, length_arguments(call, target)["keys"]) for each in (dk, dv))
     lse, d_out = make(Tensor.contiguous, upstream.lse), make(with_vectors_in_memory, upstream.grad_out)
@@ -93,8 +94,8 @@ def _combine_gradients(
     )
 
 
-def _accumulator(target: Target, like: Tensor, launches: int) -> Tensor:
-    dtype = torch.float32 if launches > MOST_ROUNDINGS else like.dtype
+def _accumulator(target: Target, like: Tensor, plans: list[LaunchPlan]) -> Tensor:
+    dtype = torch.float32 if most_launches(plans) > MOST_ROUNDINGS else like.dtype
     return target.allocate(partial(torch.empty_like, dtype=dtype), like)
 
 

@@ -13,7 +13,7 @@ from layoutc.backends.portable.variants import alignment_of, bounds_arguments
 from layoutc.kernels.bounds import TOKENS_PER_PROGRAM, Vectors, clear_slack
 from layoutc.kernels.fitting import CANDIDATES_PER_PROGRAM, fit_items
 from layoutc.kernels.records import constants, strided_of
-from layoutc.layout.capacity import keys_seen_by_query, sees_itself
+from layoutc.layout.capacity import all_see_themselves, keys_seen_by_query
 from layoutc.runtime.launching import check_programs
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target
@@ -25,9 +25,11 @@ def may_end_early(call: Call) -> bool:
     """Whether only the device knows the last key that a row's queries see, as in a static cache."""
     if (sequences := call.sequences) is None or sequences.cu_seqlens is not None or sequences.keys_seen is not None:
         return False
+    if call.regions is not None:
+        return False
     if isinstance(sequences.q_offset, Tensor) or sequences.q_offset + call.q.shape[2] < call.k.shape[2]:
         return True
-    return not call.layout.derived("all see themselves", lambda: bool(sees_itself(call.layout).all()))
+    return not all_see_themselves(call.layout)
 
 
 def fit_plans(plans: list[LaunchPlan], call: Call, target: Target, **results: Tensor) -> list[LaunchPlan]:
@@ -101,7 +103,8 @@ def _fit_lists(plans: list[LaunchPlan], call: Call, target: Target, ends: Tensor
     templates, cuts = [template for plan in plans for template in plan.templates], _count_cuts(call)
 
     def upload(owner: DeviceTables) -> list[Tensor]:
-        return list(map(owner.upload, join_templates(templates)))
+        regions = [plan.region for plan in plans for _ in plan.templates]
+        return list(map(owner.upload, join_templates(templates, regions)))
 
     joined, directories = tables_for(call.layout, tuple(plan.name for plan in plans), call.q.device, upload)
     # One list serves all the batch rows if the host knows their sequence.

@@ -86,7 +86,8 @@ class Launch:
 
     def _family_constants(self) -> dict[str, Any]:
         settings, call, tables = self.plan.settings, self.call, self.tables
-        formula = shared_formula(call.layout) if call.has_size_classes else call.layout.formula
+        layout = (self.plan.region or call).layout
+        formula = shared_formula(layout) if call.has_size_classes else layout.formula
         assert isinstance(settings, Settings)
         uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons
         self.arguments["FORMULA"] = jitted_formula(formula) if uses_formula else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from layoutc.backends.portable.variants import count_matrices
 from layoutc.kernels.records import Tables
 from layoutc.layout.capacity import size_classes
 from layoutc.layout.layout import Layout
+from layoutc.layout.regions import Region
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target
 from layoutc.schedule import hopper, policy, portable
@@ -52,6 +54,7 @@ class LaunchPlan:
     lists: tuple[Items, ...]
     templates: tuple[Template, ...]
     name: Hashable
+    region: Region | None = None
 
 
 class _Request(NamedTuple):
@@ -85,7 +88,29 @@ def launch_plans(kernel: Kernel, call: Call, choices: Choices, load: Load) -> li
     has_padding = call.given.key_padding_mask is not None and not is_fitted
     sharing = (heads, heads // call.k.shape[1])
     request = _Request(kernel == "dkv", choices, load, *sharing, has_padding, is_fitted, call.has_size_classes)
-    return tables_for(call.layout, request, call.q.device, partial(_build, call.layout, request))
+
+    def plans_of(layout: Layout) -> list[LaunchPlan]:
+        return tables_for(layout, request, call.q.device, partial(_build, layout, request))
+
+    if call.regions is None:
+        return plans_of(call.layout)
+    regions = call.regions.by_keys if request.transposed else call.regions.by_queries
+    return [
+        replace(
+            plan,
+            region=region,
+            continues=plan.continues or nth > 0,
+            name=(plan.name, region.layout.digest, *region[1:]),
+        )
+        for _, of_segment in itertools.groupby(regions, lambda region: region.owned(request.transposed))
+        for nth, region in enumerate(of_segment)
+        for plan in plans_of(region.layout)
+    ]
+
+
+def most_launches(plans: list[LaunchPlan]) -> int:
+    """That write one token's result."""
+    return max(Counter(plan.region and plan.region.owned(plan.tiling.transposed) for plan in plans).values())
 
 
 def _build(layout: Layout, request: _Request, owner: DeviceTables) -> list[LaunchPlan]:
@@ -100,7 +125,8 @@ def _build(layout: Layout, request: _Request, owner: DeviceTables) -> list[Launc
         owned = list(itertools.chain(*classes))
         settings: Settings | HopperSettings
         if isinstance(choices, HopperSettings):
-            settings, tiling = choices, Tiling(choices.height, choices.width, *sides, rows_per_item=choices.consumers)
+            settings, has_runs = choices, hopper.wants_runs(distinct_passes(owned), choices, transposed, is_fitted)
+            tiling = Tiling(choices.height, choices.width, *sides, False, has_runs, choices.consumers)
         else:
             tokens = max(layout.seq_len, layout.kv_len)
             settings, one_loop = policy.cheapest(choices, distinct_passes(owned), transposed, tokens)

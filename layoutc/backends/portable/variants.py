@@ -37,6 +37,7 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
         "renormalises": is_exact,
         "has_padding": given.key_padding_mask is not None,
         "has_sequences": call.sequences is not None,
+        "has_regions": call.regions is not None,
         "scales_late": score_scale(call) >= _SMALLEST_SCALE and not bias and given.alibi_slopes is None,
         "has_softcap": given.softcap is not None,
         "has_alibi": given.alibi_slopes is not None,

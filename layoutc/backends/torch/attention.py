@@ -89,14 +89,14 @@ def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
     if boundaries is not None:
         extents = [(row, *ends) for row, listed in enumerate(boundaries) for ends in itertools.pairwise(listed)]
 
-    pattern = call.layout.pattern
+    pattern = (call.regions or call.layout).pattern
     by_layout: dict[Layout, list[_Sequence]] = defaultdict(list)
     for row, begin, end in extents:
         first_query, first_position = max(begin - q_offset, 0), max(q_offset - begin, 0)
         count = min(end - q_offset, queries) - first_query
         if count <= 0:
             continue
-        if first_position == 0:
+        if first_position == 0 and call.regions is None:
             layout = layout_for(pattern, end - begin, heads)
             if boundaries is None:
                 end = min(end, begin + int(keys_seen_by_query(layout)[:count].max()))
