@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from layoutc.compiler.predicate import Chosen, Entries, Predicate, atoms
 from layoutc.compiler.table import TILE, TileTable, full_word
 from layoutc.compiler.tiling import Tiler
 
+T = TypeVar("T")
 # Each launch rounds what it adds to. Past this many, the running result is kept in float32.
 MOST_ROUNDINGS = 2
 
@@ -43,34 +46,86 @@ class TileCounts:
         return self.pairs / max((self.full_tiles + self.partial_tiles) * TILE * TILE, 1)
 
 
+# A head's passes, each with a token for its key order, which equal orders share.
+HeadWork = Sequence[tuple[TileCounts, Hashable]]
+
+
 @dataclass(frozen=True)
 class CostModel:
-    """Forward + backward time, in units of one full tile. `python -m benchmarks.calibrate` fits these to a GPU."""
+    """A head's forward + backward time, in units of one full tile. `python -m benchmarks.calibrate` fits these."""
 
-    row: float = 3.5
-    partial_tile: float = 1.14
-    half_tile: float = 0.55
-    gather: float = 1.23
+    row: float
+    partial_tile: float
+    # None for kernels that walk whole tiles alone.
+    half_tile: float | None
+    gather: float
     # What a row costs besides, in a plan with so many passes that its running results are kept in float32.
-    wide_row: float = 4.3
-    # The launches of one more pass, shared among the 16 or so heads and batch rows of a small call.
+    wide_row: float
+    # dK/dV's part in both costs of a row. It reads and writes four of the ten tensors that the rows do.
+    key_share: float = 0.4
+    # The launches of one more pass, shared among the 16 or so heads and batch rows of a small call; and dK/dV's alone.
     launch: float = 100.0
+    key_launch: float = 33.0
 
-    def tile_steps(self, full: float, partial: float, halves: float) -> tuple[float, float]:
-        """The cost of walking these tiles whole, and in halves of which the empty ones are skipped."""
-        return full + partial * self.partial_tile, (2 * full + halves * self.partial_tile) * self.half_tile
+    def __call__(self, work: TileCounts) -> float:
+        return self.launch + work.rows * self.row + self.of_tiles(work)
+
+    def of_tiles(self, work: TileCounts) -> float:
+        """Of walking them whole, or in halves of which the empty ones are skipped."""
+        steps = work.full_tiles + work.partial_tiles * self.partial_tile
+        if self.half_tile is not None:
+            # Forward and dQ walk along keys, and together take about as long as dK/dV, which walks along queries.
+            by_keys, by_queries = (
+                min(steps, (2 * work.full_tiles + halves * self.partial_tile) * self.half_tile)
+                for halves in (work.key_halves, work.query_halves)
+            )
+            steps = (by_keys + by_queries) / 2
+        return steps * (self.gather if work.is_gathered else 1)
 
     def of_plan(self, passes: Sequence[TileCounts]) -> float:
+        """For a head with a KV head of its own."""
         wide_rows = sum(work.rows for work in passes) if len(passes) > MOST_ROUNDINGS else 0
         return sum(map(self, passes)) + wide_rows * self.wide_row
 
-    def __call__(self, work: TileCounts) -> float:
-        # Forward and dQ walk along keys, and together take about as long as dK/dV, which walks along queries.
-        walks = [
-            min(self.tile_steps(work.full_tiles, work.partial_tiles, halves))
-            for halves in (work.key_halves, work.query_halves)
-        ]
-        return self.launch + work.rows * self.row + sum(walks) / 2 * (self.gather if work.is_gathered else 1)
+    def of_group(self, heads: Sequence[HeadWork]) -> float:
+        """The mean over the query heads of one KV head."""
+        if len(heads) == 1:
+            return self.of_plan([work for work, _ in heads[0]])
+        return sum(map(self.unshared, heads)) / len(heads) + self.shared(heads)
+
+    def unshared(self, head: HeadWork) -> float:
+        """What a head costs whichever others are in its group."""
+        return self.of_group([head]) - self.shared([head])
+
+    def shared(self, heads: Sequence[HeadWork]) -> float:
+        """Each head's part in dK/dV's launches, one for each key order. Rows of queries stand in for those of keys."""
+        rows: dict[Hashable, float] = {}
+        for work, key_order in itertools.chain(*heads):
+            rows[key_order] = max(rows.get(key_order, 0), work.rows)
+        row = self.key_share * (self.row + self.wide_row * (len(rows) > MOST_ROUNDINGS))
+        return len(rows) * self.key_launch + sum(rows.values()) * row / len(heads)
+
+
+Family = Literal["portable", "hopper"]
+MODELS: dict[Family, CostModel] = {
+    "portable": CostModel(row=3.5, partial_tile=1.14, half_tile=0.55, gather=1.23, wide_row=4.3),
+    "hopper": CostModel(row=5.5, partial_tile=1.04, half_tile=None, gather=1.0, wide_row=4.3),
+}
+
+
+class Kernels(NamedTuple):
+    """What will run a layout: a family of kernels, with `group` query heads to each KV head."""
+
+    family: Family = "portable"
+    group: int = 1
+
+    @property
+    def model(self) -> CostModel:
+        return MODELS[self.family]
+
+    def groups(self, heads: Sequence[T]) -> list[tuple[T, ...]]:
+        """Something of each query head, by KV head."""
+        return [tuple(heads[first : first + self.group]) for first in range(0, len(heads), self.group)]
 
 
 def estimate_work(predicate: Predicate, queries: Axis, keys: Axis, is_gathered: bool) -> TileCounts:

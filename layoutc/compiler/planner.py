@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.clustering import clustering_arrangements, split_by_distance
-from layoutc.compiler.cost import CostModel, TileCounts, estimate_work
+from layoutc.compiler.cost import CostModel, HeadWork, Kernels, TileCounts, estimate_work
 from layoutc.compiler.lower import Extent
 from layoutc.compiler.orders import (
     NATURAL,
@@ -32,6 +34,7 @@ _MOST_TERMS = 64
 _MOST_PARTS = 8
 _MOST_ORDERINGS = 20
 _SINGLE_PASSES_TRIED = 3
+_MOST_SWEEPS = 3
 # With this share of the visited pairs allowed, no other order can gain enough to pay for its gathers.
 _GOOD_ENOUGH = 0.85
 
@@ -54,22 +57,27 @@ class PlannedPass:
 Plan = tuple[PlannedPass, ...]
 
 
-class Planner:
-    """Plans the heads of one layout, which share the orders that it has sorted."""
+def work_of(plan: Plan) -> HeadWork:
+    return [(planned.work, planned.ordering.keys) for planned in plan]
 
-    def __init__(self, extent: Extent, model: CostModel) -> None:
-        self._extent = extent
-        self._model = model
+
+class Planner:
+    """Plans the heads of one layout, which share the orders that it has sorted.
+
+    `heads` has each one's predicate, or a single one for all.
+    """
+
+    def __init__(self, extent: Extent, kernels: Kernels, heads: Sequence[Predicate]) -> None:
+        self._extent, self._kernels, self._model, self._heads = extent, kernels, kernels.model, heads
+        self._shortlists: dict[Predicate, list[Plan]] = {}
         self._by_keys: dict[object, Axis] = {}
         self._by_content: dict[tuple[int, ...], Axis] = {}
         self.natural = self._ordering(NATURAL)
 
     def plan(self, predicate: Predicate) -> Plan:
-        plans = []
-        for plan in self._search(predicate):
-            plans.append(plan)
-            if len(plan) == 1 and plan[0].work.useful_share >= _GOOD_ENOUGH:
-                break
+        plans = self._shortlist(predicate)
+        if len(plans) > 1 and self._has_mixed_groups:
+            return plans[self._picks_in_groups[predicate]]
         return min(plans, key=self.cost)
 
     def natural_plan(self, predicate: Predicate) -> Plan:
@@ -78,11 +86,33 @@ class Planner:
         return (self._pass(predicate, self.natural),)
 
     def cost(self, plan: Plan) -> float:
-        return self._model.of_plan([planned.work for planned in plan])
+        """If the other heads of its group have the same plan."""
+        return self._model.of_group([work_of(plan)] * self._kernels.group)
 
     def candidates(self, predicate: Predicate) -> list[Plan]:
         """The natural order first, then the likeliest plans of each number of passes."""
         return list(self._search(predicate))
+
+    def _shortlist(self, predicate: Predicate) -> list[Plan]:
+        if predicate not in self._shortlists:
+            plans = self._shortlists[predicate] = []
+            for plan in self._search(predicate):
+                plans.append(plan)
+                if len(plan) == 1 and plan[0].work.useful_share >= _GOOD_ENOUGH:
+                    break
+        return self._shortlists[predicate]
+
+    @cached_property
+    def _has_mixed_groups(self) -> bool:
+        return self._kernels.group > 1 and any(len(set(group)) > 1 for group in self._kernels.groups(self._heads))
+
+    @cached_property
+    def _picks_in_groups(self) -> dict[Predicate, int]:
+        """Each predicate's place in its shortlist."""
+        index = {predicate: nth for nth, predicate in enumerate(dict.fromkeys(self._heads))}
+        groups = Counter(self._kernels.groups([index[predicate] for predicate in self._heads]))
+        choices = [list(map(work_of, self._shortlist(predicate))) for predicate in index]
+        return dict(zip(index, _pick_together(self._model, choices, groups), strict=True))
 
     def _search(self, predicate: Predicate) -> Iterator[Plan]:
         (natural,) = self.natural_plan(predicate)
@@ -163,6 +193,36 @@ class Planner:
                 self._by_content[content] = Axis(shapes)
             self._by_keys[request] = self._by_content[content]
         return self._by_keys[request]
+
+
+def _pick_together(model: CostModel, choices: list[list[HeadWork]], groups: Counter[tuple[int, ...]]) -> list[int]:
+    """One of each predicate's `choices`, for groups that list their heads' predicates. They share their key orders.
+
+    Changes one pick at a time while that helps. No single change gives up an order that several heads use, or pays
+    for one that several would, so this starts both from the natural orders and from what each head likes best.
+    """
+    unshared = [list(map(model.unshared, each)) for each in choices]
+    groups_with = [[group for group in groups if nth in group] for nth in range(len(choices))]
+
+    def cost(picks: list[int], of: Iterable[tuple[int, ...]]) -> float:
+        return sum(
+            groups[group] * sum(unshared[nth][picks[nth]] for nth in group)
+            + groups[group] * len(group) * model.shared([choices[nth][picks[nth]] for nth in group])
+            for group in of
+        )
+
+    def improved(picks: list[int]) -> list[int]:
+        for _ in range(_MOST_SWEEPS):
+            before = picks
+            for nth, each in enumerate(choices):
+                changed = ([*picks[:nth], pick, *picks[nth + 1 :]] for pick in range(len(each)))
+                picks = min(changed, key=partial(cost, of=groups_with[nth]))
+            if picks == before:
+                break
+        return picks
+
+    starts = [0] * len(choices), [costs.index(min(costs)) for costs in unshared]
+    return min(map(improved, starts), key=partial(cost, of=groups))
 
 
 def _terms(predicate: Predicate) -> list[Predicate]:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from layoutc.compiler.cost import CostModel, TileCounts
+from layoutc.compiler.cost import TileCounts
 from layoutc.compiler.planner import Planner
 from layoutc.compiler.predicate import (
     NEVER,
@@ -99,11 +99,6 @@ class Census:
         """How many patterns each one that was counted stands for."""
         return len(set(self._lowered)) / len(self._distinct) if self._layout is None else 1
 
-    @cached_property
-    def distinct_tiles(self) -> float:
-        """Heads with equal patterns count once."""
-        return self.copies * sum(part.tiles.count for plan in set(self.plans) for part in plan)
-
     @property
     def grid_tiles(self) -> int:
         """Of one head, empty ones included."""
@@ -183,7 +178,7 @@ class Census:
 
     @cached_property
     def _planner(self) -> Planner:
-        return Planner(self.request.extent, CostModel())
+        return Planner(self.request.extent, self.request.kernels, self._predicates)
 
     @cached_property
     def _lowered(self) -> list[Predicate]:

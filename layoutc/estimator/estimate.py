@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from layoutc.compiler.cost import Kernels
 from layoutc.estimator import advice, memory, speed
 from layoutc.estimator.census import Census
 from layoutc.estimator.heads import HeadCycle
@@ -48,7 +49,7 @@ def estimate(
     """
     heads_taken = None
     if isinstance(pattern, Layout):
-        census = _census_of_layout(pattern, seq_len, heads, kv_len, layer)
+        request, heads = pattern.contents.request, _heads_for_layout(pattern, seq_len, heads, kv_len, layer)
     elif not isinstance(pattern, Pattern):
         raise not_a_pattern(pattern, "a Pattern or a Layout")
     elif seq_len is None:
@@ -60,22 +61,27 @@ def estimate(
             if not cycle.is_whole:
                 warnings.warn(f"layoutc: the estimate is for {heads_taken}. Give the number of heads.", stacklevel=2)
         request = Request.checked(pattern, seq_len, heads, kv_len, None, layer)
-        census = Census(request, request.heads)
-    workload = Workload.checked(census.request, batch, census.heads, kv_heads, head_dim, dtype, training)
+        heads = request.heads
+    workload = Workload.checked(request, batch, heads, kv_heads, head_dim, dtype, training)
+    if isinstance(pattern, Layout):
+        census = Census(request, heads, pattern)
+    else:
+        census = Census(replace(request, kernels=workload.kernels), heads)
     if ranks is None:
         return _report(workload, census, None, heads_taken)
-    # A run knows only the pattern, and the two must count alike.
-    whole = Census(replace(census.request, heads=census.heads), census.heads) if isinstance(pattern, Layout) else census
+    # A run knows only the pattern, and plans alike on every card. The two must count alike.
+    whole = Census(replace(request, heads=heads, kernels=Kernels()), heads)
     return _report(workload, census, Split(workload, whole, whole_number(ranks, "ranks", 1)).count_all(), heads_taken)
 
 
-def _census_of_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, layer: Any) -> Census:
-    heads = layout.heads if heads is None else whole_number(heads, "heads", 1)
+def _heads_for_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, layer: Any) -> int:
+    """Refuses sizes that are not the layout's."""
+    count = layout.heads if heads is None else whole_number(heads, "heads", 1)
     serves_any_heads = layout.heads == 1 and layout.contents.head_plans is None
     given = {
         "seq_len": None if seq_len is None else whole_number(seq_len, "seq_len", 1),
         "kv_len": None if kv_len is None else whole_number(kv_len, "kv_len", 1),
-        "heads": None if serves_any_heads else heads,
+        "heads": None if serves_any_heads else count,
         "layer": None if layer is None else checked_layer(layout.pattern, layer),
     }
     for name, value in given.items():
@@ -84,7 +90,7 @@ def _census_of_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, lay
                 f"the layout was compiled for {name}={getattr(layout, name)}, but {name}={value} was given. "
                 "Pass its pattern instead."
             )
-    return Census(layout.contents.request, heads, layout)
+    return count
 
 
 def _report(workload: Workload, census: Census, ranks: Ranks | None, heads_taken: str | None) -> Report:

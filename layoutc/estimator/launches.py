@@ -25,12 +25,10 @@ _FLOAT32 = _INDEX = 4
 _COUNTED_SHAPE = Settings(TILE, TILE, warps=4, buffers=2)
 
 
-def cta_for(kernel: Kernel, workload: Workload, census: Census) -> HopperSettings | None:
+def cta_for(kernel: Kernel, workload: Workload) -> HopperSettings | None:
     """None where the call takes the portable kernel."""
-    head_dim, tokens = workload.head_dim, max(workload.seq_len, workload.kv_len)
-    is_preferred = policy.prefers_hopper(head_dim, workload.itemsize, tokens, lambda: census.distinct_tiles)
-    if is_preferred and policy.hopper_is_quicker(kernel, head_dim):
-        return settings.recorded_hopper_settings(kernel, settings.hopper_slice_dim(head_dim))
+    if workload.kernels.family == "hopper" and policy.hopper_is_quicker(kernel, workload.head_dim):
+        return settings.recorded_hopper_settings(kernel, settings.hopper_slice_dim(workload.head_dim))
     return None
 
 
@@ -46,10 +44,9 @@ class Launches:
 
     @classmethod
     def of(cls, kernel: Kernel, workload: Workload, census: Census) -> Launches:
-        group = workload.heads // workload.kv_heads
-        launches = launches_of(census.plans, group, kernel == "dkv", lambda part: part.key_order)
+        launches = launches_of(census.plans, workload.kernels.group, kernel == "dkv", lambda part: part.key_order)
         each = [Counter(owned.passes for owned in launch) for launch in launches]
-        return cls(workload, census, each, kernel == "dkv", cta_for(kernel, workload, census))
+        return cls(workload, census, each, kernel == "dkv", cta_for(kernel, workload))
 
     @property
     def consumers(self) -> int:

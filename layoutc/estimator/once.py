@@ -51,7 +51,7 @@ def warn_once(
         if isinstance(request := layout.contents.request, ShardRequest):
             return
         if lengths is not None:
-            request = Request.checked(request.pattern, lengths[0], request.heads, *lengths[1:], None)
+            request = Request.checked(request.pattern, lengths[0], request.heads, *lengths[1:], None, request.kernels)
         if batch * heads * max(request.seq_len, TILE) * max(request.kv_len, TILE) <= _TRIVIAL_PAIRS:
             return
         sizes = (batch, heads, kv_heads, request.seq_len, request.kv_len, head_dim)

@@ -69,9 +69,8 @@ class Split:
     def shard(self, rank: int) -> Shard:
         whole = self.census.request
         offset = whole.q_offset + rank * self.queries
-        request = ShardRequest(
-            whole.pattern, self.queries, whole.kv_len, offset, whole.heads, whole.layer, self._lowered
-        )
+        sizes = (self.queries, whole.kv_len, offset, whole.heads, whole.layer)
+        request = ShardRequest(whole.pattern, *sizes, whole.kernels, lowered=self._lowered)
         return Shard(request, self.workload.kv_heads)
 
     def heads_of(self, rank: int) -> range:

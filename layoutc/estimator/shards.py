@@ -18,7 +18,7 @@ from layoutc.layout.request import Request
 class ShardRequest(Request):
     """Has the whole sequence's predicates: lowered for a shard, a `matrix` could have its rows read another way."""
 
-    lowered: tuple[list[Predicate], bool] = field(compare=False, repr=False)
+    lowered: tuple[list[Predicate], bool] = field(compare=False, repr=False, kw_only=True)
 
     def lower(self) -> tuple[list[Predicate], bool]:
         return self.lowered

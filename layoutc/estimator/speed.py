@@ -6,14 +6,15 @@ the visited pair: a fixed part for the softmax, and a part for each of the head'
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
-from layoutc.compiler.cost import CostModel
+from layoutc.compiler.cost import Kernels
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
-from layoutc.estimator.launches import cta_for
+from layoutc.estimator.launches import Launches
 from layoutc.estimator.workload import Workload
-from layoutc.schedule.settings import hopper_slice_dim, slice_dim_for
+from layoutc.schedule.settings import Kernel, hopper_slice_dim, slice_dim_for
 
 _PICOSECOND = 1e-12
 _BYTES_PER_SECOND = 3.0e12
@@ -37,9 +38,9 @@ class _Rate:
 _PORTABLE = _Rate(0.12, 0.0070), _Rate(0.40, 0.0260)
 # Where forward is a Hopper kernel. At head sizes up to 64, the sum includes the portable dQ.
 _HOPPER = _Rate(0.21, 0.0042), _Rate(0.66, 0.0177)
-# In full tiles: a row's start and end, and what a mask adds. A token order adds too little to fit.
-_HOPPER_ROW, _HOPPER_MASK = 5.5, 0.04
 _DENSE = _Rate(0.26, 0.0039), _Rate(0.75, 0.0168)
+# In tiles: the start and end of one of its rows.
+_DENSE_ROW = 3.5
 # The staged products read their dense operands from the L2 cache for each tile, and the packed ones from memory.
 _STAGED_PRODUCT = _Rate(0, 0.0038)
 
@@ -47,22 +48,26 @@ _STAGED_PRODUCT = _Rate(0, 0.0038)
 def fused(workload: Workload, census: Census, tile_density: float | None = None) -> float:
     """With `tile_density`, for a pattern that is like this one but for the share of tiles that it visits."""
     tiles = census.over_passes(lambda part: part.tiles.count)
-    if cta_for("forward", workload, census):
-        rates, row, dimensions = _HOPPER, _HOPPER_ROW, hopper_slice_dim(workload.head_dim)
-        steps = tiles + _HOPPER_MASK * census.over_passes(lambda part: part.work.partial_tiles)
+    # Forward alone shares nothing within a group.
+    kernels = workload.kernels if workload.training else Kernels(workload.kernels.family)
+    model = replace(kernels.model, launch=0, key_launch=0)
+    steps = census.over_passes(lambda part: model.of_tiles(part.work))
+    all_work = sum(
+        count * len(group) * model.of_group([[(part.work, part.key_order) for part in plan] for plan in group])
+        for group, count in Counter(kernels.groups(census.plans)).items()
+    )
+    if kernels.family == "hopper":
+        rates, dimensions = _HOPPER, hopper_slice_dim(workload.head_dim)
     else:
-        walk = CostModel(launch=0, row=0)
-        rates, row, steps = _PORTABLE, CostModel().row, census.over_passes(lambda part: walk(part.work))
-        slice_dim = slice_dim_for(workload.head_dim, workload.itemsize)
+        rates, slice_dim = _PORTABLE, slice_dim_for(workload.head_dim, workload.itemsize)
         slices = -(-workload.head_dim // slice_dim)
         # Each slice of a wide head repeats the score products, which are half of the work.
         dimensions = slices * slice_dim * (slices + 1) // 2
     if tile_density is not None:
-        steps = tile_density * census.heads * census.grid_tiles * (steps / tiles if tiles else 1)
-    rows = census.over_passes(lambda part: part.work.rows) * row
+        all_work += tile_density * census.heads * census.grid_tiles * (steps / tiles if tiles else 1) - steps
     per_pair = rates[workload.training].seconds_per_pair(dimensions, workload.itemsize)
     return max(
-        workload.batch * (rows + steps) * TILE * TILE * per_pair,
+        workload.batch * all_work * TILE * TILE * per_pair,
         _one_pass_over_tensors(workload, _share_of_keys(workload, census)),
     )
 
@@ -85,7 +90,7 @@ def staged(workload: Workload, census: Census, block_density: float | None = Non
 def dense_fused(workload: Workload, share_of_tiles: float) -> float:
     """SDPA's cuDNN backend with no mask, visiting that share of all tiles."""
     rows, columns = -(-workload.seq_len // TILE), -(-workload.kv_len // TILE)
-    steps = workload.batch * workload.heads * rows * (columns * share_of_tiles + CostModel().row)
+    steps = workload.batch * workload.heads * rows * (columns * share_of_tiles + _DENSE_ROW)
     per_pair = _DENSE[workload.training].seconds_per_pair(max(workload.head_dim, 32), workload.itemsize)
     return max(steps * TILE * TILE * per_pair, _one_pass_over_tensors(workload))
 
@@ -94,8 +99,10 @@ def launch_seconds(path: str, workload: Workload, census: Census) -> float:
     """What the GPU spends on starting and draining the kernels, however little they do."""
     if path == "staged":
         return _LAUNCH_SECONDS * (8 if workload.training else 3)
-    passes = max(map(len, census.plans)) if path == "fused" else 1
-    return _LAUNCH_SECONDS * passes * (3 if workload.training else 1)
+    names: tuple[Kernel, ...] = ("forward", "dq", "dkv") if workload.training else ("forward",)
+    return _LAUNCH_SECONDS * sum(
+        len(Launches.of(name, workload, census).each) if path == "fused" else 1 for name in names
+    )
 
 
 def _share_of_keys(workload: Workload, census: Census) -> float:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from layoutc import limits
-from layoutc.layout.request import Request, whole_number
+from layoutc.compiler.cost import Kernels
+from layoutc.layout.request import Request, checked_group, whole_number
+from layoutc.schedule import policy
 
 PATHS = ("fused", "staged", "dense_fused", "dense_naive")
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -35,9 +37,7 @@ class Workload:
     def checked(
         cls, request: Request, batch: Any, heads: int, kv_heads: Any, head_dim: Any, dtype: Any, training: Any
     ) -> Workload:
-        kv_heads = heads if kv_heads is None else whole_number(kv_heads, "kv_heads", 1)
-        if heads % kv_heads:
-            raise ValueError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}")
+        kv_heads = heads // checked_group(heads, kv_heads)
         head_dim = whole_number(head_dim, "head_dim", 1)
         if head_dim > limits.MAX_HEAD_DIM:
             raise ValueError(f"head_dim must be at most {limits.MAX_HEAD_DIM}, got {head_dim}")
@@ -47,6 +47,12 @@ class Workload:
             raise TypeError(f"training must be a bool, got {type(training).__name__}")
         batch = whole_number(batch, "batch", 1)
         return cls(batch, heads, kv_heads, request.seq_len, request.kv_len, head_dim, dtype_name(dtype), training)
+
+    @property
+    def kernels(self) -> Kernels:
+        """Those that `backend="auto"` takes on an H100."""
+        is_preferred = policy.prefers_hopper(self.head_dim, self.itemsize, max(self.seq_len, self.kv_len), lambda: 0)
+        return Kernels("hopper" if is_preferred else "portable", self.heads // self.kv_heads)
 
     @property
     def itemsize(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from layoutc import limits
 from layoutc.compiler import planner
-from layoutc.compiler.cost import CostModel
+from layoutc.compiler.cost import Kernels
 from layoutc.compiler.predicate import Predicate
 from layoutc.compiler.size import check_room
 from layoutc.compiler.tiling import build_table
@@ -16,7 +16,7 @@ from layoutc.layout.cache import cached_layout
 from layoutc.layout.contents import Contents
 from layoutc.layout.layout import Layout
 from layoutc.layout.passes import Pass
-from layoutc.layout.request import Request
+from layoutc.layout.request import Request, checked_group
 
 
 def compile(
@@ -26,13 +26,30 @@ def compile(
     kv_len: int | None = None,
     q_offset: int | None = None,
     layer: int | None = None,
+    *,
+    kv_heads: int | None = None,
 ) -> Layout:
     """Plans `pattern` for `seq_len` queries and `kv_len` keys (as many, by default). Cached in memory and on disk.
 
     Query row r has position r + `q_offset`, by default such that the last query lines up with the last key.
-    `layer` is required if the pattern has `layers`.
+    `layer` is required if the pattern has `layers`. `kv_heads` gives the plans that are quickest with so many KV
+    heads; the layout is right for any number.
     """
-    return cached_layout(Request.checked(pattern, seq_len, heads, kv_len, q_offset, layer), build_contents)
+    kernels = Kernels("portable", checked_group(heads, kv_heads))
+    return compile_for(kernels, pattern, seq_len, heads, kv_len, q_offset, layer)
+
+
+def compile_for(
+    kernels: Kernels,
+    pattern: Pattern,
+    seq_len: int,
+    heads: int = 1,
+    kv_len: int | None = None,
+    q_offset: int | None = None,
+    layer: int | None = None,
+) -> Layout:
+    """`compile`, with the plans that are quickest on these kernels. Any others can run them too."""
+    return cached_layout(Request.checked(pattern, seq_len, heads, kv_len, q_offset, layer, kernels), build_contents)
 
 
 def build_contents(
@@ -42,7 +59,7 @@ def build_contents(
     warn_of_unused_heads(request.pattern, request.heads, request.layer)
     predicates, depends_on_head = request.lower()
     plan_indices = {predicate: index for index, predicate in enumerate(dict.fromkeys(predicates))}
-    shared = planner.Planner(request.extent, CostModel())
+    shared = planner.Planner(request.extent, request.kernels, predicates)
 
     def tabulate(part: planner.PlannedPass) -> Pass:
         queries, keys = part.ordering.queries, part.ordering.keys

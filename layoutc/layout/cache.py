@@ -115,7 +115,7 @@ def _through_disk(request: Request, build: Callable[[Request], Contents]) -> Con
     try:
         contents = file.read(path, request.pattern)
         if contents.request != request:
-            raise ValueError(f"{path} is for other lengths")
+            raise ValueError(f"{path} is for other lengths or kernels")
     except (FileNotFoundError, NotADirectoryError):
         pass
     except (OSError, ValueError) as error:
@@ -131,13 +131,13 @@ def _through_disk(request: Request, build: Callable[[Request], Contents]) -> Con
 
 
 def _entry_name(request: Request) -> str:
-    sizes = (request.seq_len, request.kv_len, request.q_offset, request.heads)
+    sizes = (request.seq_len, request.kv_len, request.q_offset, request.heads, *request.kernels)
     return hashlib.sha256(repr((request.pattern.digest, sizes, file.VERSION, _planner_version())).encode()).hexdigest()
 
 
 @functools.cache
 def _planner_version() -> str:
-    """The source of all that makes a layout, the cost model of the target included. No one can forget to bump it."""
+    """The source of all that makes a layout, the cost models included. No one can forget to bump it."""
     package = Path(__file__).parent.parent
     digest = hashlib.sha256(sys.modules["layoutc"].__version__.encode())
     for stage in ("language", "compiler", "layout"):

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from layoutc.compiler.cost import MODELS, Kernels
 from layoutc.compiler.table import TILE, TileTable
 from layoutc.language.nodes import Pattern
 from layoutc.layout.passes import Pass, Plan, slots
-from layoutc.layout.request import Request
+from layoutc.layout.request import Request, whole_number
 
+_SIZES = ("seq_len", "kv_len", "q_offset", "heads", "layer")
 _TABLE_ARRAYS = ("runs", "partials", "masks")
 
 
@@ -59,16 +61,21 @@ class Contents:
             orders = {"query_order": store("order", part.query_order), "key_order": store("order", part.key_order)}
             return orders | {name: store(name, getattr(part.table, name)) for name in _TABLE_ARRAYS}
 
-        manifest = {name: getattr(self.request, name) for name in ("seq_len", "kv_len", "q_offset", "heads", "layer")}
+        manifest = {name: getattr(self.request, name) for name in _SIZES}
+        if self.request.kernels != Kernels():
+            manifest["kernels"] = self.request.kernels._asdict()
         manifest["head_plans"] = self.head_plans
         manifest["plans"] = [[describe(part) for part in plan] for plan in self.plans]
         return manifest, arrays
 
     @classmethod
     def unflatten(cls, pattern: Pattern, manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Contents:
-        request = Request.checked(
-            pattern, *(manifest[name] for name in ("seq_len", "heads", "kv_len", "q_offset", "layer"))
-        )
+        sizes = {name: manifest[name] for name in _SIZES}
+        family, group = Kernels(**manifest.get("kernels", {}))
+        if family not in MODELS:
+            raise ValueError(f"it is planned for an unknown family of kernels, {family!r}")
+        kernels = Kernels(family, whole_number(group, "its kernels' group", 1))
+        request = Request.checked(pattern, **sizes, kernels=kernels)
 
         def restore(names: Mapping[str, Any]) -> Pass:
             query_order, key_order = (

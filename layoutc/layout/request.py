@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from layoutc import limits
+from layoutc.compiler.cost import Kernels
 from layoutc.compiler.lower import Extent, Lowering
 from layoutc.compiler.predicate import Predicate
 from layoutc.language.flex_advice import advice_for_block_mask
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
+
+_DEFAULT_KERNELS = Kernels()
 
 
 @dataclass(frozen=True)
@@ -22,16 +25,27 @@ class Request:
     q_offset: int
     heads: int
     layer: int | None
+    kernels: Kernels = _DEFAULT_KERNELS
 
     @classmethod
-    def checked(cls, pattern: Any, seq_len: Any, heads: Any, kv_len: Any, q_offset: Any, layer: Any) -> Request:
+    def checked(
+        cls,
+        pattern: Any,
+        seq_len: Any,
+        heads: Any,
+        kv_len: Any,
+        q_offset: Any,
+        layer: Any,
+        kernels: Kernels = _DEFAULT_KERNELS,
+    ) -> Request:
         if not isinstance(pattern, Pattern):
             raise not_a_pattern(pattern, "a Pattern")
         seq_len = whole_number(seq_len, "seq_len", 1)
         kv_len = seq_len if kv_len is None else whole_number(kv_len, "kv_len", 1)
         q_offset = max(kv_len - seq_len, 0) if q_offset is None else whole_number(q_offset, "q_offset", 0)
         limits.check_tokens(max(q_offset + seq_len, kv_len))
-        return cls(pattern, seq_len, kv_len, q_offset, whole_number(heads, "heads", 1), checked_layer(pattern, layer))
+        heads = whole_number(heads, "heads", 1)
+        return cls(pattern, seq_len, kv_len, q_offset, heads, checked_layer(pattern, layer), kernels)
 
     @property
     def extent(self) -> Extent:
@@ -58,6 +72,16 @@ def checked_layer(pattern: Pattern, layer: Any) -> int | None:
         return None
     layer = whole_number(layer, "layer", 0)
     return layer if pattern.has_layers else None
+
+
+def checked_group(heads: Any, kv_heads: Any) -> int:
+    """How many query heads share a KV head."""
+    if kv_heads is None:
+        return 1
+    heads, kv_heads = whole_number(heads, "heads", 1), whole_number(kv_heads, "kv_heads", 1)
+    if heads % kv_heads:
+        raise ValueError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}")
+    return heads // kv_heads
 
 
 def whole_number(value: Any, name: str, least: int) -> int:

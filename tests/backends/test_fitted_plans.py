@@ -1,6 +1,7 @@
 """The plan of a capacity serves every shorter sequence, with its orders, passes and splits."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ import torch
 import layoutc as lc
 import reference
 from layoutc.compiler import cost
-from layoutc.layout import build
 from layoutc.schedule import hopper, launches, portable
 from random_specs import to_pattern
 from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TARGETS, TRITON_CUDA, TRITON_INTERPRETED, only_on
@@ -31,7 +31,8 @@ EVERYWHERE = only_on(*TARGETS, HOPPER_INTERPRETED)
 @pytest.fixture
 def eager_planner(monkeypatch, cache_folder):
     """Reorders even short sequences."""
-    monkeypatch.setattr(build, "CostModel", lambda: cost.CostModel(row=0, gather=1.01, launch=0.1, wide_row=0))
+    eager = replace(cost.MODELS["portable"], row=0, gather=1.01, launch=0.1, key_launch=0, wide_row=0)
+    monkeypatch.setattr(cost, "MODELS", dict.fromkeys(cost.MODELS, eager))
 
 
 def scale_of(target):

@@ -3,6 +3,8 @@
 import itertools
 import json
 import os
+from dataclasses import astuple, replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,6 +19,7 @@ from benchmarks.compiler import against_flex
 from benchmarks.features import __main__ as features
 from benchmarks.features import options
 from benchmarks.first_call import __main__ as first_call
+from layoutc.compiler import cost
 from layoutc.layout import cache
 
 CPU = torch.device("cpu")
@@ -51,14 +54,53 @@ def test_the_staged_peer_is_given_the_same_matrix():
     assert torch.equal(problem._bsr(problem.scores).to_dense(), dense)
 
 
-def test_calibration_times_several_plans_and_fits_them(monkeypatch, tmp_path, capsys):
-    patterns = {name: calibrate.PATTERNS[name] for name in ("dilated window", "window and stride")}
-    for name, value in {"PATTERNS": patterns, "TOKENS": 1024, "BATCH": 1, "HEADS": 1, "_ROUNDS": 1}.items():
+@pytest.fixture
+def toy_calibration(monkeypatch):
+    names = ("dilated window", "window and stride", "short window, group 8", "columns by head, group 4")
+    cases = {name: calibrate.CASES[name] for name in names}
+    for name, value in {"CASES": cases, "TOKENS": 1024, "BATCH": 1, "HEADS": 8, "_ROUNDS": 1}.items():
         monkeypatch.setattr(calibrate, name, value)
-    assert calibrate.main([f"--json={tmp_path / 'samples.jsonl'}"]) == 0
-    assert "fitted: CostModel(" in capsys.readouterr().out
-    samples = [json.loads(line) for line in (tmp_path / "samples.jsonl").read_text().splitlines()]
-    assert len({json.dumps(sample["work"]) for sample in samples}) > len(patterns)
+
+
+@pytest.mark.filterwarnings("ignore::layoutc.SparseSpeedWarning")
+@pytest.mark.parametrize("family", cost.MODELS)
+def test_calibration_times_several_plans_and_fits_them_again_from_its_file(
+    family, toy_calibration, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setattr(calibrate, "auto_family", lambda device: family)
+    path = tmp_path / "samples.jsonl"
+    assert calibrate.main([f"--json={path}"]) == 0
+    measured = capsys.readouterr().out
+    assert "fitted: CostModel(" in measured and f"on the {family} kernels" in measured
+    samples = [json.loads(line) for line in path.read_text().splitlines()]
+    assert len({json.dumps(sample["work"]) for sample in samples}) == len(samples) > 2 * len(calibrate.CASES)
+    assert calibrate.main([f"--refit={path}"]) == 0
+    refitted = capsys.readouterr().out
+    assert "fitted / best" in refitted and measured.endswith(refitted)
+
+
+def test_calibration_leaves_out_a_plan_with_wrong_results(toy_calibration, monkeypatch, capsys):
+    monkeypatch.setattr(calibrate, "CASES", {"short": calibrate.CASES["short window, group 8"]})
+    monkeypatch.setattr(lc, "attention", partial(lc.attention, scale=0.2))
+    assert calibrate.main([]) == 1
+    printed = capsys.readouterr().out
+    assert "FAILED short, plan 0, dk: off by" in printed and " ms" not in printed
+
+
+@pytest.mark.parametrize("family", cost.MODELS)
+def test_calibration_finds_the_constants_that_made_its_times(family):
+    truth = replace(cost.MODELS[family], row=2, partial_tile=1.3, gather=1.4, wide_row=6, key_share=0.6, key_launch=90)
+    tasks = [task for case in calibrate.CASES for task in calibrate.tasks_of(case, family, 64)]
+    samples = [calibrate.Sample(task.case, task.rank, family, 32, task.work, 0) for task in tasks]
+    samples = [replace(sample, milliseconds=sample.cost(truth) / 5000) for sample in samples]
+    fitted = calibrate.fit(cost.MODELS[family], samples)
+    assert list(filter(None, astuple(fitted))) == pytest.approx(list(filter(None, astuple(truth))), rel=0.01)
+
+
+@pytest.mark.parametrize("arguments", [["--family=hopper"], ["--refit=samples", "--family=portable"]])
+def test_calibration_refuses_what_it_cannot_measure(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        calibrate.main(arguments)
 
 
 def test_the_million_token_run_at_a_length_with_three_spans(monkeypatch, capsys):

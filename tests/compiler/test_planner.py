@@ -1,11 +1,19 @@
 """The planner finds orders that pack a pattern. The measure is pairs in visited tiles over allowed pairs."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import layoutc as lc
 import oracle
+from layoutc.compiler.cost import MODELS, Kernels, TileCounts
+from layoutc.compiler.planner import Planner, work_of
 from layoutc.layout import cache
+from layoutc.layout.build import compile_for
+from layoutc.layout.request import Request
+from layoutc.schedule.launches import launches_of
 from plans import visited_per_allowed
 from processes import ROOT
 
@@ -88,6 +96,55 @@ def test_each_head_gets_the_plan_that_suits_it():
     is_natural = [[order is None for order in layout.contents.plan_of(head)[0].orders()] for head in range(3)]
     assert is_natural == [[False, False], [True, True], [True, False]]
     assert_packed(layout, 1.3, 10)
+
+
+def dilations(last, steps):
+    return lc.heads(lc.window(last=last, dilation=step) for step in steps)
+
+
+def key_launches(layout, group):
+    return len(launches_of(list(map(layout.contents.plan_of, range(layout.heads))), group, owns_keys=True))
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_heads_of_a_group_take_key_orders_of_their_own_only_where_that_pays(family):
+    slight, large = dilations(96, (1, 2, 3, 4)), dilations(1024, (1, 2, 3, 4))
+    alone, grouped = (compile_for(Kernels(family, group), slight, 4096, heads=8) for group in (1, 4))
+    assert key_launches(grouped, 4) < key_launches(alone, 4)
+    assert np.array_equal(grouped.block_mask(16), alone.block_mask(16)) and grouped.density == alone.density
+    assert key_launches(compile_for(Kernels(family, 4), large, 16384, heads=8), 4) == 4
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        dilations(96, (1, 2, 3, 4)),
+        dilations(64, (2, 16, 3, 2)),
+        lc.heads(lc.window(last=last, dilation=3) for last in (64, 96, 128, 160)),
+        lc.chunks(200) | lc.columns(every=100, width=10, shift_per_head=25),
+        lc.load("fixed_per_head"),
+    ],
+)
+def test_a_group_gets_the_cheapest_of_all_combinations_of_plans(pattern, family):
+    request = Request.checked(pattern, 4096, 4, None, None, None, Kernels(family, 4))
+    heads, model = request.lower()[0], request.kernels.model
+    planner = Planner(request.extent, request.kernels, heads)
+    combinations = itertools.product(*(map(work_of, planner.candidates(head)) for head in heads))
+    chosen = [work_of(planner.plan(head)) for head in heads]
+    assert model.of_group(chosen) == pytest.approx(min(map(model.of_group, combinations)))
+
+
+def test_each_family_plans_by_its_own_model(cache_folder, monkeypatch):
+    monkeypatch.setitem(MODELS, "hopper", replace(MODELS["hopper"], gather=100))
+    portable, hopper = (compile_for(Kernels(family), lc.stride(8), 4096) for family in ("portable", "hopper"))
+    assert (visited_per_allowed(portable), visited_per_allowed(hopper)) == (1, 8)
+
+
+def test_only_the_portable_kernels_skip_the_empty_half_of_a_tile():
+    halved, whole = (TileCounts(1, 0, 100, halves, halves, 1000, 0, False) for halves in (100, 200))
+    assert MODELS["portable"](halved) < MODELS["portable"](whole)
+    assert MODELS["hopper"](halved) == MODELS["hopper"](whole)
 
 
 TOKENS = 4096

@@ -8,8 +8,10 @@ import torch
 
 import layoutc as lc
 from benchmarks.cases import CASES
+from layoutc.compiler.cost import Kernels
 from layoutc.estimator import census
 from layoutc.layout.blocks import attention_blocks
+from layoutc.layout.build import compile_for
 from processes import run_python
 
 SCATTERED = lc.matrix(np.random.default_rng(0).random((1024, 1024)) < 0.1)
@@ -34,10 +36,10 @@ def tiles_of(plan):
 @pytest.mark.parametrize("name", PATTERNS)
 def test_counts_equal_those_of_the_compiled_layout(name):
     pattern, queries, keys = PATTERNS[name]
-    layout = lc.compile(pattern, queries, heads=2, kv_len=keys)
+    report = lc.estimate(pattern, queries, heads=2, kv_len=keys)
+    layout = compile_for(report._workload.kernels, pattern, queries, heads=2, kv_len=keys)
     mask, blocks = layout.token_mask(), attention_blocks(layout, 2)
     grid = layout.block_mask(64)[0].size
-    report = lc.estimate(pattern, queries, heads=2, kv_len=keys)
     assert report.exact
     assert report.density == pytest.approx(mask.mean(), abs=1e-12)
     assert report.head_density == pytest.approx(mask.mean((1, 2)), abs=1e-12)
@@ -119,9 +121,20 @@ def test_predictions_follow_an_h100(name):
     assert [type(warning) for warning in report.warnings] == [lc.SparseSpeedWarning] * (speedup < 1)
 
 
+@pytest.mark.parametrize(("head_dim", "family"), [(32, "portable"), (128, "hopper")])
+def test_a_pattern_is_planned_for_the_kernels_and_the_group_of_the_call(head_dim, family):
+    pattern, tiles = lc.heads(lc.window(last=96, dilation=step) for step in (1, 2, 3, 4)), []
+    for group in (1, 4):
+        layout = compile_for(Kernels(family, group), pattern, 4096, heads=4)
+        report = lc.estimate(pattern, 4096, heads=4, head_dim=head_dim, kv_heads=4 // group)
+        tiles.append([tiles_of(layout.contents.plan_of(head)) for head in range(4)])
+        assert [share * 64**2 for share in report.head_tile_density] == tiles[-1]
+    assert tiles[0] != tiles[1]
+
+
 def test_a_call_that_the_hopper_kernels_do_not_take_is_priced_as_portable(monkeypatch):
     # As measured with the portable kernels, in the same run as dense attention.
-    monkeypatch.setattr("layoutc.schedule.policy.MOST_LISTED_TILES", 0)
+    monkeypatch.setattr("layoutc.schedule.policy.LARGEST_HOPPER_HEAD", 0)
     case = CASES["video"]
     report = lc.estimate(case.pattern(), case.tokens, case.batch, case.heads, case.head_dim)
     assert report.peak_bytes["dense_fused"] == pytest.approx(1_428_620_800, rel=0.005)

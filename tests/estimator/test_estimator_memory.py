@@ -11,9 +11,9 @@ from benchmarks.estimator import MODES, naive_attention, step
 from layoutc.backends.call import Arguments, Call
 from layoutc.bench.memory import peak_bytes
 from layoutc.bench.reference import Inputs
-from layoutc.estimator.census import Census
 from layoutc.estimator.launches import cta_for
 from layoutc.estimator.workload import Workload
+from layoutc.layout.build import compile_for
 from layoutc.ops.staged_attention import staged_attention
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -37,7 +37,7 @@ def without_launches(monkeypatch, cache_folder):
 def measured_and_predicted(path, attend_with, pattern, mode, tokens, batch=1, heads=4, head_dim=64, **sizes):
     """`attend_with(layout)` gives the function to measure."""
     report = lc.estimate(pattern, tokens, batch, heads, head_dim, training=mode == "training", **sizes)
-    layout = lc.compile(pattern, tokens, heads, sizes.get("kv_len"))
+    layout = compile_for(report._workload.kernels, pattern, tokens, heads, sizes.get("kv_len"))
     q_shape = (batch, heads, tokens, head_dim)
     k_shape = (batch, sizes.get("kv_heads", heads), sizes.get("kv_len", tokens), head_dim)
     empty = partial(torch.empty, dtype=getattr(torch, sizes.get("dtype", "bfloat16")), device=DEVICE)
@@ -96,7 +96,7 @@ def test_each_kernel_is_expected_in_the_family_that_it_takes(tokens, dtype, head
     found = hopper_kernels_of(Call(Arguments(q, q, q), layout), Target(90, 132, runs_gluon=True))
     workload = Workload(1, 1, 1, tokens, tokens, head_dim, dtype, training=True)
     for kernel in ("forward", "dq", "dkv"):
-        expected = cta_for(kernel, workload, Census(layout.contents.request, 1))
+        expected = cta_for(kernel, workload)
         assert (kernel in found) == (expected is not None)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import layoutc as lc
 from layoutc import limits
+from layoutc.compiler.cost import Kernels
 from layoutc.layout import build, cache, file
 from layoutc.lru import LruCache
 
@@ -56,6 +57,27 @@ def test_all_that_shapes_a_layout_is_in_its_key(builds, cache_folder):
     changes += [{"pattern": pattern(**change)} for change in ({"seed": 1}, {"diagonal": 1}, {"block": 3})]
     masks = {lc.compile(**base | change).token_mask().tobytes() for change in changes}
     assert len(masks) == len(builds) == len(entries(cache_folder)) == len(changes)
+
+
+def test_each_kind_of_kernels_has_its_own_entry_and_identity(builds, cache_folder):
+    pattern = lc.layers(lc.causal(), lc.stride(3))
+    kinds = [Kernels(), Kernels("hopper"), Kernels("portable", 2), Kernels("hopper", 2)]
+    for _ in ("built", "read from disk"):
+        layouts = [build.compile_for(kernels, pattern, 100, heads=2, layer=1) for kernels in kinds]
+        assert [layout.contents.request.kernels for layout in layouts] == kinds
+        assert len(set(layouts)) == len(builds) == len(entries(cache_folder)) == len(kinds)
+        assert lc.compile(pattern, 100, 2, layer=1) is lc.compile(pattern, 100, 2, layer=1, kv_heads=2) is layouts[0]
+        assert lc.compile(pattern, 100, 2, layer=1, kv_heads=1) is layouts[2]
+        cache.clear_memory()
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "error", "message"),
+    [(4, ValueError, "multiple of kv_heads, got 6 and 4"), (0, ValueError, "at least 1"), (2.0, TypeError, "an int")],
+)
+def test_kv_heads_are_checked(kv_heads, error, message):
+    with pytest.raises(error, match=message):
+        lc.compile(lc.causal(), 100, heads=6, kv_heads=kv_heads)
 
 
 def test_a_matrix_file_that_changed_is_another_pattern(tmp_path):

@@ -31,6 +31,13 @@ def test_a_saved_layout_comes_back_whole_without_the_files_that_it_was_made_from
         np.testing.assert_array_equal(twin.token_mask(), expected)
 
 
+def test_a_layout_for_grouped_heads_comes_back_as_one(tmp_path):
+    layout = lc.compile(lc.causal(), 100, heads=4, kv_heads=2)
+    layout.save(tmp_path / "saved")
+    loaded = lc.Layout.load(tmp_path / "saved")
+    assert loaded == layout and loaded.contents.request.kernels == ("portable", 2)
+
+
 def test_a_loaded_layout_s_matrices_compile_again(tmp_path):
     data = np.random.default_rng(0).random((2, 9, 9)) < 0.3
     data = np.concatenate([data, data[:1], np.zeros_like(data[:1])])
