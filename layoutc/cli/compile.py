@@ -4,27 +4,39 @@ from __future__ import annotations
 
 import re
 import time
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from layoutc.cli import options, output
-from layoutc.cli.options import Heads, Json, KvLen, SeqLens, Settings, Spec
+from layoutc.cli.options import Heads, Json, KvHeads, KvLen, SeqLens, Settings, Spec
+from layoutc.compiler.cost import Kernels
 from layoutc.estimator.heads import HeadCycle
 from layoutc.layout import build, cache
 from layoutc.layout.contents import Contents
-from layoutc.layout.request import Request
+from layoutc.layout.request import Request, checked_group
 from layoutc.spec.values import quote
 from layoutc.text import counted, percent, readable_bytes
 
 _LAYER_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
 
+class Family(StrEnum):
+    portable = "portable"
+    hopper = "hopper"
+
+
 def compile_layouts(
     spec: Spec,
     seq_len: SeqLens,
     heads: Heads = 1,
+    kv_heads: KvHeads = None,
+    family: Annotated[
+        Family,
+        typer.Option("--family", case_sensitive=False, help="The kernels to plan for. An H100 mostly runs hopper."),
+    ] = Family.portable,
     kv_len: KvLen = None,
     layer: Annotated[
         list[str] | None,
@@ -44,13 +56,15 @@ def compile_layouts(
 ) -> None:
     """Compile layouts into the cache, or into files.
 
-    A later call finds a layout in the cache if it has the same pattern, lengths, heads and layer.
+    A later call finds a layout in the cache if it has the same pattern, lengths, heads, KV heads, layer and family.
     """
     pattern = options.load_pattern(spec, settings)
     layers = _parse_layers(layer or [])
     options.require_layer(pattern, layers[0])
     wanted = [(length, nth) for length in options.parse_lengths(seq_len) for nth in layers]
-    requests = list(dict.fromkeys(Request.checked(pattern, length, heads, kv_len, None, nth) for length, nth in wanted))
+    kernels = Kernels(family.value, checked_group(heads, kv_heads))
+    requests = [Request.checked(pattern, length, heads, kv_len, None, nth, kernels) for length, nth in wanted]
+    requests = list(dict.fromkeys(requests))
     files = _files(path, requests)
     results = [_compile(*job) for job in output.track(list(zip(requests, files, strict=True)), "Compiling")]
 

@@ -13,6 +13,7 @@ from layoutc.cli.options import (
     Dtype,
     HeadsOrCycle,
     Json,
+    KvHeads,
     KvLen,
     Layer,
     SeqLen,
@@ -39,9 +40,7 @@ def estimate(
     seq_len: SeqLen,
     batch: Annotated[int, typer.Option("--batch", min=1, metavar="N", help="Sequences on one device.")] = 1,
     heads: HeadsOrCycle = None,
-    kv_heads: Annotated[
-        int | None, typer.Option("--kv-heads", min=1, metavar="N", help="KV heads, if fewer than query heads.")
-    ] = None,
+    kv_heads: KvHeads = None,
     head_dim: Annotated[
         int, typer.Option("--head-dim", min=1, max=limits.MAX_HEAD_DIM, metavar="N", help="The size of a head.")
     ] = 64,

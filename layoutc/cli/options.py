@@ -82,6 +82,9 @@ KvLen = Annotated[
     ),
 ]
 Heads = Annotated[int, typer.Option("--heads", min=1, metavar="N", help="Query heads.")]
+KvHeads = Annotated[
+    int | None, typer.Option("--kv-heads", min=1, metavar="N", help="KV heads, if fewer than query heads.")
+]
 HeadsOrCycle = Annotated[
     int | None,
     typer.Option("--heads", min=1, metavar="N", help="Query heads. By default one whole cycle of the pattern's."),

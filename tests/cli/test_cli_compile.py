@@ -7,6 +7,7 @@ import torch
 
 import layoutc as lc
 from command_line import facts, fails, succeeds
+from layoutc.compiler.cost import Kernels
 from layoutc.layout import build, cache
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -24,6 +25,14 @@ def test_attention_finds_what_was_compiled(monkeypatch):
     monkeypatch.setattr(build, "build_contents", None)
     x = torch.ones(1, 2, 200, 8)
     assert torch.allclose(lc.attention(x, x, x, lc.load("gemma3", keys=10), layer=4), x)
+
+
+def test_layouts_are_compiled_for_the_kernels_that_are_named(monkeypatch):
+    succeeds("compile", "strided", "--seq-len", 256, "--heads", 4, "--kv-heads", 2, "--family", "hopper")
+    cache.clear_memory()
+    monkeypatch.setattr(build, "build_contents", None)
+    assert build.compile_for(Kernels("hopper", 2), lc.load("strided"), 256, 4).heads == 4
+    assert "multiple of kv_heads" in fails("compile", "strided", "--seq-len", 256, "--heads", 4, "--kv-heads", 3)
 
 
 def test_files_hold_the_layouts(tmp_path):
