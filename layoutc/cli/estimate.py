@@ -16,10 +16,11 @@ from layoutc.cli.options import (
     KvHeads,
     KvLen,
     Layer,
-    SeqLen,
     Settings,
     Spec,
     load_pattern,
+    parse_all_lengths,
+    parse_length,
     require_layer,
 )
 from layoutc.estimator.estimate import estimate as estimate_pattern
@@ -37,7 +38,18 @@ class SparsePath(StrEnum):
 
 def estimate(
     spec: Spec,
-    seq_len: SeqLen,
+    seq_len: Annotated[
+        int | None,
+        typer.Option(
+            "--seq-len", parser=parse_length, metavar="N", help="Tokens, such as 4096, 32k or 1M (k is 1,024)."
+        ),
+    ] = None,
+    documents: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--documents", metavar="N,...", help="In place of --seq-len, the lengths of a packed call's documents."
+        ),
+    ] = None,
     batch: Annotated[int, typer.Option("--batch", min=1, metavar="N", help="Sequences on one device.")] = 1,
     heads: HeadsOrCycle = None,
     kv_heads: KvHeads = None,
@@ -63,12 +75,24 @@ def estimate(
 
     For example: `layoutc estimate longformer --seq-len 16k --batch 4 --heads 16`
     """
+    if not documents and seq_len is None:
+        raise typer.BadParameter("give --seq-len, or --documents for a packed call")
+    lengths = parse_all_lengths(documents) if documents else None
+    if lengths:
+        others = {
+            "--seq-len": seq_len,
+            "--kv-len": kv_len,
+            "--ranks": ranks,
+            "--batch": batch > 1,
+            "--path staged": path == SparsePath.staged,
+        }
+        if given := [flag for flag, value in others.items() if value]:
+            raise typer.BadParameter(f"a packed call takes no {' or '.join(given)}", param_hint="'--documents'")
     pattern = load_pattern(spec, settings)
     require_layer(pattern, layer)
     with output.working("Counting tiles"):
-        report = estimate_pattern(
-            pattern, seq_len, batch, heads, head_dim, dtype, not inference, kv_heads, kv_len, layer, ranks=ranks
-        )
+        call = (seq_len, batch, heads, head_dim, dtype, not inference, kv_heads, kv_len, layer)
+        report = estimate_pattern(pattern, *call, ranks=ranks, documents=lengths)
     if as_json:
         output.print_json(report.to_dict())
     else:

@@ -52,13 +52,17 @@ def split_list(given: Iterable[str]) -> list[str]:
 
 
 def parse_lengths(given: Iterable[str]) -> list[int]:
-    """The lengths of a `SeqLens` option, in the order given."""
+    """The distinct lengths of a `SeqLens` option, in the order given."""
+    return list(dict.fromkeys(parse_all_lengths(given)))
+
+
+def parse_all_lengths(given: Iterable[str]) -> list[int]:
     given = list(given)
     for text in given:
         digits = text.replace(",", "")
         if _GROUPED_DIGITS.fullmatch(text) and (int(digits) % 1024 == 0 or ",0" in text):
             raise typer.BadParameter(f"{text} is ambiguous, as a comma divides a list. For one length, write {digits}")
-    return list(dict.fromkeys(map(parse_length, split_list(given))))
+    return [parse_length(entry.strip()) for text in given for entry in text.split(",")]
 
 
 Spec = Annotated[

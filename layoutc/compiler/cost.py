@@ -42,8 +42,12 @@ class TileCounts:
         return cls(int(np.count_nonzero(per_row)), tiles, 0, 0, 0, tiles * TILE * TILE, len(table.runs), False)
 
     @property
+    def tiles(self) -> float:
+        return self.full_tiles + self.partial_tiles
+
+    @property
     def useful_share(self) -> float:
-        return self.pairs / max((self.full_tiles + self.partial_tiles) * TILE * TILE, 1)
+        return self.pairs / max(self.tiles * TILE * TILE, 1)
 
 
 # A head's passes, each with a token for its key order, which equal orders share.

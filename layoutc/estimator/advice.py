@@ -9,7 +9,7 @@ from layoutc.errors import SparseMemoryWarning, SparseSpeedWarning
 from layoutc.estimator import memory, speed
 from layoutc.estimator.census import Census
 from layoutc.estimator.workload import Workload
-from layoutc.text import percent, readable_bytes
+from layoutc.text import counted, percent, readable_bytes
 
 # A path loses once it needs this many times what dense attention does. The time model is no finer than that.
 MARGIN = 1.1
@@ -58,13 +58,15 @@ def speed_warning(path: str, workload: Workload, census: Census) -> SparseSpeedW
     """On a GPU, whatever the size. The kernels' work is compared, without the time to launch them."""
     ours = speed.SPARSE[path](workload, census, None)
     saves_nothing = path == "fused" and _nearly_all(census)
-    if not (saves_nothing or _loses(census, lambda share: ours > MARGIN * speed.dense_fused(workload, share))):
+    if not (saves_nothing or _loses(census, lambda share: ours > MARGIN * speed.dense_fused(workload, census, share))):
         return None
     ours += speed.launch_seconds(path, workload, census)
-    dense = speed.dense_fused(workload, census.dense_share) + speed.launch_seconds("dense_fused", workload, census)
+    dense = speed.dense_fused(workload, census, census.dense_share)
+    dense += speed.launch_seconds("dense_fused", workload, census)
     return SparseSpeedWarning(
         f"{_subject(path, workload)} {'saves nothing: it ' * saves_nothing}will take about {readable_seconds(ours)} "
-        f"on an H100, against {readable_seconds(dense)} for {dense_name(census.is_causal)}. {_why_slow(path, census)}"
+        f"on an H100, against {readable_seconds(dense)} for {dense_name(census.is_causal)}. "
+        + _why_slow(path, workload, census)
     )
 
 
@@ -75,7 +77,7 @@ def plain_speed_warning(path: str, workload: Workload, census: Census) -> Sparse
         return None
     return SparseSpeedWarning(
         f"{_subject(path, workload)} will take about {cost / census.dense_share:.1f} times as long as "
-        f"{dense_name(census.is_causal)}, or longer. {_why_slow(path, census)}"
+        f"{dense_name(census.is_causal)}, or longer. {_why_slow(path, workload, census)}"
     )
 
 
@@ -100,10 +102,11 @@ def _nearly_all(census: Census) -> bool:
 
 def _subject(path: str, workload: Workload) -> str:
     shape = [workload.batch, workload.heads, workload.seq_len, workload.head_dim]
-    return f"{'Staged' if path == 'staged' else 'Sparse'} attention on {shape}"
+    packed = "" if workload.documents is None else f" in {counted(len(workload.documents), 'document')}"
+    return f"{'Staged' if path == 'staged' else 'Sparse'} attention on {shape}{packed}"
 
 
-def _why_slow(path: str, census: Census) -> str:
+def _why_slow(path: str, workload: Workload, census: Census) -> str:
     against = f"where dense attention computes {percent(census.dense_share)}"
     if path == "staged":
         return (
@@ -112,13 +115,14 @@ def _why_slow(path: str, census: Census) -> str:
             "Use the default backend, which is fused, unless you need the scores."
         )
     visited = f"{percent(census.tile_density)} of the {TILE} x {TILE} tiles, {against}"
-    pairs = census.over_passes(lambda part: part.tiles.pairs)
-    if pairs < _WELL_FILLED * TILE * TILE * census.over_passes(lambda part: part.tiles.count):
+    if census.pairs < _WELL_FILLED * TILE * TILE * census.tiles:
         return (
             f"The pattern allows {percent(census.density)} of all pairs, but they are scattered over {visited}, and "
             f"a tile costs the same however few pairs it holds. Group the pairs with `block: {TILE}`."
         )
     call = "scaled_dot_product_attention(q, k, v" + (", is_causal=True)" if census.is_causal else ")")
+    if workload.documents is not None:
+        call = "a dense kernel that takes cu_seqlens"
     return (
         f"The pattern fills {visited}, and dense kernels are about as quick for each tile, or quicker. "
         f"Make the pattern sparser, or if the model can do without it, use {call}."

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from layoutc.compiler.axis import Axis, natural_order
 from layoutc.compiler.cost import TileCounts
-from layoutc.compiler.planner import Planner
+from layoutc.compiler.planner import PlannedPass, Planner
 from layoutc.compiler.predicate import (
     NEVER,
     UNBOUNDED,
@@ -44,6 +45,8 @@ class CountedPass:
     tiles: Tiles
     query_order: Hashable
     key_order: Hashable
+    # None for a layout's.
+    planned: PlannedPass | None = field(default=None, kw_only=True)
 
     @cached_property
     def work(self) -> TileCounts:
@@ -55,21 +58,33 @@ class CountedPass:
 
 
 CountedPlan = tuple[CountedPass, ...]
+# Each pass's counts and key order.
+CountedWork = tuple[tuple[TileCounts, Hashable], ...]
 
 
 class Census:
-    """Everything is counted on first use. A `layout`, if given, is of `request` and gives the passes."""
+    """Everything is counted on first use. A `layout`, if given, is of `request` and gives the passes.
+
+    `classes` are the censuses of the size classes whose tables the fused path holds, if it holds any in place of these.
+    """
 
     def __init__(self, request: Request, heads: int, layout: Layout | None = None, budget: float = _BUDGET) -> None:
         self.request, self.heads = request, heads
         self._layout, self._budget = layout, budget
-        self._counted: list[Tiles] = []
-        self._skips_heads = False
+        self.classes: list[Census] = []
+        self._counted: list[Tiles | Census] = []
+        self._has_stand_ins = False
+
+    def resized(self, tokens: int, share_of_budget: float = 1) -> Census:
+        """Of the same pattern on so many queries and keys. What it samples makes this one inexact too."""
+        request = replace(self.request, seq_len=tokens, kv_len=tokens, q_offset=0)
+        self._counted.append(other := Census(request, self.heads, None, self._budget * share_of_budget))
+        return other
 
     @property
     def is_exact(self) -> bool:
         """Of what has been counted so far."""
-        return not self._skips_heads and all(tiles.is_exact for tiles in self._counted)
+        return not self._has_stand_ins and all(each.is_exact for each in self._counted)
 
     @cached_property
     def plans(self) -> list[CountedPlan]:
@@ -90,28 +105,48 @@ class Census:
         ]
         return [plans[contents.plan_index(head)] for head in range(self.heads)]
 
-    def over_passes(self, count: Callable[[CountedPass], float]) -> float:
-        """The sum over every pass of every head."""
-        return sum(heads * count(part) for plan, heads in Counter(self.plans).items() for part in plan)
+    @cached_property
+    def work(self) -> list[CountedWork]:
+        """What each head computes for one batch row."""
+        return [tuple((part.work, part.key_order) for part in plan) for plan in self.plans]
+
+    def by_head(self, count: Callable[[TileCounts], float]) -> list[float]:
+        return [sum(count(work) for work, _ in plan) for plan in self.work]
+
+    @cached_property
+    def tiles(self) -> float:
+        """Over every pass of every head."""
+        return sum(self.by_head(lambda work: work.tiles))
+
+    @cached_property
+    def pairs(self) -> float:
+        return sum(self.by_head(lambda work: work.pairs))
 
     @cached_property
     def copies(self) -> float:
         """How many patterns each one that was counted stands for."""
         return len(set(self._lowered)) / len(self._distinct) if self._layout is None else 1
 
-    @property
+    @cached_property
+    def grid_pairs(self) -> int:
+        """Of one head, allowed or not. So are its tiles and their rows."""
+        return self.request.seq_len * self.request.kv_len
+
+    @cached_property
     def grid_tiles(self) -> int:
-        """Of one head, empty ones included."""
-        return -(-self.request.seq_len // TILE) * -(-self.request.kv_len // TILE)
+        return self.grid_rows * -(-self.request.kv_len // TILE)
 
     @cached_property
+    def grid_rows(self) -> int:
+        return -(-self.request.seq_len // TILE)
+
+    @property
     def tile_density(self) -> float:
-        return self.over_passes(lambda part: part.tiles.count) / (self.heads * self.grid_tiles)
+        return self.tiles / (self.heads * self.grid_tiles)
 
-    @cached_property
+    @property
     def density(self) -> float:
-        pairs = self.over_passes(lambda part: part.tiles.pairs)
-        return min(pairs / (self.heads * self.request.seq_len * self.request.kv_len), 1.0)
+        return min(self.pairs / (self.heads * self.grid_pairs), 1.0)
 
     @cached_property
     def in_natural_order(self) -> Counter[Tiles]:
@@ -162,6 +197,12 @@ class Census:
                 self._note(tiles)
         return True
 
+    @property
+    def sees_last_key(self) -> bool:
+        """Whether the query at its position does, in any head."""
+        last = Axis(natural_order(1), self.request.kv_len - 1)
+        return any(Tiles.of_predicate(predicate, last, last, self._budget).count for predicate in self._distinct)
+
     @cached_property
     def causal_share(self) -> float:
         """The share of the grid's tiles that causal dense attention visits."""
@@ -194,7 +235,7 @@ class Census:
         for predicate in dict.fromkeys(self._lowered):
             earlier = alike.setdefault(_without_draws(predicate), predicate)
             if earlier is not predicate and draws > _MOST_DRAWS:
-                chosen[predicate], self._skips_heads = earlier, True
+                chosen[predicate], self._has_stand_ins = earlier, True
             else:
                 chosen[predicate] = predicate
                 draws += sum(atom.matrix.nnz for atom in _random_atoms(predicate))
@@ -212,6 +253,7 @@ class Census:
                 self._note(Tiles.of_predicate(part.predicate, part.ordering.queries, part.ordering.keys, budget)),
                 None if part.ordering.queries is natural.queries else id(part.ordering.queries),
                 None if part.ordering.keys is natural.keys else id(part.ordering.keys),
+                planned=part,
             )
             for part in plan
         )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from layoutc.compiler.cost import Kernels
@@ -13,7 +14,8 @@ from layoutc.estimator.census import Census
 from layoutc.estimator.heads import HeadCycle
 from layoutc.estimator.ranks import Ranks, Split
 from layoutc.estimator.report import Report
-from layoutc.estimator.workload import Workload
+from layoutc.estimator.sequences import PackedCensus, plain_census
+from layoutc.estimator.workload import Workload, checked_documents
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import Request, checked_layer, not_a_pattern, whole_number
@@ -34,6 +36,7 @@ def estimate(
     layer: int | None = None,
     *,
     ranks: int | None = None,
+    documents: Iterable[int] | None = None,
 ) -> Report:
     """Predicts the density, peak memory and time of one attention call, and compares them with dense attention's.
 
@@ -46,14 +49,18 @@ def estimate(
         training: whether `peak_bytes`, the times and the warnings include the backward pass.
         layer: which layer this is, for a pattern that has `layers`.
         ranks: also counts what `layoutc.distributed.attention` exchanges and computes on each of so many ranks.
+        documents: in place of `seq_len`, the lengths of the documents that one call packs with `cu_seqlens`.
     """
     heads_taken = None
+    if documents is not None:
+        _refuse_beside_documents(pattern, batch, seq_len=seq_len, kv_len=kv_len, ranks=ranks)
+        seq_len = sum(documents := checked_documents(documents))
     if isinstance(pattern, Layout):
         request, heads = pattern.contents.request, _heads_for_layout(pattern, seq_len, heads, kv_len, layer)
     elif not isinstance(pattern, Pattern):
         raise not_a_pattern(pattern, "a Pattern or a Layout")
     elif seq_len is None:
-        raise TypeError("estimate needs seq_len for a pattern, which holds no length")
+        raise TypeError("estimate needs seq_len or documents for a pattern, which holds no length")
     else:
         if heads is None:
             cycle = HeadCycle.of(pattern, checked_layer(pattern, layer))
@@ -65,13 +72,29 @@ def estimate(
     workload = Workload.checked(request, batch, heads, kv_heads, head_dim, dtype, training)
     if isinstance(pattern, Layout):
         census = Census(request, heads, pattern)
+    elif documents is None:
+        census = plain_census(replace(request, kernels=workload.kernels))
     else:
-        census = Census(replace(request, kernels=workload.kernels), heads)
+        workload = replace(workload, documents=documents)
+        census = PackedCensus(replace(request, kernels=workload.kernels), documents)
     if ranks is None:
         return _report(workload, census, None, heads_taken)
     # A run knows only the pattern, and plans alike on every card. The two must count alike.
     whole = Census(replace(request, heads=heads, kernels=Kernels()), heads)
     return _report(workload, census, Split(workload, whole, whole_number(ranks, "ranks", 1)).count_all(), heads_taken)
+
+
+def _refuse_beside_documents(pattern: Any, batch: Any, **others: Any) -> None:
+    if isinstance(pattern, Layout):
+        raise ValueError(
+            "documents have their own lengths, but a Layout is compiled for one. Pass its pattern instead."
+        )
+    if whole_number(batch, "batch", 1) != 1:
+        raise ValueError(f"documents are packed into a batch of 1, got batch={batch}. List the documents of every row.")
+    for name, value in others.items():
+        if value is not None:
+            reason = "distributed attention takes no cu_seqlens" if name == "ranks" else "they give every length"
+            raise ValueError(f"documents cannot go with {name}, since {reason}")
 
 
 def _heads_for_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, layer: Any) -> int:
@@ -94,11 +117,15 @@ def _heads_for_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, lay
 
 
 def _report(workload: Workload, census: Census, ranks: Ranks | None, heads_taken: str | None) -> Report:
+    # The staged path takes no packed call.
+    has_staged = workload.documents is None
+    sparse = {path: model for path, model in speed.SPARSE.items() if has_staged or path == "fused"}
+
     def peaks(training: bool) -> dict[str, memory.Items]:
         call = replace(workload, training=training)
         return {
             "fused": memory.fused(call, census),
-            "staged": memory.staged(call, census),
+            **({"staged": memory.staged(call, census)} if has_staged else {}),
             "dense_fused": memory.dense_fused(call),
             "dense_naive": memory.dense_naive(call, census),
         }
@@ -107,30 +134,32 @@ def _report(workload: Workload, census: Census, ranks: Ranks | None, heads_taken
         found = advice.memory_warning(path, workload, census), advice.speed_warning(path, workload, census)
         return [warning for warning in found if warning is not None]
 
-    work = {path: model(workload, census, None) for path, model in speed.SPARSE.items()}
-    work["dense_fused"] = speed.dense_fused(workload, census.dense_share)
-    dense_bytes, head_pairs = sum(memory.dense_fused(workload).values()), workload.seq_len * workload.kv_len
+    work = {path: model(workload, census, None) for path, model in sparse.items()}
+    work["dense_fused"] = speed.dense_fused(workload, census, census.dense_share)
+    break_even = {
+        f"{path}_time": _break_even(partial(model, workload, census), work["dense_fused"])
+        for path, model in sparse.items()
+    }
+    if has_staged:
+        dense_bytes = sum(memory.dense_fused(workload).values())
+        break_even["staged_memory"] = _break_even(
+            lambda share: sum(memory.staged(workload, census, share).values()), dense_bytes
+        )
     return Report(
         density=census.density,
         tile_density=census.tile_density,
-        head_density=tuple(min(sum(part.tiles.pairs for part in plan) / head_pairs, 1.0) for plan in census.plans),
-        head_tile_density=tuple(sum(part.tiles.count for part in plan) / census.grid_tiles for plan in census.plans),
-        block=census.block,
-        block_density=census.block_density,
+        head_density=tuple(min(pairs / census.grid_pairs, 1.0) for pairs in census.by_head(lambda work: work.pairs)),
+        head_tile_density=tuple(tiles / census.grid_tiles for tiles in census.by_head(lambda work: work.tiles)),
+        block=census.block if has_staged else None,
+        block_density=census.block_density if has_staged else None,
         causal=census.is_causal,
         memory={"inference": peaks(False), "training": peaks(True)},
         seconds={path: seconds + speed.launch_seconds(path, workload, census) for path, seconds in work.items()},
-        break_even={
-            "fused_time": _break_even(lambda share: speed.fused(workload, census, share), work["dense_fused"]),
-            "staged_time": _break_even(lambda share: speed.staged(workload, census, share), work["dense_fused"]),
-            "staged_memory": _break_even(
-                lambda share: sum(memory.staged(workload, census, share).values()), dense_bytes
-            ),
-        },
+        break_even=break_even,
         ranks=ranks,
         _workload=workload,
         _heads_taken=heads_taken,
-        _warnings={path: warnings_for(path) for path in speed.SPARSE},
+        _warnings={path: warnings_for(path) for path in sparse},
         # Last, since the census counts on demand.
         exact=census.is_exact,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,18 +12,22 @@ import numpy as np
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census, CountedPass
 from layoutc.estimator.workload import Workload
-from layoutc.schedule import hopper, policy, portable, settings
+from layoutc.schedule import fitting, hopper, policy, portable, settings
 from layoutc.schedule.launches import Load, launches_of
 from layoutc.schedule.lookups import INLINE_RUNS
 from layoutc.schedule.settings import HopperSettings, Kernel, Settings
 
 # The passes that one head's programs walk, and how many heads walk those.
-Launch = Counter[tuple[CountedPass, ...]]
+Heads = Counter[tuple[CountedPass, ...]]
+# By size class. A call that is not fitted has only its own census.
+Launch = dict[Census, Heads]
 
 _MULTIPROCESSORS = 132
 _FLOAT32 = _INDEX = 4
 # Tiles are counted in this shape alone.
 _COUNTED_SHAPE = Settings(TILE, TILE, warps=4, buffers=2)
+# A Hopper list of so many tiles names runs of full ones, and cuts a whole row into about so many runs.
+_FEWEST_TILES_FOR_RUNS, _RUNS_PER_ROW, _SHORTEST_CUT = 1 << 17, 16, 8
 
 
 def cta_for(kernel: Kernel, workload: Workload) -> HopperSettings | None:
@@ -34,19 +39,23 @@ def cta_for(kernel: Kernel, workload: Workload) -> HopperSettings | None:
 
 @dataclass(frozen=True)
 class Launches:
-    """One kernel's."""
+    """One kernel's. If they are fitted, the device keeps templates of their items, and lists each call's from those."""
 
     workload: Workload
-    census: Census
     each: list[Launch]
     owns_keys: bool
+    is_fitted: bool
     cta: HopperSettings | None
 
     @classmethod
     def of(cls, kernel: Kernel, workload: Workload, census: Census) -> Launches:
-        launches = launches_of(census.plans, workload.kernels.group, kernel == "dkv", lambda part: part.key_order)
-        each = [Counter(owned.passes for owned in launch) for launch in launches]
-        return cls(workload, census, each, kernel == "dkv", cta_for(kernel, workload))
+        classes, group, owns_keys = census.classes or [census], workload.kernels.group, kernel == "dkv"
+        by_class = [launches_of(each.plans, group, owns_keys, lambda part: part.key_order) for each in classes]
+        launches = [
+            {each: Counter(head.passes for head in heads) for each, heads in zip(classes, nth, strict=True) if heads}
+            for nth in itertools.zip_longest(*by_class)
+        ]
+        return cls(workload, launches, owns_keys, bool(census.classes), cta_for(kernel, workload))
 
     @property
     def consumers(self) -> int:
@@ -54,29 +63,25 @@ class Launches:
         return self.cta.consumers if self.cta else 1
 
     def item_bytes(self) -> float:
-        header, walk = len(portable.HEADER_FIELDS), portable.WALK_FIELDS
-        if self.cta:
-            header = len(hopper.HEADER_FIELDS) + self.consumers * len(hopper.CONSUMER_FIELDS)
-            walk = len(hopper.WALK_FIELDS)
         size = 0.0
         for launch in self.each:
-            items = sum(heads * weights.sum() for _, weights, heads in self._rows(launch)) / self.consumers
-            size += items * (header + max(map(len, launch)) * walk) * _INDEX
-        return size
+            # A template also has the extents of an item's rows and of them all, and the reach of each listed step.
+            fields = self._fields(launch) + self.is_fitted * 2 * (self.consumers + 1)
+            size += sum(map(self._count_items, launch.values())) * fields + self.is_fitted * 2 * self._steps(launch)
+        return size * _INDEX
 
     def lookup_bytes(self) -> float:
         """The masks, and the lists of tiles and of tokens."""
-        size, request = 0.0, self.census.request
+        size = 0.0
         for launch in self.each:
-            passes = {part for parts in launch for part in parts}
-            if self.cta:
-                entries = (1 + self.consumers) * sum(x.tiles.cta_steps(self.consumers, self.owns_keys) for x in passes)
-            else:
-                is_listed = any(part.tiles.most_runs_in_a_row > INLINE_RUNS for part in passes)
-                entries = sum(part.work.partial_tiles + is_listed * part.tiles.count for part in passes)
-            size += self.census.copies * (entries * _INDEX + sum(part.masks for part in passes) * TILE * TILE / 8)
-            size += len({part.query_order for part in passes} - {None}) * request.seq_len * _INDEX
-            size += len({part.key_order for part in passes} - {None}) * request.kv_len * _INDEX
+            passes = _passes(launch)
+            mask_ids = 0 if self.cta else sum(each.copies * part.work.partial_tiles for part, each in passes.items())
+            size += (self._steps(launch) * (1 + self.consumers if self.cta else 1) + mask_ids) * _INDEX
+            size += sum(each.copies * part.masks for part, each in passes.items()) * TILE * TILE / 8
+            query_orders = {part.query_order: each.request.seq_len for part, each in passes.items()}
+            key_orders = {part.key_order: each.request.kv_len for part, each in passes.items()}
+            for orders in (query_orders, key_orders):
+                size += sum(tokens for order, tokens in orders.items() if order is not None) * _INDEX
         return size
 
     def split_bytes(self) -> int:
@@ -84,28 +89,83 @@ class Launches:
         head_dim = self.workload.head_dim
         slice_dim = settings.slice_dim_for(head_dim, self.workload.itemsize)
         width = settings.hopper_slice_dim(head_dim) if self.cta else -(-head_dim // slice_dim) * slice_dim
-        splits = max(map(self._count_splits, self.each))
+        splits = max(map(self._room_for_splits, self.each))
         return int(self.workload.batch * splits * TILE * width * _FLOAT32)
 
-    def _rows(self, launch: Launch) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    def list_sizes(self) -> Iterator[float]:
+        """The fields of each list that a fitted call makes for itself. Those that combine splits are short."""
+        for launch in self.each if self.is_fitted else ():
+            walks = max(len(parts) for heads in launch.values() for parts in heads)
+            fields = len(fitting.SEQUENCE_FIELDS) + self._fields(launch) + walks * len(fitting.UNCUT_FIELDS)
+            yield self._room_for_items(launch) * fields
+            if self._room_for_splits(launch):
+                yield 0
+
+    def _fields(self, launch: Launch) -> int:
+        header, walk = len(portable.HEADER_FIELDS), portable.WALK_FIELDS
+        if self.cta:
+            header = len(hopper.HEADER_FIELDS) + self.consumers * len(hopper.CONSUMER_FIELDS)
+            walk = len(hopper.WALK_FIELDS)
+        return header + walk * max(len(parts) for heads in launch.values() for parts in heads)
+
+    def _steps(self, launch: Launch) -> float:
+        """Those that are listed one by one."""
+        passes = _passes(launch)
+        # Fitted steps are sorted by position, which leaves an order no runs.
+        is_sorted = {
+            part: self.is_fitted and (part.query_order if self.owns_keys else part.key_order) is not None
+            for part in passes
+        }
+        tiles = sum(each.copies * part.tiles.count for part, each in passes.items())
+        if not self.cta:
+            return tiles * any(is_sorted[part] or part.tiles.most_runs_in_a_row > INLINE_RUNS for part in passes)
+        steps = in_runs = runs = 0.0
+        for part, each in passes.items():
+            steps += each.copies * part.tiles.cta_steps(self.consumers, self.owns_keys)
+            if tiles >= _FEWEST_TILES_FOR_RUNS and not is_sorted[part]:
+                longest = max(part.tiles.columns // _RUNS_PER_ROW, _SHORTEST_CUT)
+                shared, pieces = part.tiles.cta_runs(self.consumers, longest)
+                in_runs, runs = in_runs + each.copies * shared, runs + each.copies * pieces
+        return steps - in_runs + runs if 2 * in_runs * self.consumers >= tiles else steps
+
+    def _rows(self, heads: Heads) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         """For each kind of head: the tiles of its owned rows, how many rows each stands for, and how many heads."""
-        for parts, heads in launch.items():
+        for parts, count in heads.items():
             first = parts[0].tiles
             if self.owns_keys:
-                yield np.sum([part.tiles.per_column for part in parts], axis=0), np.ones(first.columns), heads
+                yield np.sum([part.tiles.per_column for part in parts], axis=0), np.ones(first.columns), count
             else:
-                yield first.per_row, first.row_weights, heads
+                yield first.per_row, first.row_weights, count
 
-    def _count_splits(self, launch: Launch) -> int:
-        heads = [
+    def _count_items(self, heads: Heads) -> float:
+        return sum(count * np.ceil(weights.sum() / self.consumers) for _, weights, count in self._rows(heads))
+
+    def _room_for_items(self, launch: Launch) -> float:
+        (longest, heads), documents = [*launch.items()][-1], self.workload.documents
+        tokens = fitting.rounded_up(self.workload.kv_len if self.owns_keys else self.workload.seq_len)
+        items = self._count_items(heads) * tokens / longest.request.kv_len
+        if documents is None:
+            return items
+        # In an order, a document that fills half of its class may touch every tile.
+        is_ordered = any((part.key_order if self.owns_keys else part.query_order) for part in _passes(launch))
+        return items * (1 + is_ordered) + heads.total() * fitting.rounded_up(len(documents) + 1)
+
+    def _room_for_splits(self, launch: Launch) -> float:
+        splits = {each.request.kv_len: self._count_splits(heads) for each, heads in launch.items()}
+        if (documents := self.workload.documents) is None:
+            return max(splits.values())
+        # The host knows no lengths, so every document is given room as if it were of the class that needs most.
+        units = fitting.rounded_up(self.workload.kv_len) // fitting.UNIT + fitting.rounded_up(len(documents) + 1)
+        return units * max(count * TILE / capacity for capacity, count in splits.items())
+
+    def _count_splits(self, heads: Heads) -> int:
+        rows = [
             (lengths.astype(np.int64).repeat(np.diff(weights.cumsum().round(), prepend=0).astype(np.int64)), count)
-            for lengths, weights, count in self._rows(launch)
+            for lengths, weights, count in self._rows(heads)
         ]
-        load = Load.of(self.workload.batch, _MULTIPROCESSORS)
+        load = Load.of(1 if self.is_fitted else self.workload.batch, _MULTIPROCESSORS)
         return (
-            hopper.count_splits(heads, self.cta, load)
-            if self.cta
-            else portable.count_splits(heads, _COUNTED_SHAPE, load)
+            hopper.count_splits(rows, self.cta, load) if self.cta else portable.count_splits(rows, _COUNTED_SHAPE, load)
         )
 
 
@@ -113,3 +173,13 @@ def table_bytes(*kernels: Launches) -> float:
     """Forward and dQ share their lookups if their items own as many rows."""
     distinct = {(kernel.owns_keys, kernel.consumers): kernel for kernel in kernels}.values()
     return sum(kernel.item_bytes() for kernel in kernels) + sum(kernel.lookup_bytes() for kernel in distinct)
+
+
+def list_bytes(*kernels: Launches) -> float:
+    """For the kernels of one direction. Every list has the room of the longest."""
+    sizes = [size for kernel in kernels for size in kernel.list_sizes()]
+    return len(sizes) * max(sizes, default=0) * _INDEX
+
+
+def _passes(launch: Launch) -> dict[CountedPass, Census]:
+    return {part: census for census, heads in launch.items() for parts in heads for part in parts}

@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
-from layoutc.estimator.launches import Launches, table_bytes
+from layoutc.estimator.launches import Launches, list_bytes, table_bytes
 from layoutc.estimator.workload import Workload
+from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.settings import TALLEST_TILE
 
 Items = dict[str, int]
@@ -30,15 +31,19 @@ def fused(workload: Workload, census: Census) -> Items:
         return kernel.split_bytes() + has_running_sum * 2 * size
 
     if not workload.training:
-        return _peak(held | {"tables": table_bytes(forward), "scratch": scratch(forward, q_bytes)})
+        tables = table_bytes(forward) + list_bytes(forward)
+        return _peak(held | {"tables": tables, "scratch": scratch(forward, q_bytes)})
     dq, dkv, passes = Launches.of("dq", workload, census), Launches.of("dkv", workload, census), len(forward.each)
-    slots = max(part.tiles.row_weights.sum() for plan in set(census.plans) for part in plan) * TILE
-    per_slot = workload.batch * workload.heads * -(-int(slots) // TALLEST_TILE) * TALLEST_TILE * _FLOAT32
+    # dQ leaves its statistics in each pass's order of the queries, or by position if the call is fitted.
+    orders, slots = 1, rounded_up(workload.seq_len)
+    if not census.classes:
+        orders, slots = passes, int(max(part.tiles.row_weights.sum() for plan in census.plans for part in plan)) * TILE
+    per_slot = workload.batch * workload.heads * orders * -(-slots // TALLEST_TILE) * TALLEST_TILE * _FLOAT32
     if workload.itemsize == _FLOAT32:
-        held["row statistics"] += 3 * passes * per_slot + 2 * per_query
+        held["row statistics"] += 3 * per_slot + 2 * per_query
     else:
-        held["row statistics"] += 2 * passes * per_slot + (passes > 1) * per_query
-    held |= {"tables": table_bytes(forward, dq, dkv), "gradients": 2 * q_bytes + 2 * k_bytes}
+        held["row statistics"] += 2 * per_slot + (passes > 1) * per_query
+    held |= {"tables": table_bytes(forward, dq, dkv) + list_bytes(dq, dkv), "gradients": 2 * q_bytes + 2 * k_bytes}
     return _peak(held | {"scratch": scratch(dq, q_bytes) + 2 * scratch(dkv, k_bytes)})
 
 

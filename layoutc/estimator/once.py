@@ -56,6 +56,8 @@ def warn_once(
             return
         sizes = (batch, heads, kv_heads, request.seq_len, request.kv_len, head_dim)
         census = Census(request, heads, None if lengths else layout, _BUDGET)
+        if lengths:
+            census.classes = [Census(layout.contents.request, heads, layout, _BUDGET)]
         workload = Workload(*sizes, dtype_name(dtype), training)
         for warning in _judge(path, workload, census, on_gpu):
             if warning is not None and (layout.digest, path, type(warning)) not in _warned:

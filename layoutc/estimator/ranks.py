@@ -127,4 +127,4 @@ class Split:
     @cached_property
     def _seconds_per_tile(self) -> float:
         seconds = speed.fused(replace(self.workload, batch=1, training=True), self.census)
-        return seconds / max(self.census.over_passes(lambda part: part.tiles.count), 1)
+        return seconds / max(self.census.tiles, 1)

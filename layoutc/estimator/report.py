@@ -9,7 +9,7 @@ from typing import Any
 from layoutc.compiler.table import TILE
 from layoutc.estimator.advice import MARGIN, TRIVIAL_SECONDS, dense_name, readable_seconds
 from layoutc.estimator.ranks import EXCHANGES, Ranks
-from layoutc.estimator.workload import PATHS, Workload
+from layoutc.estimator.workload import Workload
 from layoutc.text import counted, percent, readable_bytes
 
 
@@ -21,8 +21,8 @@ class Report:
     tile_density: float
     head_density: tuple[float, ...]
     head_tile_density: tuple[float, ...]
-    block: int
-    block_density: float
+    block: int | None
+    block_density: float | None
     causal: bool
     exact: bool
     memory: dict[str, dict[str, dict[str, int]]]
@@ -39,25 +39,29 @@ class Report:
 
     @property
     def speedup(self) -> dict[str, float]:
-        return {path: self.seconds["dense_fused"] / self.seconds[path] for path in ("fused", "staged")}
+        return {path: self.seconds["dense_fused"] / self.seconds[path] for path in self._warnings}
 
     @property
     def warnings(self) -> list[Warning]:
         return self.warnings_for("fused")
 
     def warnings_for(self, path: str) -> list[Warning]:
+        if path == "staged" and path not in self._warnings:
+            raise ValueError("the staged path takes no packed documents, so there are no figures for it")
         if path not in self._warnings:
             raise ValueError(f"path must be 'fused' or 'staged', got {path!r}")
         return list(self._warnings[path])
 
     @property
     def verdict(self) -> str:
-        fused, staged = (
+        fused, *staged = (
             f"{_pace(self.speedup[path])} and needs {self.peak_bytes[path] / self.peak_bytes['dense_fused']:,.2f} "
             "times the memory"
-            for path in ("fused", "staged")
+            for path in self.speedup
         )
-        verdict = f"Against {dense_name(self.causal)}, the fused path is {fused}. The staged path is {staged}."
+        verdict = f"Against {dense_name(self.causal)}, the fused path is {fused}."
+        if staged:
+            verdict += f" The staged path is {staged[0]}."
         if max(self.seconds["fused"], self.seconds["dense_fused"]) < TRIVIAL_SECONDS:
             verdict += " At this size, launching from Python takes longer than either kernel."
         return verdict
@@ -65,6 +69,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Everything, as JSON's types."""
         return asdict(self._workload) | {
+            "documents": self._workload.documents and list(self._workload.documents),
             "density": self.density,
             "tile_density": self.tile_density,
             "head_density": list(self.head_density),
@@ -111,37 +116,38 @@ def facts_of(report: Report) -> list[tuple[str, str]]:
     mode = "training" if call.training else "inference"
     facts = [
         ("call", f"q {q}, k and v {k}, {call.dtype}, {mode}"),
+        *([("packed", _describe(call.documents))] if call.documents else []),
         *([("taken for", report._heads_taken)] if report._heads_taken else []),
         ("pair density", _with_range(report.density, report.head_density)),
         ("tile density", f"{_with_range(report.tile_density, report.head_tile_density)}, of {TILE} x {TILE} tiles"),
-        (
-            "block density",
-            f"{percent(report.block_density)}, of the staged path's {report.block} x {report.block} blocks",
-        ),
         ("break-even", f"fused: faster below {even['fused_time']} of tiles"),
-        ("", f"staged: faster below {even['staged_time']} of blocks, smaller below {even['staged_memory']}"),
     ]
+    if report.block_density is not None:
+        blocks = f"of the staged path's {report.block} x {report.block} blocks"
+        facts.insert(-1, ("block density", f"{percent(report.block_density)}, {blocks}"))
+        facts += [("", f"staged: faster below {even['staged_time']} of blocks, smaller below {even['staged_memory']}")]
     return facts if report.exact else [*facts, ("counts", "from a sample")]
 
 
 def table_of(report: Report) -> list[list[str]]:
     """The headings, then the rows."""
     mode, other = ("training", "inference") if report._workload.training else ("inference", "training")
+    paths = list(report.memory[mode])
 
     def sizes(label: str, by_path: dict[str, int]) -> list[str]:
-        return [label, *(readable_bytes(by_path[path]) if by_path[path] else "-" for path in PATHS)]
+        return [label, *(readable_bytes(by_path[path]) if by_path[path] else "-" for path in paths)]
 
     items = report.memory[mode]
     return [
-        ["", *(path.replace("_", " ") for path in PATHS)],
+        ["", *(path.replace("_", " ") for path in paths)],
         *(
-            sizes(f"  {item}", {path: items[path][item] for path in PATHS})
+            sizes(f"  {item}", {path: items[path][item] for path in paths})
             for item in items["fused"]
-            if any(items[path][item] for path in PATHS)
+            if any(items[path][item] for path in paths)
         ),
         sizes(f"peak, {mode}", report._peaks(mode)),
         sizes(f"peak, {other}", report._peaks(other)),
-        ["time on an H100", *(readable_seconds(report.seconds[path]) for path in PATHS[:3]), "-"],
+        ["time on an H100", *(readable_seconds(report.seconds[path]) for path in paths[:-1]), "-"],
     ]
 
 
@@ -168,6 +174,11 @@ def summary_of(ranks: Ranks) -> str:
         f"On {counted(ranks.count, 'rank')}, {ranks.exchange} are exchanged: {figures(ranks.exchange)}. "
         f"With {other} instead: {figures(other)}."
     )
+
+
+def _describe(documents: tuple[int, ...]) -> str:
+    least, most = min(documents), max(documents)
+    return f"{counted(len(documents), 'document')} of {f'{least:,} to ' * (least < most)}{counted(most, 'token')}"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -47,14 +47,12 @@ _STAGED_PRODUCT = _Rate(0, 0.0038)
 
 def fused(workload: Workload, census: Census, tile_density: float | None = None) -> float:
     """With `tile_density`, for a pattern that is like this one but for the share of tiles that it visits."""
-    tiles = census.over_passes(lambda part: part.tiles.count)
     # Forward alone shares nothing within a group.
     kernels = workload.kernels if workload.training else Kernels(workload.kernels.family)
     model = replace(kernels.model, launch=0, key_launch=0)
-    steps = census.over_passes(lambda part: model.of_tiles(part.work))
+    steps = sum(census.by_head(model.of_tiles))
     all_work = sum(
-        count * len(group) * model.of_group([[(part.work, part.key_order) for part in plan] for plan in group])
-        for group, count in Counter(kernels.groups(census.plans)).items()
+        count * len(group) * model.of_group(group) for group, count in Counter(kernels.groups(census.work)).items()
     )
     if kernels.family == "hopper":
         rates, dimensions = _HOPPER, hopper_slice_dim(workload.head_dim)
@@ -64,11 +62,11 @@ def fused(workload: Workload, census: Census, tile_density: float | None = None)
         # Each slice of a wide head repeats the score products, which are half of the work.
         dimensions = slices * slice_dim * (slices + 1) // 2
     if tile_density is not None:
-        all_work += tile_density * census.heads * census.grid_tiles * (steps / tiles if tiles else 1) - steps
+        all_work += tile_density * census.heads * census.grid_tiles * (steps / census.tiles if steps else 1) - steps
     per_pair = rates[workload.training].seconds_per_pair(dimensions, workload.itemsize)
     return max(
         workload.batch * all_work * TILE * TILE * per_pair,
-        _one_pass_over_tensors(workload, _share_of_keys(workload, census)),
+        _one_pass_over_tensors(workload, _share_of_keys(census)),
     )
 
 
@@ -83,14 +81,13 @@ def staged(workload: Workload, census: Census, block_density: float | None = Non
     operands = _STAGED_PRODUCT.seconds_per_pair(workload.head_dim, workload.itemsize) * (TILE / census.block) ** 0.5
     per_pair = traffic / _BYTES_PER_SECOND + products * operands
     return workload.batch * blocks * census.block**2 * per_pair + _one_pass_over_tensors(
-        workload, _share_of_keys(workload, census)
+        workload, _share_of_keys(census)
     )
 
 
-def dense_fused(workload: Workload, share_of_tiles: float) -> float:
+def dense_fused(workload: Workload, census: Census, share_of_tiles: float) -> float:
     """SDPA's cuDNN backend with no mask, visiting that share of all tiles."""
-    rows, columns = -(-workload.seq_len // TILE), -(-workload.kv_len // TILE)
-    steps = workload.batch * workload.heads * rows * (columns * share_of_tiles + _DENSE_ROW)
+    steps = workload.batch * workload.heads * (census.grid_tiles * share_of_tiles + census.grid_rows * _DENSE_ROW)
     per_pair = _DENSE[workload.training].seconds_per_pair(max(workload.head_dim, 32), workload.itemsize)
     return max(steps * TILE * TILE * per_pair, _one_pass_over_tensors(workload))
 
@@ -100,14 +97,16 @@ def launch_seconds(path: str, workload: Workload, census: Census) -> float:
     if path == "staged":
         return _LAUNCH_SECONDS * (8 if workload.training else 3)
     names: tuple[Kernel, ...] = ("forward", "dq", "dkv") if workload.training else ("forward",)
-    return _LAUNCH_SECONDS * sum(
-        len(Launches.of(name, workload, census).each) if path == "fused" else 1 for name in names
-    )
+    if path != "fused":
+        return _LAUNCH_SECONDS * len(names)
+    # Each direction of a fitted call first lists its work. A packed one also counts it, and clears its slack.
+    fitting = bool(census.classes) * (1 if workload.documents is None else 3) * (1 + workload.training)
+    return _LAUNCH_SECONDS * (fitting + sum(len(Launches.of(name, workload, census).each) for name in names))
 
 
-def _share_of_keys(workload: Workload, census: Census) -> float:
+def _share_of_keys(census: Census) -> float:
     """At most this share of the keys is read. It is small where a few queries meet a long cache."""
-    return min(census.tile_density * -(-workload.seq_len // TILE), 1)
+    return min(census.tile_density * census.grid_rows, 1)
 
 
 def _one_pass_over_tensors(workload: Workload, share_of_keys: float = 1) -> float:

@@ -30,13 +30,14 @@ _MULTIPLIERS = np.random.PCG64(1).random_raw(_CELL) | np.uint64(1)
 class Tiles:
     """The non-empty tiles of some rows of a pass.
 
-    row_weights        [rows]: how many of the pass's rows each stands for
+    rows, row_weights  [rows]: which of the pass's rows each is, and how many it stands for
     runs               [n, 3]: row, begin, end of full tiles
     row, column, mask  [m]: the other tiles. Each stands for `share` tiles of its row
     mask_pairs         [masks]
     mask_cells         uint64 [masks, 4, 4]: a hash of each cell, which is 0 for an empty one
     """
 
+    rows: np.ndarray
     row_weights: np.ndarray
     columns: int
     runs: np.ndarray
@@ -58,7 +59,8 @@ class Tiles:
             picked, share = thin(row, most_masks)
             used, mask = np.unique(mask[picked], return_inverse=True)
             row, column, masks = row[picked], column[picked], masks[used]
-        return cls(np.ones(table.rows), table.columns, table.runs, row, column, mask, share, *_summary(masks), is_exact)
+        rows = np.arange(table.rows), np.ones(table.rows)
+        return cls(*rows, table.columns, table.runs, row, column, mask, share, *_summary(masks), is_exact)
 
     @classmethod
     def of_predicate(cls, predicate: Predicate, queries: Axis, keys: Axis, budget: float) -> Tiles:
@@ -79,9 +81,8 @@ class Tiles:
             mask[batch], held = index + held, held + len(distinct)
         pairs, cells = map(np.concatenate, zip(*summaries, strict=True))
         kept = pairs[mask] > 0
-        return cls(
-            row_weights, keys.tiles, runs, row[kept], column[kept], mask[kept], share[kept], pairs, cells, is_exact
-        )
+        row, column, mask, share = row[kept], column[kept], mask[kept], share[kept]
+        return cls(rows, row_weights, keys.tiles, runs, row, column, mask, share, pairs, cells, is_exact)
 
     @cached_property
     def count(self) -> float:
@@ -103,16 +104,21 @@ class Tiles:
         begun, ended = (np.bincount(edge, self.row_weights[row], self.columns + 1) for edge in (begin, end))
         return (begun - ended).cumsum()[:-1] + np.bincount(self.column, self._weights, self.columns)
 
+    @cached_property
+    def halves(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each mask, how many halves hold a pair if it is cut between its keys, and between its queries."""
+        quarters = self._block_hashes(TILE // 2) != 0
+        return quarters.any(1).sum(1), quarters.any(2).sum(1)
+
     def work(self, is_gathered: bool) -> TileCounts:
         """As the planner's cost model takes it."""
         uses = self._uses * (self.mask_pairs < TILE * TILE)
-        quarters = self._block_hashes(TILE // 2) != 0
         return TileCounts(
             rows=float((self.per_row > 0) @ self.row_weights),
             full_tiles=self.count - float(uses.sum()),
             partial_tiles=float(uses.sum()),
-            key_halves=float(quarters.any(1).sum(1) @ uses),
-            query_halves=float(quarters.any(2).sum(1) @ uses),
+            key_halves=float(self.halves[0] @ uses),
+            query_halves=float(self.halves[1] @ uses),
             pairs=self.pairs,
             runs=float(self.row_weights[self.runs[:, 0]].sum()),
             is_gathered=is_gathered,
@@ -153,6 +159,17 @@ class Tiles:
             row = row // consumers
         begins, ends, depth = coverage(row * pitch + begin, row * pitch + end, np.ones(len(row), np.int8))
         return self.count * int((ends - begins)[depth > 0].sum()) / max(listed, 1)
+
+    def cta_runs(self, consumers: int, longest: int) -> tuple[float, float]:
+        """How many of those steps are full for all the neighbours, and how many runs of at most `longest` they make.
+
+        Each row's runs are taken to lie one tile further on than those of the row before, as in a band.
+        """
+        (row, begin, end), pitch = self.runs.T, np.int64(self.columns + 1)
+        begins, ends, depth = coverage(row * pitch + begin, row * pitch + end, np.ones(len(row), np.int8))
+        shared = np.maximum(ends - begins - (consumers - 1), 0)[depth > 0]
+        weights = self.row_weights[begins[depth > 0] // pitch] / consumers
+        return float(shared @ weights), float(-(-shared // longest) @ weights)
 
     @cached_property
     def _weights(self) -> np.ndarray:

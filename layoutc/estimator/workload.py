@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,8 @@ class Workload:
     head_dim: int
     dtype: str
     training: bool
+    # The lengths of those that are packed into the one batch row.
+    documents: tuple[int, ...] | None = None
 
     @classmethod
     def checked(
@@ -74,6 +77,17 @@ class Workload:
     def repeated_kv_bytes(self) -> int:
         """Of k and v with a copy for each query head, or 0 if they need none."""
         return 2 * self.k_bytes * self.heads // self.kv_heads if self.heads > self.kv_heads else 0
+
+
+def checked_documents(documents: Any) -> tuple[int, ...]:
+    """As in `cu_seqlens`, a document may be empty."""
+    listed = documents.tolist() if hasattr(documents, "tolist") else documents
+    if not isinstance(listed, Iterable) or isinstance(listed, str | bytes | Mapping | Set):
+        raise TypeError(f"documents must be a list of lengths, got {type(listed).__name__}")
+    lengths = tuple(whole_number(length, f"documents[{nth}]", 0) for nth, length in enumerate(listed))
+    if not any(lengths):
+        raise ValueError("documents must hold at least one token")
+    return lengths
 
 
 def dtype_name(dtype: object) -> str:

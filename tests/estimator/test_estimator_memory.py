@@ -1,6 +1,7 @@
 """The estimator's peaks against the allocations that each path makes. No kernel is launched, so they are quick."""
 
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -36,14 +37,21 @@ def without_launches(monkeypatch, cache_folder):
 
 def measured_and_predicted(path, attend_with, pattern, mode, tokens, batch=1, heads=4, head_dim=64, **sizes):
     """`attend_with(layout)` gives the function to measure."""
-    report = lc.estimate(pattern, tokens, batch, heads, head_dim, training=mode == "training", **sizes)
-    layout = compile_for(report._workload.kernels, pattern, tokens, heads, sizes.get("kv_len"))
+    call = {"batch": batch, "heads": heads, "head_dim": head_dim, "training": mode == "training"} | sizes
+    layout = compile_for(
+        lc.estimate(pattern, tokens, **call)._workload.kernels, pattern, tokens, heads, sizes.get("kv_len")
+    )
+    measured = measure(lambda *qkv: attend_with(layout)(*qkv), mode, tokens, **call)
+    return measured, lc.estimate(layout, **call).memory[mode][path]
+
+
+def measure(attend, mode, tokens, batch=1, heads=4, head_dim=64, **sizes):
     q_shape = (batch, heads, tokens, head_dim)
     k_shape = (batch, sizes.get("kv_heads", heads), sizes.get("kv_len", tokens), head_dim)
     empty = partial(torch.empty, dtype=getattr(torch, sizes.get("dtype", "bfloat16")), device=DEVICE)
     inputs = Inputs(*(empty(shape, requires_grad=True) for shape in (q_shape, k_shape, k_shape)), empty(q_shape))
     held = sum(tensor.nbytes for tensor in inputs[: 4 if mode == "training" else 3])
-    return held + peak_bytes(lambda: step(attend_with(layout), inputs, mode), DEVICE), report.memory[mode][path]
+    return held + peak_bytes(lambda: step(attend, inputs, mode), DEVICE)
 
 
 FUSED = {
@@ -52,7 +60,8 @@ FUSED = {
     "splits at a batch of 3": (LONGFORMER, {"tokens": 8192, "batch": 3, "heads": 2, "head_dim": 80}),
     "portable splits": (LONGFORMER, {"tokens": 16384, "head_dim": 32}),
     "long rows that share a cta's splits": (LONGFORMER | lc.global_(first=448), {"tokens": 16384, "heads": 1}),
-    "lists that outweigh one small head": (lc.causal(), {"tokens": 65536, "heads": 1, "head_dim": 40}),
+    "long lists, which name runs": (lc.causal(), {"tokens": 65536, "heads": 1, "head_dim": 40}),
+    "lists that outweigh one small head": (lc.causal(), {"tokens": 32000, "heads": 1, "head_dim": 40}),
     "two passes": (lc.load("strided"), {"tokens": 8192, "head_dim": 32}),
     "three passes, summed in float32": (THREE_PASSES, {"tokens": 16384, "heads": 2}),
     "a mask for each tile": (lc.random(40), {"tokens": 4096, "heads": 1}),
@@ -83,6 +92,57 @@ def test_the_suite(name, mode, without_launches):
     sizes = {"tokens": case.tokens, "batch": case.batch, "head_dim": case.head_dim}
     measured, items = measured_and_predicted("fused", by_default, case.pattern(), mode, **sizes)
     assert sum(items.values()) == pytest.approx(measured, rel=0.003), items
+
+
+FITTED = {
+    "a band": (lc.window(last=300), {"tokens": 3000, "batch": 2}),
+    "the splits of the class, for each batch row": (LONGFORMER, {"tokens": 9000, "batch": 3}),
+    "portable splits": (LONGFORMER, {"tokens": 9000, "head_dim": 32}),
+    "lists of a class twice as long": (lc.causal(), {"tokens": 16500, "heads": 1, "head_dim": 40}),
+    "runs in the class's lists": (lc.causal(), {"tokens": 40000, "heads": 1, "head_dim": 40}),
+    "two passes": (lc.load("strided"), {"tokens": 5000, "head_dim": 32}),
+    "three passes": (THREE_PASSES, {"tokens": 12000, "heads": 2, "head_dim": 32}),
+    "a mask for each tile of the class": (lc.random(40, among="past"), {"tokens": 2100, "heads": 1}),
+    "a cache": (lc.causal(), {"tokens": 200, "kv_len": 5000, "kv_heads": 2}),
+    "exact, as the pattern depends on the length": (lc.random(40), {"tokens": 2100, "heads": 1}),
+    "exact, as the last query skips its key": (LONGFORMER - lc.window(last=1), {"tokens": 9000}),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", FITTED)
+def test_a_pattern_on_a_length_between_size_classes(name, mode, without_launches):
+    pattern, sizes = FITTED[name]
+    measured = measure(partial(lc.attention, pattern=pattern), mode, **sizes)
+    call = {"heads": 4, "training": mode == "training"} | sizes
+    items = lc.estimate(pattern, call.pop("tokens"), **call).memory[mode]["fused"]
+    assert sum(items.values()) == pytest.approx(measured, rel=0.015), items
+
+
+MIXED = [2048, 500, 9000, 0, 70, 3000]
+PACKED = {
+    "a band": (lc.window(last=300), MIXED, {}),
+    "room for splits in every document": (LONGFORMER, MIXED, {}),
+    "portable splits": (LONGFORMER, MIXED, {"head_dim": 32}),
+    "two passes": (lc.load("strided"), MIXED, {"head_dim": 32}),
+    "a mask for each tile of every class": (lc.random(40, among="past"), [2100, 30], {"heads": 1}),
+    "grouped heads": (lc.causal(), MIXED, {"kv_heads": 1, "head_dim": 128}),
+    "many short documents": (lc.causal(), [5, 17, 40, 90] * 500, {}),
+    "float32": (lc.causal(), [700, 300], {"dtype": "float32"}),
+    "a negative at": (lc.window(before=128, after=128) | lc.global_(at=[0, -1]), MIXED, {}),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", PACKED)
+def test_packed_documents(name, mode, without_launches):
+    pattern, documents, sizes = PACKED[name]
+    cu_seqlens = torch.tensor([0, *accumulate(documents)], dtype=torch.int32, device=DEVICE)
+    attend = partial(lc.attention, pattern=pattern, cu_seqlens=cu_seqlens, max_seqlen=max(documents))
+    measured = measure(attend, mode, sum(documents), **sizes)
+    items = lc.estimate(pattern, documents=documents, **{"heads": 4} | sizes).memory[mode]["fused"]
+    # The lists of the launches that serve a sequence's end are not counted.
+    assert sum(items.values()) == pytest.approx(measured, rel=0.05 if "negative" in name else 0.015), items
 
 
 @pytest.mark.parametrize("head_dim", [32, 40, 64, 100, 128, 136])

@@ -52,6 +52,32 @@ def test_refusals():
     assert "bfloat16" in fails("local", "--seq-len", 512, "--dtype", "int8")
 
 
+def test_documents_keep_their_repeats_and_have_no_staged_column():
+    report = lc.estimate(lc.load("longformer"), documents=[2048, 500, 500, 4096], heads=4)
+    options = ["longformer", "--documents", "2k,500, 500", "--documents", 4096, "--heads", 4]
+    assert facts(*options) == report.to_dict()
+    printed = succeeds(*options)
+    assert "4 documents of 500 to 4,096 tokens" in printed and report.verdict in printed and "staged" not in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "give --seq-len, or --documents"),
+        ("--documents 5,,6", "expected a length"),
+        ("--documents 16,384", "ambiguous"),
+        ("--documents 5,6 --seq-len 11", "takes no --seq-len"),
+        ("--documents 5,6 --kv-len 11", "takes no --kv-len"),
+        ("--documents 5,6 --batch 2", "takes no --batch"),
+        ("--documents 5,6 --ranks 1", "takes no --ranks"),
+        ("--documents 5,6 --path staged", "takes no --path staged"),
+    ],
+)
+def test_refusals_of_documents(options, message):
+    refused = run("local", *options.split())
+    assert refused.code == 2 and message in refused.err
+
+
 def test_the_command_imports_no_torch():
     source = """
         import json, sys, command_line
