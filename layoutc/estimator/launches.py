@@ -65,9 +65,11 @@ class Launches:
     def item_bytes(self) -> float:
         size = 0.0
         for launch in self.each:
-            # A template also has the extents of an item's rows and of them all, and the reach of each listed step.
-            fields = self._fields(launch) + self.is_fitted * 2 * (self.consumers + 1)
-            size += sum(map(self._count_items, launch.values())) * fields + self.is_fitted * 2 * self._steps(launch)
+            items = sum(map(self._count_items, launch.values()))
+            size += items * self._fields(launch)
+            if self.is_fitted:
+                # A template also has the extents of an item's rows and of them all, and the reach of each listed step.
+                size += 2 * (items * (self.consumers + 1) + self._steps(launch))
         return size * _INDEX
 
     def lookup_bytes(self) -> float:
@@ -93,13 +95,13 @@ class Launches:
         return int(self.workload.batch * splits * TILE * width * _FLOAT32)
 
     def list_sizes(self) -> Iterator[float]:
-        """The fields of each list that a fitted call makes for itself. Those that combine splits are short."""
+        """The fields of each list that a fitted call makes for itself."""
         for launch in self.each if self.is_fitted else ():
             walks = max(len(parts) for heads in launch.values() for parts in heads)
             fields = len(fitting.SEQUENCE_FIELDS) + self._fields(launch) + walks * len(fitting.UNCUT_FIELDS)
             yield self._room_for_items(launch) * fields
             if self._room_for_splits(launch):
-                yield 0
+                yield 0  # The list that combines them is short, but takes as much room.
 
     def _fields(self, launch: Launch) -> int:
         header, walk = len(portable.HEADER_FIELDS), portable.WALK_FIELDS

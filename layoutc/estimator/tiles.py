@@ -165,11 +165,16 @@ class Tiles:
 
         Each row's runs are taken to lie one tile further on than those of the row before, as in a band.
         """
+        shared = np.maximum(np.arange(len(self._runs_of_length)) - (consumers - 1), 0)
+        weights = self._runs_of_length / consumers
+        return float((shared * weights).sum()), float((-(-shared // longest) * weights).sum())
+
+    @cached_property
+    def _runs_of_length(self) -> np.ndarray:
+        """How many the pass has of each, once adjacent ones are merged."""
         (row, begin, end), pitch = self.runs.T, np.int64(self.columns + 1)
         begins, ends, depth = coverage(row * pitch + begin, row * pitch + end, np.ones(len(row), np.int8))
-        shared = np.maximum(ends - begins - (consumers - 1), 0)[depth > 0]
-        weights = self.row_weights[begins[depth > 0] // pitch] / consumers
-        return float(shared @ weights), float(-(-shared // longest) @ weights)
+        return np.bincount((ends - begins)[depth > 0], self.row_weights[begins[depth > 0] // pitch])
 
     @cached_property
     def _weights(self) -> np.ndarray:
