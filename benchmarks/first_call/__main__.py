@@ -2,6 +2,7 @@
 
 Each runs with empty caches, then again with what that left on disk. The time includes compiling the pattern, or
 building the block mask. Flex has its default setting and an eager `create_block_mask`, which are its quickest to start.
+On a card that is not listed as validated, our first call also checks the Hopper kernels.
 """
 
 from __future__ import annotations

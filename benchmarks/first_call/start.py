@@ -12,10 +12,11 @@ from pathlib import Path
 from benchmarks.cases import Case
 from layoutc.bench.results import OURS
 
-CONTENDERS = (OURS, "Flex")
+UNLISTED, FLEX = f"{OURS} on an unlisted card", "Flex"
+CONTENDERS = (OURS, UNLISTED, FLEX)
 _CACHE_VARIABLES = ("LAYOUTC_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 # What either contender would import during its first call. Both start with all of it.
-_LATE_IMPORTS = ("triton", "torch._inductor.compile_fx", "layoutc.ops.attention", "layoutc.backends.portable.attention")
+_LATE_IMPORTS = ("triton", "torch._inductor.compile_fx", "layoutc.ops.attention", "layoutc.backends.self_check")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ def prepare(case: Case, contender: str, caches: Path, ready_by: float) -> Callab
 
     for module in _LATE_IMPORTS:
         importlib.import_module(module)
+    if contender == UNLISTED:
+        vars(importlib.import_module("layoutc.backends.self_check")).update(VALIDATED=())
     trial = Trial(case, contender)
     startup_seconds = time.perf_counter() - started
     seconds = trial.first_call()

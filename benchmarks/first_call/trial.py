@@ -24,7 +24,7 @@ from layoutc.bench.timing import device_name
 class Trial:
     def __init__(self, case: Case, contender: str) -> None:
         self.case, self.device = case, default_device()
-        self.build = self._ours if contender == OURS else self._flex
+        self.build = self._ours if contender.startswith(OURS) else self._flex
         self.inputs = Inputs.random(case.shape, default_dtype(self.device), self.device)
         self.results: list[torch.Tensor] = []
         self.setup = f"{device_name(self.device)}, torch {torch.__version__}"

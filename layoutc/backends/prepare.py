@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor
 
 from layoutc import limits, registry
 from layoutc.backends.bounds import check_offset, longest_document, read_bounds, read_offset
-from layoutc.backends.call import Arguments, Call, Sequences
+from layoutc.backends.call import PLACING_OPTIONS, Arguments, Call, Sequences, options_of
+from layoutc.compiler.cost import Kernels
 from layoutc.estimator.once import warn_once
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.language.unused import warn_of_unused_entries
-from layoutc.layout.build import compile
+from layoutc.layout.build import compile_for
 from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for, length_dependent_node
 from layoutc.layout.layout import Layout
-from layoutc.layout.regions import Tail, tail_of
+from layoutc.layout.regions import Regions, tail_of
+from layoutc.runtime.target import target_of
+from layoutc.schedule import policy
 
 # The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
 MOST_DECODING_QUERIES = 8
@@ -37,14 +41,28 @@ def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
         return None
     source = _source_of(given)
     sequences = _sequences(given, source)
-    call = sequences and _on_a_capacity(given, cast(Pattern, source), sequences, may_decode, is_fused)
-    return call or Call(given, exact_layout(given))
+    kernels = _fused_kernels(given) if is_fused else None
+    call = sequences and _on_a_capacity(given, cast(Pattern, source), sequences, may_decode, kernels)
+    return call or Call(given, exact_layout(given, kernels))
+
+
+def _fused_kernels(given: Arguments) -> Kernels:
+    """What to plan for. The few calls that `dispatch` then hands to the other family run on these plans too."""
+    q, k, is_hopper = given.q, given.k, given.backend == "hopper"
+    if given.backend == "auto" and q.is_cuda and target_of(q.device).runs_gluon:
+        is_served = all(name in policy.HOPPER_SCORING or name in PLACING_OPTIONS for name in options_of(given))
+        is_hopper = is_served and policy.prefers_hopper(q.shape[3], q.element_size(), max(q.shape[2], k.shape[2]))
+    return Kernels("hopper" if is_hopper else "portable", q.shape[1] // k.shape[1])
 
 
 def _on_a_capacity(
-    given: Arguments, pattern: Pattern, sequences: Sequences, may_decode: bool, is_fused: bool
+    given: Arguments, pattern: Pattern, sequences: Sequences, may_decode: bool, kernels: Kernels | None
 ) -> Call | None:
-    """None for a plain call that is better served by a layout of its exact lengths, or that needs one."""
+    """None for a plain call that needs a layout of its exact lengths, or is better served by one."""
+
+    def layout_of(pattern: Pattern, length: int = sequences.longest) -> Layout:
+        return layout_for(pattern, length, given.q.shape[1], kernels or Kernels())
+
     queries, keys, is_packed = given.q.shape[2], given.k.shape[2], sequences.cu_seqlens is not None
     is_on_device = isinstance(sequences.q_offset, Tensor)
     is_plain = not (is_packed or sequences.starts is not None or is_on_device)
@@ -54,44 +72,39 @@ def _on_a_capacity(
             raise ValueError(_NEEDS_THE_LAST_KEY)
         pattern, tail = tail.counted_from_start(pattern, keys), None
     decodes = tail is None and queries <= MOST_DECODING_QUERIES and not is_packed and not (is_plain and queries == keys)
-    if not is_plain or (decodes and (may_decode or not is_fused)):
+    if not is_plain or (decodes and (may_decode or kernels is None)):
         if tail is None:
-            return Call(given, _layout_of(given, pattern, sequences.longest), sequences, decodes and may_decode)
-        if (call := _call_in_regions(given, pattern, tail, sequences)) is None:
+            return Call(given, layout_of(pattern), sequences, decodes and may_decode)
+        if (call := _call_in_regions(given, tail.regions(pattern, layout_of), sequences)) is None:
             raise ValueError(_NEEDS_THE_LAST_KEY)
         return call
     size_class = (pattern.digest, capacity_for(keys), given.q.shape[1])
-    if not is_fused or queries == capacity_for(keys) or size_class in _over_the_table_limit:
+    if kernels is None or queries == capacity_for(keys) or size_class in _over_the_table_limit:
         return None
     try:
         if tail is None:
-            return _fitted_call(given, pattern, sequences)
-        return _call_in_regions(given, pattern, tail, sequences._replace(keys_seen=keys))
+            return _fitted_call(given, functools.partial(layout_of, pattern), sequences)
+        return _call_in_regions(given, tail.regions(pattern, layout_of), sequences._replace(keys_seen=keys))
     except limits.TableLimitError:
         _over_the_table_limit.add(size_class)
         return None
 
 
-def _fitted_call(given: Arguments, pattern: Pattern, sequences: Sequences) -> Call | None:
+def _fitted_call(given: Arguments, layout_at: Callable[[int], Layout], sequences: Sequences) -> Call | None:
     """For a plain call. None if the capacity's tables cannot tell its last key."""
     queries, keys, q_offset = given.q.shape[2], given.k.shape[2], int(sequences.q_offset)
-    layout = _layout_of(given, pattern, keys)
+    layout = layout_at(keys)
     if (seen := keys_seen_in(layout, q_offset, queries, keys)) is None:
         return None
     if capacity_for(longest := max(seen, q_offset + queries)) < layout.kv_len:
-        layout = _layout_of(given, pattern, longest)
+        layout = layout_at(longest)
     return Call(given, layout, sequences._replace(longest=longest, keys_seen=seen))
 
 
-def _call_in_regions(given: Arguments, pattern: Pattern, tail: Tail, sequences: Sequences) -> Call | None:
+def _call_in_regions(given: Arguments, regions: Regions, sequences: Sequences) -> Call | None:
     """None if a row's last keys may be unwritten."""
-    regions = tail.regions(pattern, lambda each: _layout_of(given, each, sequences.longest))
     is_safe = regions.sees_last_key or sequences.cu_seqlens is not None
     return Call(given, regions.body, sequences, regions=regions) if is_safe else None
-
-
-def _layout_of(given: Arguments, pattern: Pattern, length: int) -> Layout:
-    return layout_for(pattern, length, given.q.shape[1])
 
 
 def has_no_pairs(given: Arguments) -> bool:
@@ -117,11 +130,11 @@ def _warn_of_unused_heads(reference: weakref.ref[Pattern], heads: int, layer: in
     warn_of_unused_entries([cast(Pattern, reference())], "heads", heads, layer)
 
 
-def exact_layout(arguments: Arguments) -> Layout:
+def exact_layout(arguments: Arguments, kernels: Kernels | None = None) -> Layout:
     source, q_offset = _source_of(arguments), _offset_on_host(arguments)
     (_, heads, queries, _), keys = arguments.q.shape, arguments.k.shape[2]
     if isinstance(source, Pattern):
-        return compile(source, queries, heads, keys, q_offset)
+        return compile_for(kernels or Kernels(), source, queries, heads, keys, q_offset)
     serves_any_heads = source.heads == 1 and source.contents.head_plans is None
     for name, compiled_for, given in (
         ("seq_len", source.seq_len, queries),

@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import numpy as np
 
+from layoutc.compiler.cost import Kernels
 from layoutc.compiler.predicate import Predicate
 from layoutc.compiler.table import TILE
 from layoutc.language import nodes
 from layoutc.layout import visible
-from layoutc.layout.build import compile
+from layoutc.layout.build import compile_for
 from layoutc.layout.layout import Layout
+
+_ANY_KERNELS = Kernels()
 
 
 def capacity_for(length: int) -> int:
     return max(1 << (length - 1).bit_length(), TILE)
 
 
-def layout_for(pattern: nodes.Pattern, length: int, heads: int) -> Layout:
+def layout_for(pattern: nodes.Pattern, length: int, heads: int, kernels: Kernels = _ANY_KERNELS) -> Layout:
     """That of the length's size class. A shorter sequence's pairs are a corner of its own."""
-    return compile(pattern, capacity_for(length), heads)
+    return compile_for(kernels, pattern, capacity_for(length), heads)
 
 
 def size_classes(layout: Layout) -> list[Layout]:
     """Those of every capacity up to this one's."""
-    doublings = (layout.kv_len // TILE).bit_length() - 1
-    return [*(layout_for(layout.pattern, TILE << nth, layout.heads) for nth in range(doublings)), layout]
+    doublings, kernels = (layout.kv_len // TILE).bit_length() - 1, layout.contents.request.kernels
+    return [*(layout_for(layout.pattern, TILE << nth, layout.heads, kernels) for nth in range(doublings)), layout]
 
 
 def shared_formula(layout: Layout) -> Predicate | None:

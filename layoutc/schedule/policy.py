@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from layoutc.layout.passes import Pass
@@ -12,7 +12,8 @@ from layoutc.schedule.settings import Kernel, Settings
 LONGEST_UNSPECIALISED = 1024
 # The Hopper kernels take head sizes that are multiples of the second, up to the first.
 LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 128, 8
-# Tiles outside runs take their lists several times as long as the portable ones. This many take seconds.
+HOPPER_SCORING = ("bias", "dropout_p")
+# Their lists of the tiles outside runs take several times as long to make as the portable ones. This many take seconds.
 MOST_LISTED_TILES = 1 << 22
 
 
@@ -27,11 +28,11 @@ def hopper_is_quicker(kernel: Kernel, head_dim: int, has_padding: bool = False) 
     return head_dim > 64 or kernel != "dq" or has_padding
 
 
-def prefers_hopper(head_dim: int, itemsize: int, tokens: int, count_tiles: Callable[[], float]) -> bool:
+def prefers_hopper(head_dim: int, itemsize: int, tokens: int) -> bool:
     """For forward and dK/dV, on the longer side's `tokens`. dQ follows them where `hopper_is_quicker`."""
     is_served = itemsize == 2 and hopper_takes_head(head_dim)
     is_quicker = hopper_is_quicker("forward", head_dim) and tokens > LONGEST_UNSPECIALISED
-    return is_served and is_quicker and count_tiles() <= MOST_LISTED_TILES
+    return is_served and is_quicker
 
 
 def beside_options(choices: Sequence[Settings], options: int, matrices: int) -> Settings:

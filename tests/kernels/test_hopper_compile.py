@@ -68,6 +68,14 @@ def test_packed_sequences_compile_with_the_fullest_shared_memory():
     compile_and_check("3.6.0", backward, head_dim=128, features=["packed", "dropout"], **call)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_runs_and_regions_compile(head_dim):
+    compile_and_check(
+        "3.6.0", layout="long causal", dtype="bfloat16", head_dim=head_dim, features=["starts", "regions"]
+    )
+
+
 LOOP = """
 .L_x_0:
         /*0000*/       LDSM.16.M88.4 R24, [R2] ;

@@ -91,9 +91,10 @@ def test_the_options_compile_and_fit(capability):
         {"layout": "fixed", "head_dim": 64, "features": [*options, "matrix", "matrix", "full bias"], "padded": True},
         {"layout": "window", "head_dim": 256, "features": [*options, "matrix", "starts"], "padded": True},
         {"layout": "causal", "head_dim": 128, "features": ["packed"], "kv_heads": 2},
+        {"layout": "window", "head_dim": 64, "features": ["packed", "regions"]},
     ]
     for kernels in compile_calls(capability, [{"dtype": "bfloat16", **call} for call in calls])[1:]:
-        assert "list_sequence_work" in {kernel["kernel"] for kernel in kernels}
+        assert "fit_items" in {kernel["kernel"] for kernel in kernels}
 
 
 @CARDS

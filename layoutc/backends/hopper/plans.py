@@ -14,8 +14,6 @@ from layoutc.schedule import policy
 from layoutc.schedule.hopper import count_tiles
 from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_slice_dim
 
-_SERVED_SCORING = ("bias", "dropout_p")
-
 
 def unserved(call: Call) -> str | None:
     """What the call has that the Hopper kernels do not serve."""
@@ -29,7 +27,7 @@ def unserved(call: Call) -> str | None:
         return "a bias that varies along the queries"
     if any(gradient is not None for gradient in call.bias_gradients):
         return "a bias that needs a gradient"
-    return next((name for name in call.scoring_options if name not in _SERVED_SCORING), None)
+    return next((name for name in call.scoring_options if name not in policy.HOPPER_SCORING), None)
 
 
 def has_aligned_vectors(tensor: Tensor) -> bool:
@@ -47,9 +45,8 @@ def is_preferred(call: Call) -> bool:
     def count_listed() -> np.integer:
         return np.sum([count_tiles(part, False, is_fitted)[1] for plan in call.layout.contents.plans for part in plan])
 
-    return policy.prefers_hopper(
-        head_dim, 2, tokens, lambda: int(call.layout.derived(("listed", is_fitted), count_listed))
-    )
+    is_quicker = policy.prefers_hopper(head_dim, 2, tokens)
+    return is_quicker and int(call.layout.derived(("listed", is_fitted), count_listed)) <= policy.MOST_LISTED_TILES
 
 
 def runs_dq(call: Call) -> bool:
