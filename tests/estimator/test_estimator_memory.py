@@ -13,7 +13,7 @@ from layoutc.backends.call import Arguments, Call
 from layoutc.bench.memory import peak_bytes
 from layoutc.bench.reference import Inputs
 from layoutc.estimator.launches import cta_for
-from layoutc.estimator.workload import Workload
+from layoutc.estimator.workload import Workload, dtype_name
 from layoutc.layout.build import compile_for
 from layoutc.ops.staged_attention import staged_attention
 
@@ -33,6 +33,13 @@ def without_launches(monkeypatch, cache_folder):
     monkeypatch.setattr("layoutc.backends.dispatch.runs_kernels", lambda *_: True)
     for module in ("dispatch", "staged.triton_ops"):
         monkeypatch.setattr(f"layoutc.backends.{module}.target_of", lambda device: h100)
+    # And it would be planned for the portable kernels.
+    monkeypatch.setattr("layoutc.backends.prepare._fused_kernels", kernels_on_an_h100)
+
+
+def kernels_on_an_h100(given):
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = given.q.shape, given.k.shape
+    return Workload(batch, heads, kv_heads, queries, keys, head_dim, dtype_name(given.q.dtype), True).kernels
 
 
 def measured_and_predicted(path, attend_with, pattern, mode, tokens, batch=1, heads=4, head_dim=64, **sizes):

@@ -24,6 +24,7 @@ PRINTED = {
     "show strided": ["^strided: 4,096 tokens", "─ pattern ─", "pass 1, natural order", "pass 2"],
     "estimate strided": [r"q \[1, 16, 32768, 64\]", "pair density 0.779%", r"the fused path is [\d.]+ times faster"],
     "estimate longformer": [r"q \[4, 16, 16384, 64\]", "pair density 3.12%", r"the fused path is [\d.]+ times faster"],
+    "estimate streaming": [r"q \[1, 16, 18932, 64\]", "packed 3 documents of 500 to 16,384 tokens"],
     "estimate local": [r"k and v \[1, 8, 65536, 128\]", "On 4 ranks, keys are exchanged: at most 8 MiB received"],
     "compile gemma3": ["8,192 0 11.7% 1 ", "8,192 5 50% 1 ", r"32,768 47 50% 1 [\w. ,]+ hit$"],
     "compile model.yaml": [r"4,096 6.15% .* model-4096\.layout 16,384 1.57% .* model-16384\.layout$"],
