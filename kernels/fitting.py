@@ -26,7 +26,6 @@ _TILE = tl.constexpr(table.TILE)
 _UNIT = tl.constexpr(fitting.UNIT)
 _DOUBLINGS = tl.constexpr((limits.MAX_TOKENS // table.TILE).bit_length() - 1)
 _DIRECTORY_FIELDS = tl.constexpr(len(Directory._fields))
-_EACH_DIRECTORY_FIELD = tl.constexpr(tuple(range(len(Directory._fields))))
 _FIRST_ROW = tl.constexpr(fitting.FIRST_ROW)
 _FIRST_LOOP = tl.constexpr(fitting.FIRST_LOOP)
 _NO_ROW = tl.constexpr(hopper.NO_ROW)
@@ -44,7 +43,10 @@ class Sequence(NamedTuple):
 
 @triton.jit
 def _read_directory(at: tl.tensor) -> Directory:
-    return Directory(*[tl.load(at + nth) for nth in _EACH_DIRECTORY_FIELD])
+    # Triton's comprehensions take no range.
+    return Directory(
+        *[tl.load(at + nth) for nth in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20)]
+    )
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
 from layoutc.kernels.hopper.work import (
     NO_ROW,
     Work,
+    advance,
     find_item,
     find_list,
     find_share,
@@ -23,7 +24,6 @@ from layoutc.kernels.hopper.work import (
     mask_at,
     own_tokens,
     takes_step,
-    tiles_in,
 )
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share
@@ -103,21 +103,18 @@ def _consumer(
         dk, dv = no_sums(V), no_sums(V)
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
-            mask = mask_at(work, walk.begin, CONSUMER, C)
+            number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
             terms = own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
-            for number in range(walk.begin, walk.end):
+            while number < walk.end:
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
-                for nth_in_run in range(tiles_in(work, walk, number, mask, V, C)):
-                    slot = wait_until_full(rings.walked, turn, C.by_tma)
-                    if takes_step(share, mask, V, C):
-                        step = Step(rings.walked, slot, walk, number, mask, nth_in_run)
-                        own = Owned(
-                            tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms
-                        )
-                        dk, dv = _accumulate(dk, dv, own, work, step, given, V, C)
-                    release(rings.walked, slot)
-                    turn += 1
-                mask = next_mask
+                slot = wait_until_full(rings.walked, turn, C.by_tma)
+                if takes_step(share, mask, V, C):
+                    step = Step(rings.walked, slot, walk, number, mask)
+                    own = Owned(tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms)
+                    dk, dv = _accumulate(dk, dv, own, work, step, given, V, C)
+                release(rings.walked, slot)
+                number, mask = advance(work, walk, number, mask, next_mask, V, C)
+                turn += 1
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)

@@ -20,6 +20,7 @@ from layoutc.kernels.hopper.work import (
     Item,
     Walk,
     Work,
+    advance,
     find_item,
     find_list,
     find_share,
@@ -27,7 +28,6 @@ from layoutc.kernels.hopper.work import (
     mask_at,
     own_tokens,
     takes_step,
-    tiles_in,
 )
 from layoutc.kernels.online_softmax import MINUS_INFINITY
 from layoutc.kernels.records import Strided, Tables
@@ -109,23 +109,22 @@ def _consumer(
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
         share, walk = find_share(item, CONSUMER, V), find_walk(work, item, 0, V, C)
-        mask = mask_at(work, walk.begin, CONSUMER, C)
+        number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
         queries = own_tokens(work, item, share.row, DOWN, V, C)
         lse, delta = _find_statistics(rings.own, own_slot, work, item, queries, given, V)
         q, d_out = own_factor(rings, own_slot, 0, C), own_factor(rings, own_slot, 1, C)
         if C.own_in_registers:
             release(rings.own, own_slot)
         own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_sums(V)
-        for number in range(walk.begin, walk.end):
+        while number < walk.end:
             next_mask = mask_at(work, number + 1, CONSUMER, C)
-            for nth_in_run in range(tiles_in(work, walk, number, mask, V, C)):
-                slot = wait_until_full(rings.walked, turn, C.by_tma)
-                if takes_step(share, mask, V, C):
-                    step = Step(rings.walked, slot, walk, number, mask, nth_in_run)
-                    dq = _accumulate(dq, own, work, step, given, V, C)
-                release(rings.walked, slot)
-                turn += 1
-            mask = next_mask
+            slot = wait_until_full(rings.walked, turn, C.by_tma)
+            if takes_step(share, mask, V, C):
+                step = Step(rings.walked, slot, walk, number, mask)
+                dq = _accumulate(dq, own, work, step, given, V, C)
+            release(rings.walked, slot)
+            number, mask = advance(work, walk, number, mask, next_mask, V, C)
+            turn += 1
         if share.row != NO_ROW:
             if not (V.has_sequences and V.continues):
                 _leave_statistics(own, work, item, walk, queries, given.statistics, V)

@@ -26,6 +26,7 @@ from layoutc.kernels.hopper.work import (
     Item,
     Share,
     Work,
+    advance,
     find_item,
     find_list,
     find_share,
@@ -33,7 +34,6 @@ from layoutc.kernels.hopper.work import (
     mask_at,
     own_tokens,
     takes_step,
-    tiles_in,
 )
 from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, normaliser, resumed
 from layoutc.kernels.records import Strided, Tables
@@ -138,24 +138,28 @@ def _consumer(
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
         share, walk = find_share(item, CONSUMER, V), find_walk(work, item, 0, V, C)
-        mask = mask_at(work, walk.begin, CONSUMER, C)
+        number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
         queries = own_tokens(work, item, share.row, DOWN, V, C)
         q = own_factor(rings, own_slot, 0, C)
         if C.own_in_registers:
             release(rings.own, own_slot)
         terms = own_terms(given.scoring, item, walk, queries, V)
         state = _initial(work, item, share, queries, given, V)
-        for number in range(walk.begin, walk.end):
+        while number < walk.end:
             next_mask = mask_at(work, number + 1, CONSUMER, C)
-            for nth_in_run in range(tiles_in(work, walk, number, mask, V, C)):
-                slot = wait_until_full(rings.walked, turn, C.by_tma)
-                if takes_step(share, mask, V, C):
-                    step = Step(rings.walked, slot, walk, number, mask, nth_in_run)
-                    state = _absorb(state, q, terms, work, step, given, V, C)
-                release(rings.walked, slot)
-                turn += 1
-            mask = next_mask
+            slot = wait_until_full(rings.walked, turn, C.by_tma)
+            if takes_step(share, mask, V, C):
+                step = Step(rings.walked, slot, walk, number, mask)
+                state = _absorb(state, q, terms, work, step, given, V, C)
+            release(rings.walked, slot)
+            number, mask = advance(work, walk, number, mask, next_mask, V, C)
+            turn += 1
         if share.row != NO_ROW:
+            if V.has_sequences:
+                # Reading the item again leaves the loop the registers for its bounds.
+                item = find_item(work, ticket, V, C)
+                share = find_share(item, CONSUMER, V)
+                queries = own_tokens(work, item, share.row, DOWN, V, C)
             _finish(state, tile_in(rings.own, own_slot, 0), work, item, share, queries, given, V, C)
         if not C.own_in_registers:
             release(rings.own, own_slot)

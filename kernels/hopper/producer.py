@@ -28,13 +28,13 @@ from layoutc.kernels.hopper.work import (
     Item,
     Walk,
     Work,
+    advance,
     column_at,
     find_item,
     find_share,
     find_walk,
     mask_at,
     own_tokens,
-    tiles_in,
     walked_tokens,
 )
 from layoutc.kernels.records import Strided
@@ -125,14 +125,14 @@ def _copy_tile(
 def _fetch_walk(
     work: Work, item: Item, walk: Walk, ring: Ring, turn: gl.tensor, feed: Feed, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
-    column, mask = column_at(work, walk.begin, C), mask_at(work, walk.begin, 0, C)
-    for step in range(walk.begin, walk.end):
+    step, column, mask = walk.begin, column_at(work, walk.begin, C), mask_at(work, walk.begin, 0, C)
+    while step < walk.end:
         # The lookups go ahead of the wait, which hides them.
         next_column, next_mask = column_at(work, step + 1, C), mask_at(work, step + 1, 0, C)
-        for nth_in_run in range(tiles_in(work, walk, step, mask, V, C)):
-            _fetch_tile(work, item, walk, column + nth_in_run, ring, turn, feed, V, C)
-            turn += 1
-        column, mask = next_column, next_mask
+        _fetch_tile(work, item, walk, column, ring, turn, feed, V, C)
+        next_step, mask = advance(work, walk, step, mask, next_mask, V, C)
+        column = gl.where(next_step == step, column + 1, next_column) if C.has_runs else next_column
+        step, turn = next_step, turn + 1
     return turn
 
 

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE
 from layoutc.kernels.hopper.rings import Ring, vector_in
-from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, column_at, walked_tokens
+from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, tile_at, walked_tokens
 from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, LOG2_E, QUERY_WORDS, multiply_add, where_kept
 from layoutc.kernels.tiles import Tokens
 from layoutc.kernels.work import where_bit_set
@@ -27,7 +27,6 @@ class Step(NamedTuple):
     walk: Walk
     number: gl.tensor
     mask: gl.tensor
-    nth_in_run: gl.tensor
 
 
 class OwnTerms(NamedTuple):
@@ -91,16 +90,14 @@ def mask_tile(
     # The tables know nothing of a call's padding and bounds.
     if V.has_sequences or (V.has_padding and not V.owns_keys):
         if V.has_padding and not V.owns_keys:
-            walked = walked_tokens(work, step.walk, column_at(work, step.number, C) + step.nth_in_run, IN_EVERY_WARP, V)
+            walked = walked_tokens(work, step.walk, tile_at(work, step.number, step.mask, C), IN_EVERY_WARP, V)
             is_cut = gl.min(walked.is_real.to(gl.int32), 0) == 0
         else:
             is_cut = step.number >= step.walk.uncut_end
             if V.owns_keys or V.has_regions:
                 is_cut |= step.number < step.walk.uncut_begin
         if is_cut:
-            is_real = walked_tokens(
-                work, step.walk, column_at(work, step.number, C) + step.nth_in_run, ACROSS, V
-            ).is_real
+            is_real = walked_tokens(work, step.walk, tile_at(work, step.number, step.mask, C), ACROSS, V).is_real
             tile = gl.where(is_real[None, :], tile, blocked_value)
     return tile
 

@@ -111,12 +111,26 @@ def mask_at(work: Work, step: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr
 
 
 @gluon.jit
-def tiles_in(work: Work, walk: Walk, step: gl.tensor, mask: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    """A run stops with its sequence."""
-    tiles = gl.maximum(-mask, 1) if C.has_runs else 1
-    if C.has_runs and V.has_sequences and step >= walk.uncut_end:
-        tiles = gl.minimum(tiles, gl.maximum((walk.place.span.end + TILE - 1) // TILE - column_at(work, step, C), 1))
-    return tiles
+def tile_at(work: Work, step: gl.tensor, mask: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The column that a walk has reached. Within a run, the mask counts the tiles that are left."""
+    column = column_at(work, step, C)
+    return column + gl.maximum(-mask_at(work, step, 0, C), 1) - gl.maximum(-mask, 1) if C.has_runs else column
+
+
+@gluon.jit
+def advance(
+    work: Work, walk: Walk, step: gl.tensor, mask: gl.tensor, next_mask: gl.tensor, V: gl.constexpr, C: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The step and the mask of the next tile. A loop within the loop would take registers that head size 128 lacks."""
+    if C.has_runs:
+        stays = mask < SKIPPED
+        if V.has_sequences:  # noqa: SIM102
+            if stays & (step >= walk.uncut_end):
+                stays = (tile_at(work, step, mask, C) + 1) * TILE < walk.place.span.end
+        step, mask = gl.where(stays, step, step + 1), gl.where(stays, gl.where(mask == -2, FULL, mask + 1), next_mask)
+    else:
+        step, mask = step + 1, next_mask
+    return step, mask
 
 
 @gluon.jit

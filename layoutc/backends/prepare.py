@@ -24,9 +24,6 @@ from layoutc.layout.regions import Regions, tail_of
 from layoutc.runtime.target import target_of
 from layoutc.schedule import policy
 
-# The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
-MOST_DECODING_QUERIES = 8
-
 _NEEDS_THE_LAST_KEY = (
     "with `starts`, a negative `at` needs the last query to stand beside the last key and to see it. "
     "Leave out q_offset, and pass only the keys that are filled."
@@ -71,7 +68,12 @@ def _on_a_capacity(
         if sequences.starts is not None:
             raise ValueError(_NEEDS_THE_LAST_KEY)
         pattern, tail = tail.counted_from_start(pattern, keys), None
-    decodes = tail is None and queries <= MOST_DECODING_QUERIES and not is_packed and not (is_plain and queries == keys)
+    decodes = (
+        tail is None
+        and queries <= policy.MOST_DECODING_QUERIES
+        and not is_packed
+        and not (is_plain and queries == keys)
+    )
     if not is_plain or (decodes and (may_decode or kernels is None)):
         if tail is None:
             return Call(given, layout_of(pattern), sequences, decodes and may_decode)

@@ -133,6 +133,12 @@ class Census:
         return self.request.seq_len * self.request.kv_len
 
     @cached_property
+    def tiles_outside_runs(self) -> float:
+        """Those that three neighbouring rows do not all have in full. Heads with equal patterns count once."""
+        passes = (part.tiles for plan in set(self.plans) for part in plan)
+        return self.copies * sum(tiles.count - 3 * tiles.cta_runs(3, tiles.columns)[0] for tiles in passes)
+
+    @cached_property
     def grid_tiles(self) -> int:
         return self.grid_rows * -(-self.request.kv_len // TILE)
 

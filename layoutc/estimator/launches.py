@@ -26,13 +26,16 @@ _MULTIPROCESSORS = 132
 _FLOAT32 = _INDEX = 4
 # Tiles are counted in this shape alone.
 _COUNTED_SHAPE = Settings(TILE, TILE, warps=4, buffers=2)
-# A Hopper list of so many tiles names runs of full ones, and cuts a whole row into about so many runs.
-_FEWEST_TILES_FOR_RUNS, _RUNS_PER_ROW, _SHORTEST_CUT = 1 << 17, 16, 8
 
 
-def cta_for(kernel: Kernel, workload: Workload) -> HopperSettings | None:
+def runs_on_hopper(workload: Workload, census: Census) -> bool:
+    listed = (census.classes or [census])[-1]
+    return workload.kernels.family == "hopper" and policy.can_list_for_hopper(listed.tiles_outside_runs)
+
+
+def cta_for(kernel: Kernel, workload: Workload, census: Census) -> HopperSettings | None:
     """None where the call takes the portable kernel."""
-    if workload.kernels.family == "hopper" and policy.hopper_is_quicker(kernel, workload.head_dim):
+    if runs_on_hopper(workload, census) and policy.hopper_is_quicker(kernel, workload.head_dim):
         return settings.recorded_hopper_settings(kernel, settings.hopper_slice_dim(workload.head_dim))
     return None
 
@@ -55,7 +58,7 @@ class Launches:
             {each: Counter(head.passes for head in heads) for each, heads in zip(classes, nth, strict=True) if heads}
             for nth in itertools.zip_longest(*by_class)
         ]
-        return cls(workload, launches, owns_keys, bool(census.classes), cta_for(kernel, workload))
+        return cls(workload, launches, owns_keys, bool(census.classes), cta_for(kernel, workload, census))
 
     @property
     def consumers(self) -> int:
@@ -124,8 +127,8 @@ class Launches:
         steps = in_runs = runs = 0.0
         for part, each in passes.items():
             steps += each.copies * part.tiles.cta_steps(self.consumers, self.owns_keys)
-            if tiles >= _FEWEST_TILES_FOR_RUNS and not is_sorted[part]:
-                longest = max(part.tiles.columns // _RUNS_PER_ROW, _SHORTEST_CUT)
+            if tiles >= hopper.FEWEST_TILES_FOR_RUNS and not is_sorted[part]:
+                longest = max(part.tiles.columns // hopper.RUNS_PER_ROW, hopper.SHORTEST_CUT)
                 shared, pieces = part.tiles.cta_runs(self.consumers, longest)
                 in_runs, runs = in_runs + each.copies * shared, runs + each.copies * pieces
         return steps - in_runs + runs if 2 * in_runs * self.consumers >= tiles else steps

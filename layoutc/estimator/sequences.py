@@ -17,9 +17,8 @@ from layoutc.estimator.cutting import cut_work
 from layoutc.layout.capacity import capacity_for, length_dependent_node
 from layoutc.layout.regions import tail_of
 from layoutc.layout.request import Request
+from layoutc.schedule.policy import MOST_DECODING_QUERIES
 
-# Up to so many queries take the decoding kernel, which has no work lists.
-_MOST_DECODING_QUERIES = 8
 # Where each length is planned apart, so many stand for those of a size class.
 _MOST_LENGTHS = 12
 
@@ -27,7 +26,7 @@ _MOST_LENGTHS = 12
 def plain_census(request: Request) -> Census:
     """Of a call that is given the pattern. It has the pairs of its own lengths, but may hold its class's tables."""
     census, queries, keys = Census(request, request.heads), request.seq_len, request.kv_len
-    decodes = queries <= _MOST_DECODING_QUERIES and queries < keys
+    decodes = queries <= MOST_DECODING_QUERIES and queries < keys
     suits_a_class = queries <= keys and queries != capacity_for(keys) and not decodes
     has_corners = length_dependent_node(request.without_layer().pattern) is None
     # The class's tables must also tell the last key that is read.

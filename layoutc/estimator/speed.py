@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from layoutc.compiler.cost import Kernels
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
-from layoutc.estimator.launches import Launches
+from layoutc.estimator.launches import Launches, runs_on_hopper
 from layoutc.estimator.workload import Workload
 from layoutc.schedule.settings import Kernel, hopper_slice_dim, slice_dim_for
 
@@ -48,7 +48,8 @@ _STAGED_PRODUCT = _Rate(0, 0.0038)
 def fused(workload: Workload, census: Census, tile_density: float | None = None) -> float:
     """With `tile_density`, for a pattern that is like this one but for the share of tiles that it visits."""
     # Forward alone shares nothing within a group.
-    kernels = workload.kernels if workload.training else Kernels(workload.kernels.family)
+    group = workload.kernels.group if workload.training else 1
+    kernels = Kernels("hopper" if runs_on_hopper(workload, census) else "portable", group)
     model = replace(kernels.model, launch=0, key_launch=0)
     steps = sum(census.by_head(model.of_tiles))
     all_work = sum(

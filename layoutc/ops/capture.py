@@ -10,7 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from layoutc import registry
 from layoutc.backends.availability import runs_kernels
 from layoutc.backends.call import Arguments
-from layoutc.backends.prepare import MOST_DECODING_QUERIES, obstacle_to_sequences
+from layoutc.backends.prepare import obstacle_to_sequences
+from layoutc.schedule.policy import MOST_DECODING_QUERIES
 
 
 def needs_the_host(given: Arguments) -> bool:

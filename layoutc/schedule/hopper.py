@@ -43,9 +43,9 @@ MOST_DEALT_TILES = 32
 # An item starts while the others still have this many times its own duration to run.
 _MARGIN = 1.5
 # Splits and a sequence's bounds fall between steps, so a row of full tiles is cut into about so many runs.
-_RUNS_PER_ROW, _SHORTEST_CUT = 16, 8
+RUNS_PER_ROW, SHORTEST_CUT = 16, 8
 # Fewer take milliseconds to list one by one.
-_FEWEST_TILES_FOR_RUNS = 1 << 17
+FEWEST_TILES_FOR_RUNS = 1 << 17
 _TYPICAL_CONSUMERS = 3
 _MOST_STEP_FIELDS = np.iinfo(np.int32).max
 
@@ -69,7 +69,7 @@ def wants_runs(passes: list[Pass], settings: HopperSettings, transposed: bool, i
     """They cost the kernels two registers, so only a long list that they halve has them."""
     if settings.always_has_runs:
         return True
-    if sum(int(tiles_per_row(part, transposed).sum()) for part in passes) < _FEWEST_TILES_FOR_RUNS:
+    if sum(int(tiles_per_row(part, transposed).sum()) for part in passes) < FEWEST_TILES_FOR_RUNS:
         return False
     tiles, listed = np.sum([count_tiles(part, transposed, is_fitted) for part in passes], 0)
     return bool(2 * listed <= tiles)
@@ -185,7 +185,7 @@ def _stretches(table: TileTable, rows: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def _full_steps(table: TileTable, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, first column and mask of each run, and of each full tile outside them."""
     row, begin, end, is_shared = _stretches(table, rows)
-    longest = np.where(is_shared, max(table.columns // _RUNS_PER_ROW, _SHORTEST_CUT), 1)
+    longest = np.where(is_shared, max(table.columns // RUNS_PER_ROW, SHORTEST_CUT), 1)
     stretch, nth = expand_ranges(np.zeros_like(begin), -((begin - end) // longest))
     column = begin[stretch] + nth * longest[stretch]
     length = np.minimum(end[stretch] - column, longest[stretch])

@@ -10,6 +10,8 @@ from layoutc.schedule.settings import Kernel, Settings
 
 # Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
 LONGEST_UNSPECIALISED = 1024
+# The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
+MOST_DECODING_QUERIES = 8
 # The Hopper kernels take head sizes that are multiples of the second, up to the first.
 LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 128, 8
 HOPPER_SCORING = ("bias", "dropout_p")
@@ -33,6 +35,11 @@ def prefers_hopper(head_dim: int, itemsize: int, tokens: int) -> bool:
     is_served = itemsize == 2 and hopper_takes_head(head_dim)
     is_quicker = hopper_is_quicker("forward", head_dim) and tokens > LONGEST_UNSPECIALISED
     return is_served and is_quicker
+
+
+def can_list_for_hopper(tiles_outside_runs: float) -> bool:
+    """Otherwise a call that prefers the Hopper kernels takes the portable ones."""
+    return tiles_outside_runs <= MOST_LISTED_TILES
 
 
 def beside_options(choices: Sequence[Settings], options: int, matrices: int) -> Settings:

@@ -124,7 +124,7 @@ def test_long_rows_are_split(target, call, monkeypatch):
 @pytest.mark.parametrize("call", ["exact", "chunk", "packed", "padded"])
 def test_hopper_steps_that_are_runs(target, spec, call, monkeypatch):
     monkeypatch.setattr(hopper, "wants_runs", lambda *_: True)
-    monkeypatch.setattr(hopper, "_SHORTEST_CUT", 3)
+    monkeypatch.setattr(hopper, "SHORTEST_CUT", 3)
     tokens = 270 * scale_of(target)
     q, k, v = target.inputs(1, 1, 70 if call == "chunk" else tokens, 64, keys=tokens, dtype=torch.float16)
     if call == "exact":

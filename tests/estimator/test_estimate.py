@@ -139,7 +139,7 @@ def test_a_pattern_is_planned_for_the_kernels_and_the_group_of_the_call(head_dim
 
 def test_a_call_that_the_hopper_kernels_do_not_take_is_priced_as_portable(monkeypatch):
     # As measured with the portable kernels, in the same run as dense attention.
-    monkeypatch.setattr("layoutc.schedule.policy.LARGEST_HOPPER_HEAD", 0)
+    monkeypatch.setattr("layoutc.schedule.policy.MOST_LISTED_TILES", 0)
     case = CASES["video"]
     report = lc.estimate(case.pattern(), case.tokens, case.batch, case.heads, case.head_dim)
     assert report.peak_bytes["dense_fused"] == pytest.approx(1_428_620_800, rel=0.005)

@@ -12,6 +12,7 @@ from benchmarks.estimator import MODES, naive_attention, step
 from layoutc.backends.call import Arguments, Call
 from layoutc.bench.memory import peak_bytes
 from layoutc.bench.reference import Inputs
+from layoutc.estimator.census import Census
 from layoutc.estimator.launches import cta_for
 from layoutc.estimator.workload import Workload, dtype_name
 from layoutc.layout.build import compile_for
@@ -163,7 +164,7 @@ def test_each_kernel_is_expected_in_the_family_that_it_takes(tokens, dtype, head
     found = hopper_kernels_of(Call(Arguments(q, q, q), layout), Target(90, 132, runs_gluon=True))
     workload = Workload(1, 1, 1, tokens, tokens, head_dim, dtype, training=True)
     for kernel in ("forward", "dq", "dkv"):
-        expected = cta_for(kernel, workload)
+        expected = cta_for(kernel, workload, Census(layout.contents.request, 1))
         assert (kernel in found) == (expected is not None)
 
 

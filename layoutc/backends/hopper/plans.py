@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -46,7 +48,7 @@ def is_preferred(call: Call) -> bool:
         return np.sum([count_tiles(part, False, is_fitted)[1] for plan in call.layout.contents.plans for part in plan])
 
     is_quicker = policy.prefers_hopper(head_dim, 2, tokens)
-    return is_quicker and int(call.layout.derived(("listed", is_fitted), count_listed)) <= policy.MOST_LISTED_TILES
+    return is_quicker and policy.can_list_for_hopper(int(call.layout.derived(("listed", is_fitted), count_listed)))
 
 
 def runs_dq(call: Call) -> bool:
@@ -62,7 +64,11 @@ def count_vectors(kernel: Kernel, call: Call) -> int:
 
 def settings_for(kernel: Kernel, call: Call, target: Target) -> HopperSettings:
     slice_dim = hopper_slice_dim(call.q.shape[3])
-    return target.hopper_settings(kernel, slice_dim).fitted(kernel, slice_dim, count_vectors(kernel, call))
+    settings = target.hopper_settings(kernel, slice_dim)
+    if call.regions is not None and kernel == "forward":
+        # With a second bound to keep, ptxas would run out of registers and make the products wait for each other.
+        settings = replace(settings, own_in_registers=False)
+    return settings.fitted(kernel, slice_dim, count_vectors(kernel, call))
 
 
 def plans_of(call: Call, target: Target, is_backward: bool) -> list[LaunchPlan]:
