@@ -42,7 +42,8 @@ def prepare(case: Case, sizes: Sizes, cache: Path, device: torch.device, ready_b
     findings = Findings()
     calls = Calls(case, RATIO, device, findings)
     memory = calls.inputs(case.batch, case.tokens)
-    lengths = iter(range(case.tokens, 0, -_TOKENS_LESS_EACH_STEP))
+    # A power of two has kernels of its own, whose one compile would be most of the series' time.
+    lengths = iter(range(case.tokens - _TOKENS_LESS_EACH_STEP, 0, -_TOKENS_LESS_EACH_STEP))
     timed, warm_up, probed = (list(itertools.islice(lengths, n)) for n in (sizes.new_lengths, 2, _STEPS_BEHIND_DELAY))
     steady = timed[len(timed) // 2]
     # Lengths just below the timed ones compile the kernels, for whole tiles and for ragged ones.

@@ -129,6 +129,8 @@ class Call:
     decodes: bool = False
     bias_gradients: tuple[Tensor | None, ...] = ()
     regions: Regions | None = None
+    # The layout is a capacity's, but holds for this number of keys alone.
+    depends_on_keys: bool = False
 
     @property
     def q(self) -> Tensor:

@@ -12,8 +12,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from layoutc.backends import nearby
 from layoutc.backends.availability import announce, runs_kernels
-from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Sequences, Upstream
+from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Upstream
 from layoutc.backends.dtypes import accumulator_dtype, empty_lse
 from layoutc.backends.prepare import prepare, warn_if_wasteful
 from layoutc.backends.torch import attention as torch_backend
@@ -28,8 +29,8 @@ _compiled_ahead: set[Hashable] = set()
 def forward(given: Arguments) -> Sequence[Tensor]:
     """The output and the base-2 log-normaliser."""
     signature, tensors = replay.split(given, TENSOR_COUNT)
-    if (recorded := replay.find(key := replay.key_of(signature, tensors))) is not None:
-        return recorded.run(tensors)
+    if (run := find_replay(key := replay.key_of(signature, tensors), signature, tensors)) is not None:
+        return run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
     if (call := prepare(given, may_decode=True, is_fused=is_fused)) is None:
         return torch.zeros_like(given.q), empty_lse(given.q).fill_(-math.inf)
@@ -46,14 +47,21 @@ def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
     signature, inputs = replay.split(given, TENSOR_COUNT)
     saved = (upstream.lse, upstream.kept, *inputs)
     key, tensors = backward_key(signature, saved, upstream.grad_out, upstream.grad_lse, upstream.wanted_bias)
-    if (recorded := replay.find(key)) is not None:
-        return recorded.run(tensors)
+    if (run := find_replay(key, signature, tensors, upstream.wanted_bias)) is not None:
+        return run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
     if (call := prepare(given, may_decode=False, is_fused=is_fused)) is None:
         return [gradient.zero_() for gradient in empty_gradients(upstream, given)]
     if not is_fused:
         return _with_bias_gradients(lambda call: torch_backend.backward(call, upstream), call, upstream, operator.call)
     return _launch(partial(fused_backward, call, upstream), call, key, tensors, upstream.wanted_bias)
+
+
+def find_replay(
+    key: Hashable, signature: replay.Signature, tensors: Sequence[Tensor], wanted_bias: int | None = None
+) -> replay.Run | None:
+    """Of this very call, or of one with nearby lengths."""
+    return nearby.find(key, signature, tensors, wanted_bias) if (exact := replay.find(key)) is None else exact.run
 
 
 def backward_key(
@@ -115,18 +123,11 @@ def _launch(
         or (given.cu_seqlens is not None and given.max_seqlen is None)
         or (given.q_offset_tensor is not None and call.sequences is None)
     )
-    loose = None if key is None or call.sequences is None else _loose(call, call.sequences, tensors, wanted_bias)
+    loose = (
+        None if key is None or call.sequences is None else nearby.loose_of(call, tensors, wanted_bias, has_read_bounds)
+    )
     key, target = None if has_read_bounds else key, target_of(call.q.device)
     return replay.launch(launcher, key, loose, tensors, call.layout, target)
-
-
-def _loose(call: Call, sequences: Sequences, tensors: Sequence[Tensor], wanted_bias: int | None) -> replay.Loose:
-    signature, _ = replay.split(call.given._replace(q_offset=None, max_seqlen=None), TENSOR_COUNT)
-    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
-    on_host = isinstance(sequences.q_offset, int)
-    ends = (on_host and sequences.q_offset + queries == keys, sequences.keys_seen is None, call.keys_seen == keys)
-    exact_sizes = (batch, heads, kv_heads, head_dim)
-    return replay.Loose(replay.loose_key_of((signature, wanted_bias, *exact_sizes, *ends), tensors), sequences)
 
 
 def _with_bias_gradients(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 from torch import Tensor
@@ -67,7 +68,8 @@ def _on_a_capacity(
         # The queries move through a cache of one size.
         if sequences.starts is not None:
             raise ValueError(_NEEDS_THE_LAST_KEY)
-        pattern, tail = tail.counted_from_start(pattern, keys), None
+        call = _on_a_capacity(given, tail.counted_from_start(pattern, keys), sequences, may_decode, kernels)
+        return call and replace(call, depends_on_keys=True)
     decodes = (
         tail is None
         and queries <= policy.MOST_DECODING_QUERIES

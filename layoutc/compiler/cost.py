@@ -113,7 +113,9 @@ class CostModel:
 Family = Literal["portable", "hopper"]
 MODELS: dict[Family, CostModel] = {
     "portable": CostModel(row=3.5, partial_tile=1.14, half_tile=0.55, gather=1.23, wide_row=4.3),
-    "hopper": CostModel(row=5.5, partial_tile=1.04, half_tile=None, gather=1.0, wide_row=4.3),
+    "hopper": CostModel(
+        row=4.9, partial_tile=1.17, half_tile=None, gather=1.2, wide_row=4.6, key_share=0.38, key_launch=450
+    ),
 }
 
 

@@ -199,7 +199,8 @@ def _pick_together(model: CostModel, choices: list[list[HeadWork]], groups: Coun
     """One of each predicate's `choices`, for groups that list their heads' predicates. They share their key orders.
 
     Changes one pick at a time while that helps. No single change gives up an order that several heads use, or pays
-    for one that several would, so this starts both from the natural orders and from what each head likes best.
+    for one that several would, so this starts from the natural orders, and from what each head likes best with
+    and without the launches for its orders.
     """
     unshared = [list(map(model.unshared, each)) for each in choices]
     groups_with = [[group for group in groups if nth in group] for nth in range(len(choices))]
@@ -221,7 +222,8 @@ def _pick_together(model: CostModel, choices: list[list[HeadWork]], groups: Coun
                 break
         return picks
 
-    starts = [0] * len(choices), [costs.index(min(costs)) for costs in unshared]
+    alone = [[model.of_group([choice]) for choice in each] for each in choices]
+    starts = [[0] * len(choices), *([costs.index(min(costs)) for costs in each] for each in (alone, unshared))]
     return min(map(improved, starts), key=partial(cost, of=groups))
 
 

@@ -13,6 +13,7 @@ from layoutc import registry
 from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.backends.bounds import longest_document
 from layoutc.backends.call import TENSOR_COUNT, Arguments
+from layoutc.backends.dispatch import find_replay
 from layoutc.backends.staged.attention import refuse_unserved
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
@@ -118,9 +119,9 @@ def attention(
     # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
     if alibi_slopes is None and not is_traced():
         signature, tensors = replay.split(fields, TENSOR_COUNT)
-        recorded = replay.find(replay.key_of(signature, tensors))
-        if recorded is not None and not inputs.is_autocast(q):
-            results = attend_eagerly(signature, tensors, pattern, return_lse, recorded.run)
+        run = find_replay(replay.key_of(signature, tensors), signature, tensors)
+        if run is not None and not inputs.is_autocast(q):
+            results = attend_eagerly(signature, tensors, pattern, return_lse, run)
             return (results[0], results[1] * _LN_2) if return_lse else results
 
     given = checked(Arguments._make(fields), pattern)

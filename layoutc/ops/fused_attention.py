@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,6 @@ from layoutc.ops.attention_ops import Ops, define_attention, in_order, restore, 
 from layoutc.ops.tracing import is_observed, is_traced
 from layoutc.runtime import replay
 
-_Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-
 
 def attend(given: Arguments, source: object, return_lse: bool) -> Any:
     """The output, or with `return_lse` a pair of it and the base-2 log-normaliser."""
@@ -28,7 +26,7 @@ def attend(given: Arguments, source: object, return_lse: bool) -> Any:
 
 
 def attend_eagerly(
-    signature: replay.Signature, tensors: Sequence[Tensor], source: object, return_lse: bool, run: _Run
+    signature: replay.Signature, tensors: Sequence[Tensor], source: object, return_lse: bool, run: replay.Run
 ) -> Any:
     """As `attend`, where nothing observes the call."""
     if torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled():
@@ -51,7 +49,7 @@ class _EagerAttention(torch.autograd.function._SingleLevelFunction):
     apply: Any
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[replay.Signature, object, bool, _Run], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, call: tuple[replay.Signature, object, bool, replay.Run], *tensors: Tensor) -> Any:
         signature, source, return_lse, run = call
         out, lse = run(tensors)
         save_for_backward(ctx, signature, tensors, lse, out, source)
@@ -64,8 +62,8 @@ class _EagerAttention(torch.autograd.function._SingleLevelFunction):
         needs_op = torch.is_grad_enabled() or is_traced()
         if not (needs_op or grad_out is None or any(others_wanted)):
             key, tensors = dispatch.backward_key(ctx.signature, saved, grad_out, grad_lse, 0)
-            if (recorded := replay.find(key)) is not None:
-                return None, *recorded.run(tensors), *[None] * len(others_wanted)
+            if (run := dispatch.find_replay(key, ctx.signature, tensors, 0)) is not None:
+                return None, *run(tensors), *[None] * len(others_wanted)
         upstream, given = restore(ctx, saved, grad_out, grad_lse, others_wanted)
         if needs_op or is_observed((*saved, upstream.grad_out, grad_lse)):
             gradients = _ops_for(given).backward(*upstream, *given)

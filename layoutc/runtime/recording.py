@@ -101,8 +101,8 @@ class Recorder:
 
     def _make(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         made = function(*arguments)
-        # Whether a conversion returns its own argument follows from an exact key.
-        if self._loose or not any(made is argument for argument in arguments):
+        # Whether a conversion returns its own argument follows from the key.
+        if not any(made is argument for argument in arguments):
             self._slot_of[made] = self._add_step(function, [self._slot_for(argument) for argument in arguments])
         return made
 

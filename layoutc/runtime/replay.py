@@ -5,11 +5,14 @@ comes a second time, the run is recorded. For that, a launcher must make every t
 Only checked calls are recorded, so arguments whose key has a replay need no checking.
 
 Calls on sequences also have a *loose* key, which nearby lengths share. Its replay works out anew whatever the launcher
-passed through `Target.derive`. All else that the launcher decides must follow from the loose key.
+passed through `Target.derive`. All else that the launcher decides must follow from the loose key. That key keeps which
+sizes are equal, so it too stands for the checks.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -28,6 +31,7 @@ from layoutc.schedule.fitting import rounded_up
 if TYPE_CHECKING:
     from layoutc.runtime.recording import Replay
 
+Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 Launcher = Callable[[Target], Sequence[Tensor]]
 # The types of a call's values, and those that are no tensors. True, 1 and 1.0 are equal, but not to the checks.
 Signature = tuple[tuple[type, ...], tuple[Any, ...]]
@@ -44,6 +48,7 @@ _LARGEST_LOOSE_EXTENT = 1 << 30
 
 # Weak, since a replay belongs to the layout whose tables it holds.
 _replays: weakref.WeakValueDictionary[Hashable, Replay] = weakref.WeakValueDictionary()
+_loose: weakref.WeakValueDictionary[Hashable, _History] = weakref.WeakValueDictionary()
 
 
 def split(values: tuple[Any, ...], tensor_count: int) -> tuple[Signature, list[Tensor]]:
@@ -79,30 +84,59 @@ def find(key: Hashable) -> Replay | None:
     return None if found is None or found.would_hide_launches() else found
 
 
-def loose_key_of(signature: Hashable, tensors: Sequence[Tensor]) -> Hashable:
-    """Of checked tensors. It keeps what Triton specialises a kernel on, for their strides and for a dense copy's."""
-    key: list[Any] = [
-        signature,
-        torch.backends.cuda.matmul.fp32_precision if tensors[0].dtype is torch.float32 else None,
-    ]
+def loose_key_of(signature: Hashable, tensors: Sequence[Tensor], sizes: tuple[int, int, int]) -> Hashable:
+    """Of tensors that have a key. `sizes` are the batch, the queries and the keys. None if a tensor is too large."""
+    batch, queries, keys = sizes
+    key: list[Any] = [signature, batch, rounded_up(queries), rounded_up(keys)]
     for x in tensors:
-        shape, strides = x.shape, x.stride()
-        if max(x.numel(), *strides, 0) >= _LARGEST_LOOSE_EXTENT:
+        if (form := _loose_form(x.shape, x.stride(), sizes)) is None:
             return None
-        key += x.dtype, x.device, x.data_ptr() % _ALIGNMENT == 0, *map(rounded_up, shape)
-        # Kernels take only the address of what has one value for each query, or for each sequence.
-        if len(shape) in (2, 4):
-            key += [stride if stride < 2 else -math.gcd(stride, _ALIGNMENT) for stride in strides]
-        if len(shape) == 4 and (strides[3] != 1 or shape[3] % _ALIGNMENT):
-            key += *(math.gcd(size, _ALIGNMENT) for size in shape), *sorted(range(4), key=strides.__getitem__)
+        key += form, (dtype := x.dtype), x.device, x.data_ptr() % _ALIGNMENT == 0, x.requires_grad
+        if dtype is torch.float32:
+            key.append(torch.backends.cuda.matmul.fp32_precision)
     return tuple(key)
 
 
+@functools.lru_cache(maxsize=64)
+def _loose_form(shape: tuple[int, ...], strides: tuple[int, ...], sizes: tuple[int, int, int]) -> Hashable:
+    """It keeps what Triton specialises a kernel on, for these strides and for a dense copy's."""
+    if max(math.prod(shape), *strides, 0) >= _LARGEST_LOOSE_EXTENT:
+        return None
+    batch, queries, keys = sizes
+    if len(shape) == 1:
+        return rounded_up(shape[0]), shape[0] == batch, strides
+    form: list[Any] = [(size == queries, size == keys) if size in (queries, keys) else size for size in shape]
+    if len(shape) == 3:
+        # Kernels take only the address of what has one value for each query.
+        form.append(strides == (shape[1] * shape[2], shape[2], 1) or strides)
+    else:
+        form += [stride if stride < 2 else -math.gcd(stride, _ALIGNMENT) for stride in strides]
+    if len(shape) == 4 and (strides[3] != 1 or shape[3] % _ALIGNMENT):
+        form += *(math.gcd(size, _ALIGNMENT) for size in shape), *sorted(range(4), key=strides.__getitem__)
+    return tuple(form)
+
+
+def has_loose_replays() -> bool:
+    return bool(_loose)
+
+
+def find_loose(loose_key: Hashable, key: Hashable) -> tuple[Replay, object] | None:
+    """And its `Loose.note`. None once the exact `key` has come so often that it is to have a recording of its own."""
+    if (near := _loose.get(loose_key)) is None or near.replay is None or near.replay.would_hide_launches():
+        return None
+    return None if near.is_steady(key) else (near.replay, near.note)
+
+
 class Loose(NamedTuple):
-    """`lengths` is what a launcher derives from, besides the tensors."""
+    """`variant` tells calls of one key apart, and `lengths` is what a launcher derives from, besides the tensors.
+
+    With a `note`, `find_loose` finds the recording by the key alone.
+    """
 
     key: Hashable
+    variant: Hashable
     lengths: object
+    note: object
 
 
 def launch(
@@ -110,11 +144,12 @@ def launch(
 ) -> Sequence[Tensor]:
     """Runs `launcher` on the `tensors` of its keys, either of which may be None. `holder` keeps their replays."""
     histories = holder.derived("replays", lambda: _Histories(_MOST_KEYS))
-    exact, near = (_History() if each is None else histories.get(each, _History) for each in (key, loose and loose.key))
+    near_key = None if loose is None or loose.key is None else (loose.key, loose.variant, loose.note)
+    exact, near = (_History() if each is None else histories.get(each, _History) for each in (key, near_key))
     exact.runs, near.runs = exact.runs + 1, near.runs + 1
     inputs, is_worth_recording = [*tensors, loose and loose.lengths], exact.runs > 1
     if near.replay is not None and not near.replay.would_hide_launches():
-        is_worth_recording = exact.runs > _RUNS_WORTH_A_RECORDING
+        is_worth_recording = key is not None and near.is_steady(key)
         if not is_worth_recording:
             return near.replay.run(inputs)
     # A tensor that is given twice would stand for two that may differ later.
@@ -130,12 +165,23 @@ def launch(
         exact.replay = _replays[key] = recorder.finish(results)
     else:
         near.replay = recorder.finish(results)
+        if loose is not None and loose.note is not None:
+            near.note, _loose[loose.key] = loose.note, near
     return results
 
 
 class _History:
     runs = 0
     replay: Replay | None = None
+    note: object = None
+
+    @functools.cached_property
+    def _exact_runs(self) -> LruCache:
+        return LruCache(_MOST_KEYS)
+
+    def is_steady(self, key: Hashable) -> bool:
+        """Counts a run of a loose replay."""
+        return next(self._exact_runs.get(key, itertools.count)) >= _RUNS_WORTH_A_RECORDING
 
 
 class _Histories(LruCache):

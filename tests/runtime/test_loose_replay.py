@@ -1,11 +1,16 @@
 """A recording of a call on sequences serves nearby lengths. Nothing may tell that from an ordinary run."""
 
+import itertools
+import math
+
 import pytest
 import torch
 
 import layoutc as lc
+import oracle
 import reference
 from compiler_process import run_compiling
+from random_specs import to_pattern
 from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 pytest.importorskip("triton")
@@ -67,10 +72,64 @@ def test_with_descriptors_and_padding(target, kind, monkeypatch):
     check(target, kind, LENGTHS, monkeypatch)
 
 
+@only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
+@pytest.mark.parametrize("kind", ["plain", "decoding", "packed"])
+def test_a_third_length_is_not_prepared_again(target, kind, monkeypatch):
+    if kind == "packed" and target.is_interpreted:
+        pytest.skip("bounds that lie on the host are read there")
+    expected = run(target, kind, LENGTHS[-1])
+    cache.clear_memory()
+    for tokens in LENGTHS[:-1]:
+        run(target, kind, tokens)
+    monkeypatch.setattr(dispatch, "prepare", lambda *_, **__: pytest.fail("it went the long way"))
+    reference.assert_same_bits(run(target, kind, LENGTHS[-1]), expected)
+
+
+def _bad_calls(q, k, v, padding):
+    return {
+        "k and v must have the same shape": (q, k, v[:, :, 1:], {"key_padding_mask": padding}),
+        "key_padding_mask must be": (q, k, v, {"key_padding_mask": padding[:, 1:].clone()}),
+        "must have the same head size": (q, k[..., 1:], v[..., 1:], {"key_padding_mask": padding}),
+        "must all be": (q[0], k, v, {"key_padding_mask": padding}),
+        "q_offset": (q, k, v, {"key_padding_mask": padding, "q_offset": -1}),
+        "max_seqlen": (q, k, v, {"key_padding_mask": padding, "max_seqlen": torch.ones(2)}),
+    }
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_a_recording_for_nearby_lengths_lets_no_bad_input_past_the_checks(target):
+    def arguments(tokens):
+        qkv = [x.detach() for x in target.inputs(1, 1, tokens, 16, dtype=torch.float16)]
+        return *qkv, torch.zeros(1, tokens, dtype=torch.bool, device=target.device)
+
+    for tokens, options in itertools.product(LENGTHS, ({}, {"q_offset": 0})):
+        *qkv, padding = arguments(tokens)
+        target.attention(*qkv, PATTERN, key_padding_mask=padding, **options)
+    for message, (*qkv, options) in _bad_calls(*arguments(70)).items():
+        with pytest.raises(ValueError, match=message):
+            target.attention(*qkv, PATTERN, **options)
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+@pytest.mark.parametrize(
+    "spec", [{"columns": {"every": 4}}, {"any": [{"window": {"last": 3}}, {"columns": {"at": [-9]}}]}]
+)
+@pytest.mark.parametrize("queries", [None, 2, 20])
+def test_lengths_that_the_shapes_do_not_tell_are_worked_out_each_time(target, spec, queries):
+    for keys in (33, 34, 35, 36):
+        q, k, v = target.inputs(1, 1, queries or keys, 16, keys=keys, dtype=torch.float16)
+        offset = 0 if queries is None else keys - queries - 3
+        mask = oracle.allowed(spec, q.shape[2], keys, q_offset=offset)
+        unseen = mask.any((0, 1)).nonzero()[0].max() + 1
+        k, v = (x.detach().index_fill(2, torch.arange(unseen, keys, device=x.device), math.nan) for x in (k, v))
+        out = target.attention(q.detach(), k, v, to_pattern(spec), q_offset=offset)
+        reference.assert_accurate({"out": out}, q, k, v, mask)
+
+
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_a_length_that_stays_gets_a_recording_of_its_own(target, monkeypatch):
     monkeypatch.setattr(replay, "_RUNS_WORTH_A_RECORDING", 2)
-    *_, expected = (run(target, "plain", tokens) for tokens in (17, 18, 18, 18))
+    *_, expected = (run(target, "plain", tokens) for tokens in (17, 18, 18, 18, 18, 18))
     monkeypatch.setattr(dispatch, "prepare", lambda *_, **__: pytest.fail("it went the long way"))
     reference.assert_same_bits(run(target, "plain", 18), expected)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -121,7 +122,10 @@ class Launch:
 
     def _describe(self, kind: type, tensor: Tensor, *layout: Any) -> Any:
         tokens = self.arguments["queries" if self.kernel == "dkv" else "keys"]
-        return self.target.derive(_descriptor, kind, tensor, tokens, self.plan.tiling.width, self.slice_dim, *layout)
+        checked = kind(
+            tensor, list(tensor.shape), _tma_strides(tensor), [1, 1, self.plan.tiling.width, self.slice_dim], *layout
+        )
+        return self.target.derive(partial(_descriptor, kind, vars(checked) | {"base": None}), tensor, tokens)
 
     @property
     def _stops_on_the_device(self) -> bool:
@@ -174,15 +178,18 @@ class Launch:
 
 def _tma_strides(tensor: Tensor) -> list[int]:
     """Any aligned stride does for an axis of one."""
+    if 1 not in tensor.shape:
+        return list(tensor.stride())
     vector = variants.VECTOR_BYTES // tensor.element_size()
     return [vector if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _descriptor(kind: type, tensor: Tensor, tokens: int, width: int, slice_dim: int, *layout: Any) -> Any:
-    """TMA gives zeros for what lies outside the shape, which takes no empty axis."""
-    batch, heads, _, dim = tensor.shape
+def _descriptor(kind: type, fields: dict[str, Any], tensor: Tensor, tokens: int) -> Any:
+    """Skips the constructor's slow checks. TMA gives zeros outside the shape, which takes no empty axis."""
+    (batch, heads, _, dim), descriptor = tensor.shape, cast(Any, object.__new__(kind))
     shape = [batch, heads, max(int(tokens), 1), dim]
-    return kind(tensor, shape, _tma_strides(tensor), [1, 1, width, slice_dim], *layout)
+    descriptor.__dict__ = fields | {"base": tensor, "shape": shape, "strides": _tma_strides(tensor)}
+    return descriptor
 
 
 def _ragged_descriptor(tensor: Tensor, width: int, slice_dim: int) -> TensorDescriptor:

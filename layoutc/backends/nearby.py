@@ -1,0 +1,73 @@
+"""Which calls on sequences share a recording, although their lengths differ."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from torch import Tensor
+
+from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Sequences
+from layoutc.layout.capacity import all_see_themselves, capacity_for
+from layoutc.runtime import replay
+
+_OFFSET, _LONGEST = (Arguments._fields.index(name) - TENSOR_COUNT for name in ("q_offset", "max_seqlen"))
+assert _LONGEST == _OFFSET + 1
+_PLAIN_NUMBERS = {int, type(None)}
+# A backward pass's tensors begin with the normaliser and the output.
+_SAVED_RESULTS = 2
+
+
+def find(
+    key: Hashable, signature: replay.Signature, tensors: Sequence[Tensor], wanted_bias: int | None = None
+) -> replay.Run | None:
+    """For arguments that have the exact `key`, checked or not. `wanted_bias` is None for a forward pass."""
+    if key is None or not replay.has_loose_replays():
+        return None
+    if not _PLAIN_NUMBERS.issuperset(map(type, signature[1][_OFFSET : _LONGEST + 1])):
+        return None
+    try:
+        loose_key, offset, longest, keys = _describe(signature, tensors, wanted_bias)
+        found = replay.find_loose(loose_key, key)
+    except (TypeError, ValueError, IndexError):  # The checks will say what is wrong.
+        return None
+    if found is None:
+        return None
+    recorded, knows_last_key = found
+    lengths = Sequences(None, None, offset, longest, keys if knows_last_key else None)
+    return lambda tensors: recorded.run([*tensors, lengths])
+
+
+def loose_of(call: Call, tensors: Sequence[Tensor], wanted_bias: int | None, has_read_bounds: bool) -> replay.Loose:
+    """`find` gets the recording too, if the shapes alone tell what `prepare` makes of the call's lengths."""
+    sequences = call.sequences
+    assert sequences is not None
+    loose_key, offset, _, keys = _describe(replay.split(call.given, TENSOR_COUNT)[0], tensors, wanted_bias)
+    knows_last_key, sees_last_key = sequences.keys_seen is not None, call.keys_seen == keys
+    follows_from_shapes = not (has_read_bounds or call.depends_on_keys) and (
+        not knows_last_key
+        or (offset + call.q.shape[2] == keys and (call.regions is not None or all_see_themselves(call.layout)))
+    )
+    return replay.Loose(
+        loose_key, (knows_last_key, sees_last_key), sequences, knows_last_key if follows_from_shapes else None
+    )
+
+
+def _describe(
+    signature: replay.Signature, tensors: Sequence[Tensor], wanted_bias: int | None
+) -> tuple[Hashable, int, int, int]:
+    """The loose key; and the first query's position, the longest sequence and the keys, as the shapes have them."""
+    (types, numbers), first = signature, 0 if wanted_bias is None else _SAVED_RESULTS
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = tensors[first].shape, tensors[first + 1].shape
+    offset = keys - queries if numbers[_OFFSET] is None else numbers[_OFFSET]
+    longest = keys if numbers[_LONGEST] is None else min(numbers[_LONGEST], keys)
+    # All that the checks and `prepare` ask of the lengths.
+    ahead = offset + queries - keys
+    relations = (
+        offset < 0,
+        ahead < 0,
+        ahead > 0,
+        longest > 0 and capacity_for(longest),
+        queries == capacity_for(keys),
+    )
+    others = (types, numbers[:_OFFSET], numbers[_LONGEST + 1 :], wanted_bias, heads, kv_heads, head_dim, relations)
+    return replay.loose_key_of(others, tensors, (batch, queries, keys)), offset, longest, keys
