@@ -10,6 +10,7 @@ import layoutc as lc
 import reference
 from plans import forced_layout
 from random_specs import Case, to_pattern
+from sweeps import sweep
 from targets import HOPPER_CUDA, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
 
 TWO_PASSES = {"any": [{"chunks": {"size": 64}}, {"stride": {"every": 61}}]}
@@ -23,7 +24,7 @@ def slopes_for(q, *shape):
     return torch.linspace(0.01, 0.3, math.prod(shape), device=q.device).view(shape)
 
 
-@pytest.mark.parametrize("axes", ["bhqk", "qk", "hqk", "b11k", "h1k", "bhq1", ""])
+@pytest.mark.parametrize("axes", sweep(["bhqk", "b11k", "qk", "hqk", "h1k", "bhq1", ""]))
 def test_a_bias_of_each_shape_and_its_gradient(target, axes):
     q, k, v = target.inputs(2, 2, target.tokens - 3, 32, keys=target.tokens, kv_heads=1)
     sizes = {"b": 2, "h": 2, "q": q.shape[2], "k": k.shape[2], "1": 1}

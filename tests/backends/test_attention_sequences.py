@@ -13,13 +13,14 @@ import reference
 from layoutc.backends import dtypes
 from layoutc.layout import build
 from random_specs import to_pattern
+from sweeps import sweep
 from targets import HOPPER_CUDA, TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, USUAL, Target, only_on
 
 SINKS = {"all": ["causal", {"any": [{"window": {"last": 70}}, {"columns": {"first": 3}}]}]}
 PER_HEAD = {"heads": [SINKS, {"any": [{"stride": {"every": 3}}, {"rows": {"first": 2}}]}]}
 SCATTERED = {"block": 32, "any": [{"random": {"per_row": 2, "among": "past"}}, {"stride": {"every": 4}}]}
-SPECS = {"causal": "causal", "full": "full", "sinks": SINKS, "per head": PER_HEAD}
-EACH_SPEC = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+SPECS = {"sinks": SINKS, "per head": PER_HEAD, "causal": "causal", "full": "full"}
+EACH_SPEC = pytest.mark.parametrize("spec", sweep(list(SPECS.values()), 2), ids=SPECS)
 
 
 def indices(values, like, dtype=torch.int32):

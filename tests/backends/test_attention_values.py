@@ -41,7 +41,7 @@ HEAD_SIZES = {
 }
 
 
-@pytest.mark.parametrize("dim", HEAD_SIZES.values(), ids=HEAD_SIZES)
+@pytest.mark.parametrize("dim", sweep(list(HEAD_SIZES.values()), 5), ids=HEAD_SIZES)
 def test_head_sizes(target, dim):
     dtype = torch.float16 if target.is_interpreted else None
     target.check(*target.inputs(1, 1 if target.is_interpreted else 4, target.tokens, dim, dtype=dtype), USUAL)
@@ -90,7 +90,7 @@ GAPS = {
 
 
 @pytest.mark.usefixtures("poisoned_memory")
-@pytest.mark.parametrize("spec", GAPS.values(), ids=GAPS)
+@pytest.mark.parametrize("spec", sweep(list(GAPS.values()), 3), ids=GAPS)
 def test_rows_and_keys_with_nothing_to_attend_get_exact_zeros(target, spec):
     target.check(*target.inputs(1, 2, target.tokens, 64), spec, return_lse=True)
 

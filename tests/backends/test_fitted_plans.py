@@ -25,7 +25,7 @@ SPECS = {
     "keys in their own order": {"any": [{"chunks": {"size": 64}}, {"columns": {"every": 4, "offset": 3}}]},
     "heads that differ": {"heads": [{"stride": {"every": 2}}, {"any": [NEAR, {"stride": {"every": 16}}]}]},
 }
-EACH_SPEC = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+EACH_SPEC = pytest.mark.parametrize("spec", sweep(list(SPECS.values())), ids=SPECS)
 FUSED = only_on(TRITON_INTERPRETED, HOPPER_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
 EVERYWHERE = only_on(*TARGETS, HOPPER_INTERPRETED)
 
@@ -84,6 +84,7 @@ def test_left_padded_rows_of_several_size_classes(target, spec):
 
 
 @FUSED
+@pytest.mark.long
 def test_a_chunk_of_a_static_cache_beside_padding_and_dropout(target):
     q, k, v = inputs(target, 2, 90, keys=400, dim=128)
     k[:, :, 320:] = v[:, :, 320:] = math.nan
@@ -92,13 +93,14 @@ def test_a_chunk_of_a_static_cache_beside_padding_and_dropout(target):
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
+@pytest.mark.long
 def test_reordered_documents_with_every_option_in_float32(target):
     q, k, v = target.inputs(1, 1, 300, 16, dtype=torch.float32)
     check_packed(target, SPECS["two passes"], [0, 20, 290], q, k, v, **all_options(q, k))
 
 
 @FUSED
-@pytest.mark.parametrize("call", ["plain", "packed", "left padding"])
+@pytest.mark.parametrize("call", sweep(["packed", "plain", "left padding"]))
 def test_long_rows_are_split(target, call, monkeypatch):
     monkeypatch.setattr(launches, "HEAVY", 1.5)
     monkeypatch.setattr(hopper, "FEWEST_TILES_PER_SPLIT", 1)
@@ -121,7 +123,7 @@ def test_long_rows_are_split(target, call, monkeypatch):
 
 @only_on(HOPPER_INTERPRETED, HOPPER_CUDA)
 @pytest.mark.parametrize("spec", sweep(["full", "causal"], 1))
-@pytest.mark.parametrize("call", ["exact", "chunk", "packed", "padded"])
+@pytest.mark.parametrize("call", sweep(["exact", "chunk", "packed", "padded"], 2))
 def test_hopper_steps_that_are_runs(target, spec, call, monkeypatch):
     monkeypatch.setattr(hopper, "wants_runs", lambda *_: True)
     monkeypatch.setattr(hopper, "SHORTEST_CUT", 3)

@@ -24,6 +24,7 @@ KERNELS_FOR_LENGTHS = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("pattern", "most_per_kernel"),
     [("lc.causal()", 1), ("lc.load('streaming')", 2), ("lc.load('bigbird')", 3), ("lc.load('strided')", 6)],

@@ -21,6 +21,7 @@ from benchmarks.features import options
 from benchmarks.first_call import __main__ as first_call
 from layoutc.compiler import cost
 from layoutc.layout import cache
+from sweeps import sweep
 
 CPU = torch.device("cpu")
 TOY_WINDOW = Case("window", batch=1, heads=2, tokens=256, head_dim=32)
@@ -63,7 +64,7 @@ def toy_calibration(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::layoutc.SparseSpeedWarning")
-@pytest.mark.parametrize("family", cost.MODELS)
+@pytest.mark.parametrize("family", sweep(list(cost.MODELS)))
 def test_calibration_times_several_plans_and_fits_them_again_from_its_file(
     family, toy_calibration, monkeypatch, tmp_path, capsys
 ):

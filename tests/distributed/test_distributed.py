@@ -92,7 +92,7 @@ def test_outputs_gradients_and_traffic(worlds, size, name, exchange):
     check(worlds[size], SPECS[name], options={"exchange": exchange})
 
 
-@pytest.mark.parametrize("exchange", EXCHANGES)
+@pytest.mark.parametrize("exchange", sweep(list(EXCHANGES)[::-1]))
 @pytest.mark.parametrize(
     ("size", "heads", "kv_heads"),
     [(2, 6, 3), (3, 10, 5), (4, 6, 1), (4, 2, 2), (3, 20, 5)],

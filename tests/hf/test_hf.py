@@ -329,7 +329,14 @@ def compiled():
 
 
 @pytest.mark.parametrize(
-    ("name", "how"), [("gemma2", "plain"), ("llama", "left"), ("llama", "packed"), ("bert", "cu_seq_lens")]
+    ("name", "how"),
+    [
+        ("llama", "packed"),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in (("gemma2", "plain"), ("llama", "left"), ("bert", "cu_seq_lens"))
+        ),
+    ],
 )
 def test_compiles_to_one_graph(name, how, compiled):
     (model, reference), rows = pair(name, PER_LAYER), texts(14) if how == "plain" else texts(14, 8)

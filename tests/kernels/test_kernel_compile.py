@@ -57,10 +57,10 @@ def test_the_tuned_head_sizes_use_tensor_cores_and_asynchronous_copies(capabilit
 
 
 @pytest.mark.parametrize("capability", sweep([90, 80, 86]), ids="sm_{}".format)
-def test_every_feature_compiles_together(capability):
+@pytest.mark.parametrize("size", sweep([80, 256]))
+def test_every_feature_compiles_together(capability, size):
     features = {"layout": "passes", "kv_heads": 2, "padded": True, "scale": -1.0}
-    sizes = (80,) if capability == 80 else (80, 256)
-    for kernels in compile_calls(capability, [{"dtype": "float16", "head_dim": size, **features} for size in sizes]):
+    for kernels in compile_calls(capability, [{"dtype": "float16", "head_dim": size, **features}]):
         assert {kernel["kernel"] for kernel in kernels} == LOOPS | JOINS
 
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import layoutc as lc
 import reference
+from sweeps import sweep
 from targets import HOPPER_CUDA, TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 PATTERN = lc.heads(lc.window(last=9), lc.causal() & lc.stride(3))
@@ -108,7 +109,7 @@ def per_sample_options(device):
 
 
 @only_on(TORCH_CPU, TRITON_INTERPRETED, TRITON_CUDA)
-@pytest.mark.parametrize("is_mapped", [False, True], ids=["shared", "mapped"])
+@pytest.mark.parametrize("is_mapped", sweep([True, False]), ids=["mapped", "shared"])
 @pytest.mark.parametrize("name", per_sample_options("cpu"))
 def test_each_option_under_vmap_gives_what_a_loop_does(target, name, is_mapped):
     q, k, v = (x[:, None] for x in target.inputs(SAMPLES, 2, TOKENS, 16, kv_heads=1, dtype=torch.float32))
