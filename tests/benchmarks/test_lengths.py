@@ -96,7 +96,7 @@ def test_new_lengths_are_contiguous_and_counted_and_checked(monkeypatch, tmp_pat
     monkeypatch.setattr(new_lengths, "_MOST_SECONDS", 600)
     case = calls.TOY.fit(CASES["strided"])
     found = new_lengths.prepare(case, replace(calls.TOY, new_lengths=3), tmp_path, CPU, 0)()
-    assert [length for length in lengths if length in (448, 416)] == [448, 416, 416]
+    assert [length for length in lengths if length in (448, 432, 400)] == [432, 400, 400]
     assert found.failures[0].startswith("strided, new lengths: out is off by")
     found = new_lengths.prepare(replace(case, tokens=320), calls.TOY, tmp_path, CPU, 0)()
     assert not found.failures
