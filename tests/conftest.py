@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -29,6 +30,11 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
+
+
+def pytest_collection_finish():
+    # The imports leave millions of objects, and walking them would take each full collection most of a second.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
