@@ -41,15 +41,15 @@ def loose_of(call: Call, tensors: Sequence[Tensor], wanted_bias: int | None, has
     """`find` gets the recording too, if the shapes alone tell what `prepare` makes of the call's lengths."""
     sequences = call.sequences
     assert sequences is not None
-    loose_key, offset, _, keys = _describe(replay.split(call.given, TENSOR_COUNT)[0], tensors, wanted_bias)
+    loose_key, _, _, keys = _describe(replay.split(call.given, TENSOR_COUNT)[0], tensors, wanted_bias)
     knows_last_key, sees_last_key = sequences.keys_seen is not None, call.keys_seen == keys
+    # The key has no offset that was read from a tensor.
+    ends_at_last_key = not isinstance(sequences.q_offset, Tensor) and sequences.q_offset + call.q.shape[2] == keys
     follows_from_shapes = not (has_read_bounds or call.depends_on_keys) and (
-        not knows_last_key
-        or (offset + call.q.shape[2] == keys and (call.regions is not None or all_see_themselves(call.layout)))
+        not knows_last_key or (ends_at_last_key and (call.regions is not None or all_see_themselves(call.layout)))
     )
-    return replay.Loose(
-        loose_key, (knows_last_key, sees_last_key), sequences, knows_last_key if follows_from_shapes else None
-    )
+    variant = (knows_last_key, sees_last_key, ends_at_last_key)
+    return replay.Loose(loose_key, variant, sequences, knows_last_key if follows_from_shapes else None)
 
 
 def _describe(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import layoutc as lc
 import oracle
 import reference
 from layoutc.layout import capacity
@@ -77,9 +78,26 @@ def test_a_replay_writes_the_zeros_of_unseen_keys(target):
         check(target, "causal", 10, 3, keys=30)
 
 
+@pytest.mark.parametrize(("queries", "offset"), [(9, 31), (1, 0)])
+def test_keys_that_only_a_longer_cache_would_show_do_not_count(target, queries, offset):
+    check(target, {"any": [{"window": {"last": 8}}, {"columns": {"every": 48}}]}, queries, offset, keys=80)
+
+
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
-def test_keys_that_only_a_longer_cache_would_show_do_not_count(target):
-    check(target, {"columns": {"every": 40}}, 9, 31)
+@pytest.mark.usefixtures("cache_folder")
+def test_a_full_cache_leaves_no_recording_for_a_traced_offset_that_ends_sooner(target):
+    pattern, starts = lc.causal(), torch.tensor([2], device=target.device)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def attend(q, k, v, offset):
+        return target.attention(q, k, v, pattern, starts=starts, q_offset=offset)
+
+    q, k, v = (x.detach() for x in target.inputs(1, 1, 16, 16, keys=60))
+    for _ in range(2):
+        attend(q, k, v, torch.tensor(44))
+    k[:, :, 26:] = v[:, :, 26:] = torch.nan
+    mask = np.tri(16, 60, 10, bool) & (np.arange(60) >= 2)
+    reference.assert_accurate({"out": attend(q, k, v, torch.tensor(10))}, q, k, v, mask[None])
 
 
 REORDERED = [

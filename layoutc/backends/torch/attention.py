@@ -22,7 +22,7 @@ from layoutc.backends.torch import tiles
 from layoutc.backends.torch.decoding import decode
 from layoutc.backends.torch.slabs import Origin
 from layoutc.layout.build import compile
-from layoutc.layout.capacity import keys_seen_by_query, layout_for
+from layoutc.layout.capacity import keys_seen_in, layout_for
 from layoutc.layout.layout import Layout
 
 # Bounds the gathered copies of q, k and v, unless one sequence alone is larger.
@@ -96,13 +96,13 @@ def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
         count = min(end - q_offset, queries) - first_query
         if count <= 0:
             continue
+        length, keys_seen = end - begin, None
         if first_position == 0 and call.regions is None:
-            layout = layout_for(pattern, end - begin, heads)
-            if boundaries is None:
-                end = min(end, begin + int(keys_seen_by_query(layout)[:count].max()))
-        else:
-            layout = compile(pattern, count, heads, end - begin, first_position)
-        by_layout[layout].append(_Sequence(row, first_query, count, begin, end - begin))
+            layout = layout_for(pattern, length, heads)
+            keys_seen = keys_seen_in(layout, 0, count, length) if boundaries is None else length
+        if keys_seen is None:
+            layout, keys_seen = compile(pattern, count, heads, length, first_position), length
+        by_layout[layout].append(_Sequence(row, first_query, count, begin, keys_seen))
 
     for layout, sequences in by_layout.items():
         at_once = max(_MOST_ELEMENTS // (heads * layout.kv_len * dim), 1)
