@@ -93,6 +93,7 @@ def test_few_documents(target, boundaries):
     check_packed(target, "causal", boundaries, *target.inputs(1, 2, 20, 32, kv_heads=1, dtype=torch.float16))
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU, TRITON_CUDA, HOPPER_CUDA)
 def test_thousands_of_short_documents(target):
     boundaries = [0, *np.random.default_rng(0).integers(0, 3, 1500).cumsum().tolist()]

@@ -96,6 +96,7 @@ def test_views_of_grouped_heads_with_unequal_lengths_and_empty_rows(target, card
     target.check(q, k, v, spec, q_offset=30, return_lse=True)
 
 
+@pytest.mark.long
 @EVERYWHERE
 @EACH_SLICE
 def test_rings_that_wrap_several_times(target, card, dim, dtype):
@@ -114,6 +115,7 @@ def test_the_smallest_head_with_a_negative_scale_and_the_gradient_of_a_sum(targe
     reference.assert_accurate(results, q, k, v, oracle.allowed("causal", 130, 130), torch.ones_like(q), scale=-0.4)
 
 
+@pytest.mark.long
 @EVERYWHERE
 def test_key_bias_and_dropout_beside_tma_with_a_head_of_80(target, card):
     q, k, v = target.inputs(2, 2, 100, 80, keys=150, kv_heads=1)
@@ -164,6 +166,7 @@ def test_one_reordered_pass(target, card, name):
     target.check(q, k, v, case.spec, layout=forced_layout(case, passes=passes))
 
 
+@pytest.mark.long
 @EVERYWHERE
 def test_grouped_heads_with_unequal_numbers_of_passes(target, card):
     case = Case({"heads": [NEAR, TWO_PARTS.spec]}, 190, heads=2)
@@ -189,6 +192,7 @@ def test_global_rows_in_splits_with_grouped_heads_padding_and_dropout(target, ca
     assert card.kernels_with(lambda launch: launch["splits"] > launch["C"].consumers) == set(KERNELS)
 
 
+@pytest.mark.long
 @only_on(HOPPER_INTERPRETED)
 @pytest.mark.usefixtures("small_splits")
 def test_splits_in_a_pass_that_continues_another(target, card):

@@ -88,6 +88,7 @@ def test_global_rows_in_splits_with_grouped_heads_and_padding(target, dtype, mon
     assert sum("FORMULA" not in launch for launch in launches) == 3
 
 
+@pytest.mark.long
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_splits_in_a_pass_that_continues_another(target, monkeypatch):
     monkeypatch.setattr(portable, "FEWEST_KEYS_PER_SPLIT", 128)
@@ -128,6 +129,7 @@ def test_a_warm_call_from_a_new_thread(target):
     assert torch.equal(results[0], expected)
 
 
+@pytest.mark.long
 @only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_INTERPRETED, HOPPER_CUDA)
 def test_reordered_rows_in_splits_with_padding_in_several_batch_rows(target, monkeypatch, poisoned_memory):
     """Padding gives each batch row its own order of the keys, and must leave that of the queries alone."""

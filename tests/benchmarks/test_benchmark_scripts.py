@@ -63,6 +63,7 @@ def toy_calibration(monkeypatch):
         monkeypatch.setattr(calibrate, name, value)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::layoutc.SparseSpeedWarning")
 @pytest.mark.parametrize("family", sweep(list(cost.MODELS)))
 def test_calibration_times_several_plans_and_fits_them_again_from_its_file(
@@ -104,6 +105,7 @@ def test_calibration_refuses_what_it_cannot_measure(arguments):
         calibrate.main(arguments)
 
 
+@pytest.mark.long
 def test_the_million_token_run_at_a_length_with_three_spans(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setitem(against_flex.SUITE, "window", Case("window", heads=1, head_dim=8))

@@ -104,6 +104,7 @@ def in_this_process(jobs, at_once, deadline):
     return [(name, job(deadline)()) for name, job in jobs.items()]
 
 
+@pytest.mark.long
 def test_variants_reach_each_backend_as_they_are_described(monkeypatch, tmp_path):
     attention, calls, path = lc.attention, set(), tmp_path / "figures.json"
 
@@ -181,6 +182,7 @@ def test_chart_shows_wins_losses_and_failures(tmp_path, capsys):
     assert "another card" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_jobs_that_raise_or_die_fail_alone():
     # Built from the standard library, so that the processes start without importing this module and torch.
     jobs = {"raises": partial(divmod, "text"), "dies": sys.exit, "works": partial(partial, min, 7)}
@@ -196,6 +198,7 @@ def test_job_that_hangs_is_ended():
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.long
 def test_smoke_run_on_the_cpu(tmp_path, capsys):
     path = tmp_path / "figures.json"
     options = ["--device=cpu", "--tokens=256", "--peers=dense", "--rounds=1", f"--json={path}"]

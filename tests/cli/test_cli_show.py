@@ -97,6 +97,7 @@ def test_a_lone_column_shows_at_a_million_tokens():
     assert np.array_equal(darkness > 0.1, np.broadcast_to(np.arange(512) == 700_000 // 2048, (512, 512)))
 
 
+@pytest.mark.long
 def test_a_million_tokens_take_little_memory(tmp_path):
     script = f"""
         from command_line import succeeds

@@ -181,6 +181,7 @@ def test_a_module_with_an_mpu_can_be_copied_and_pickled():
         assert_same(each(Q, K, V), expected(module.master_layout))
 
 
+@pytest.mark.long
 def test_the_first_call_broadcasts_within_the_chosen_group(tmp_path):
     source = """
         import json, os, types

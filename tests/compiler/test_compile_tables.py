@@ -139,6 +139,7 @@ def assert_well_formed(table):
     np.testing.assert_array_equal(table.pairs_per_row(), pairs.sum(1))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", [*STRUCTURED, *sweep(range(200, 220))], indirect=True)
 def test_tables_of_every_tile_shape_hold_the_same_pairs(case, length):
     layout = plans.candidate_layouts(case)[-1]

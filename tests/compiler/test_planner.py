@@ -185,6 +185,7 @@ DATA = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("make", "most", "natural"), DATA.values(), ids=DATA)
 def test_patterns_that_are_only_data(make, most, natural):
     data = make()

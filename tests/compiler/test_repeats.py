@@ -56,6 +56,7 @@ def test_few_of_the_listed_tiles_are_worked_out(spec, monkeypatch):
     assert sum(comparisons) < listed / 3
 
 
+@pytest.mark.long
 def test_memory_follows_the_tables(spec):
     tracemalloc.start()
     try:

@@ -92,6 +92,7 @@ def test_outputs_gradients_and_traffic(worlds, size, name, exchange):
     check(worlds[size], SPECS[name], options={"exchange": exchange})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("exchange", sweep(list(EXCHANGES)[::-1]))
 @pytest.mark.parametrize(
     ("size", "heads", "kv_heads"),

@@ -8,7 +8,7 @@ import torch
 
 import layoutc as lc
 from benchmarks.cases import SUITE
-from benchmarks.estimator import MODES, naive_attention, step
+from benchmarks.estimator import naive_attention, step
 from layoutc.backends.call import Arguments, Call
 from layoutc.bench.memory import peak_bytes
 from layoutc.bench.reference import Inputs
@@ -17,8 +17,10 @@ from layoutc.estimator.launches import cta_for
 from layoutc.estimator.workload import Workload, dtype_name
 from layoutc.layout.build import compile_for
 from layoutc.ops.staged_attention import staged_attention
+from sweeps import sweep
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+EACH_MODE = pytest.mark.parametrize("mode", sweep(["training", "inference"]))
 LONGFORMER = lc.window(before=128, after=128) | lc.global_(first=8)
 THREE_PASSES = lc.window(last=64) | (lc.stride(61) & lc.causal()) | (lc.stride(64) & lc.causal())
 
@@ -83,7 +85,7 @@ def by_default(layout):
     return partial(lc.attention, pattern=layout)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@EACH_MODE
 @pytest.mark.parametrize("name", FUSED)
 def test_fused(name, mode, without_launches):
     pattern, sizes = FUSED[name]
@@ -93,7 +95,8 @@ def test_fused(name, mode, without_launches):
         assert items["scratch"] > 0.02 * measured
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.long
+@EACH_MODE
 @pytest.mark.parametrize("name", ["window", "random128", "phi3", "longformer", "bigbird", "fixed", "strided"])
 def test_the_suite(name, mode, without_launches):
     case = SUITE[name]
@@ -117,7 +120,7 @@ FITTED = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
+@EACH_MODE
 @pytest.mark.parametrize("name", FITTED)
 def test_a_pattern_on_a_length_between_size_classes(name, mode, without_launches):
     pattern, sizes = FITTED[name]
@@ -141,7 +144,7 @@ PACKED = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
+@EACH_MODE
 @pytest.mark.parametrize("name", PACKED)
 def test_packed_documents(name, mode, without_launches):
     pattern, documents, sizes = PACKED[name]
@@ -179,7 +182,7 @@ STAGED = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
+@EACH_MODE
 @pytest.mark.parametrize("name", STAGED)
 def test_staged(name, mode, without_launches):
     def attend_with(layout):
@@ -190,7 +193,7 @@ def test_staged(name, mode, without_launches):
     assert sum(items.values()) == pytest.approx(measured, rel=0.02), items
 
 
-@pytest.mark.parametrize("mode", MODES)
+@EACH_MODE
 @pytest.mark.parametrize(
     ("pattern", "mask_heads", "sizes"),
     [(lc.causal(), 1, {}), (lc.heads([lc.causal(), lc.full()]), 4, {"kv_heads": 2, "kv_len": 700})],

@@ -101,6 +101,7 @@ def figures():
     return json.loads(json.dumps(trial.measure()))
 
 
+@pytest.mark.long
 def test_the_benchmark_measures_every_path_in_both_modes(figures):
     assert figures["problems"] == []
     rows = [line for line in benchmark.markdown({"window": figures}).splitlines() if line.startswith("| `window`")]

@@ -349,6 +349,7 @@ def test_compiles_to_one_graph(name, how, compiled):
     assert_same(gradients(model, logits), gradients(reference, alone(reference, rows)))
 
 
+@pytest.mark.long
 def test_compiles_with_checkpointing(compiled):
     (model, reference), rows = pair("gpt2", attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0), texts(14, 8)
     model.train().gradient_checkpointing_enable()

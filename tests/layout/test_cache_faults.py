@@ -121,6 +121,7 @@ def test_an_entry_that_another_process_evicts_while_it_is_being_opened(cache_fol
     assert opened == files_in(cache_folder)
 
 
+@pytest.mark.long
 def test_eight_processes_racing_on_one_key(cache_folder):
     racers = [start_python(IN_A_PROCESS, "print(flush=True); input(); report()") for _ in range(8)]
     for racer in racers:

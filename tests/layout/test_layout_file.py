@@ -54,6 +54,7 @@ def test_a_loaded_layout_does_not_follow_its_file(tmp_path):
     np.testing.assert_array_equal(layout.token_mask(), Case({"stride": {"every": 5}}, 1000).mask())
 
 
+@pytest.mark.long
 def test_pickles_serve_attention_in_another_process(tmp_path):
     pattern = lc.load("strided", stride=8) | lc.matrix(np.eye(200)[::-1])
     (tmp_path / "pickle").write_bytes(pickle.dumps((pattern, lc.compile(pattern, 200))))

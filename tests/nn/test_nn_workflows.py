@@ -93,6 +93,7 @@ def test_a_copy_outlives_its_original(duplicate):
         reference.assert_same_bits(step(model, x, is_causal=is_causal), expected[is_causal])
 
 
+@pytest.mark.long
 def test_a_used_model_runs_in_a_spawned_process():
     model, x = Both(scattered()).requires_grad_(False), torch.randn(2, TOKENS, WIDTH)
     expected = model(x, True)
@@ -159,6 +160,7 @@ def test_one_compiled_graph_serves_every_length(target):
             assert_close(step(layer, x, run, **options), step(layer, x, **options))
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU, TRITON_CUDA)
 def test_one_compiled_graph_serves_any_number_of_documents(target):
     model, _ = model_and_input(target)

@@ -134,6 +134,7 @@ def test_every_step_has_the_loss_of_the_padded_run_that_drops_the_same_weights(t
     assert largest_gap(packed, padded) < ROUNDING
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU, TRITON_CUDA)
 def test_with_torch_s_own_dropout_the_gap_is_that_between_two_of_its_seeds(target):
     padded = torch.stack([padded_curve(target.device, DROPOUT, own_seed) for own_seed in (1000, 2000, 3000)])
@@ -142,6 +143,7 @@ def test_with_torch_s_own_dropout_the_gap_is_that_between_two_of_its_seeds(targe
     assert gap < 2 * noise
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU)
 @pytest.mark.parametrize(("fault", "dropout"), [("leak", 0.0), ("another mask in the backward pass", DROPOUT)])
 def test_a_fault_leaves_the_curve(target, fault, dropout):

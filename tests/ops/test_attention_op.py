@@ -119,6 +119,7 @@ def test_without_triton_auto_works_and_the_named_backend_raises(target):
     assert warnings == (target.device == "cuda")
 
 
+@pytest.mark.long
 def test_the_triton_backend_refuses_cpu_tensors_outside_the_interpreter():
     pytest.importorskip("triton")
     error, warnings = run_python("device = 'cpu'", TRY_BOTH_BACKENDS, TRITON_INTERPRET=None)

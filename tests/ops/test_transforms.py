@@ -110,7 +110,7 @@ def per_sample_options(device):
 
 @only_on(TORCH_CPU, TRITON_INTERPRETED, TRITON_CUDA)
 @pytest.mark.parametrize("is_mapped", sweep([True, False]), ids=["mapped", "shared"])
-@pytest.mark.parametrize("name", per_sample_options("cpu"))
+@pytest.mark.parametrize("name", sweep(list(per_sample_options("cpu")), 2))
 def test_each_option_under_vmap_gives_what_a_loop_does(target, name, is_mapped):
     q, k, v = (x[:, None] for x in target.inputs(SAMPLES, 2, TOKENS, 16, kv_heads=1, dtype=torch.float32))
     q, option = q[..., :12, :] if name == "q_offset" else q, per_sample_options(target.device)[name]

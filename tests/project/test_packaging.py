@@ -12,6 +12,7 @@ from email import message_from_bytes
 import pytest
 
 from processes import ROOT
+from sweeps import sweep
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 
@@ -98,7 +99,7 @@ def test_the_kernels_folder_is_no_package_that_could_shadow_another():
     assert not (ROOT / "kernels" / "__init__.py").exists()
 
 
-@pytest.mark.parametrize("source", ["wheel", "repository"])
+@pytest.mark.parametrize("source", sweep(["wheel", "repository"]))
 def test_an_installed_copy_runs_outside_the_checkout(source, request, tmp_path):
     path, site = request.getfixturevalue(source), tmp_path / "site"
     run(

@@ -25,6 +25,7 @@ def run(example, tmp_path, monkeypatch):
     return lambda *arguments: CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
+@pytest.mark.long
 def test_a_few_steps_lower_the_held_out_loss_and_draw_it(run):
     result = run("--steps", "3")
     before, after = map(float, re.search(r"Held-out loss: (\S+) -> (\S+)", result.output).groups())
