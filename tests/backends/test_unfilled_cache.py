@@ -78,7 +78,7 @@ def test_a_replay_writes_the_zeros_of_unseen_keys(target):
         check(target, "causal", 10, 3, keys=30)
 
 
-@pytest.mark.parametrize(("queries", "offset"), [(9, 31), (1, 0)])
+@pytest.mark.parametrize(("queries", "offset"), [(9, 31), (8, 0)])
 def test_keys_that_only_a_longer_cache_would_show_do_not_count(target, queries, offset):
     check(target, {"any": [{"window": {"last": 8}}, {"columns": {"every": 48}}]}, queries, offset, keys=80)
 

@@ -9,7 +9,7 @@ import reference
 from memory import peak_tensor_bytes
 from random_specs import to_pattern
 from sweeps import sweep
-from targets import HOPPER_CUDA, TRITON_CUDA, USUAL, only_on
+from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TARGETS, TRITON_CUDA, USUAL, only_on
 
 
 def within_nan(x, *, before=(0, 0, 0, 0), step=(1, 1, 1, 1), axes=(0, 1, 2, 3), spare=16):
@@ -92,14 +92,29 @@ PADDING = {
 }
 
 
+@only_on(*TARGETS, HOPPER_INTERPRETED)
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize("is_padding", PADDING.values(), ids=PADDING)
-def test_padded_keys_count_for_nothing_whatever_they_hold(target, is_padding):
-    q, k, v = target.inputs(2, 1, target.tokens, 64)
+@pytest.mark.parametrize("is_exact", sweep([False, True]), ids=["fitted", "exact"])
+def test_padded_keys_count_for_nothing_whatever_they_hold(target, is_padding, is_exact):
+    # Only 16-bit tiles come by TMA.
+    q, k, v = target.inputs(2, 1, target.tokens, 64, dtype=torch.float16)
+    layout = lc.compile(to_pattern(USUAL), target.tokens) if is_exact else None
     position = torch.arange(target.tokens, device=target.device)
     padding = torch.stack([position < 0, is_padding(position)], dim=1).T
     k, v = k.masked_fill(padding[:, None, :, None], torch.nan), v.masked_fill(padding[:, None, :, None], torch.inf)
-    target.check(q, k, v, USUAL, key_padding_mask=padding)
+    target.check(q, k, v, USUAL, layout=layout, key_padding_mask=padding)
+
+
+@only_on(*TARGETS, HOPPER_INTERPRETED)
+@pytest.mark.parametrize(("option", "bounds"), [("cu_seqlens", [0, 3, 70]), ("starts", [3])])
+def test_padded_keys_within_sequences_may_hold_nan(target, option, bounds):
+    q, k, v = target.inputs(1, 1, 70, 64, dtype=torch.float16)
+    padding = (torch.arange(70, device=target.device) % 9 == 4)[None]
+    k, v = (x.masked_fill(padding[:, None, :, None], torch.nan) for x in (k, v))
+    mask = torch.block_diag(torch.full((3, 3), option == "cu_seqlens"), torch.ones(67, 67, dtype=torch.bool))[None]
+    options = {"key_padding_mask": padding, option: torch.tensor(bounds, device=target.device)}
+    reference.check_attention(q, k, v, lc.full(), mask.numpy(), backend=target.backend, **options)
 
 
 def test_causal_with_left_padding_shared_by_grouped_heads(target):

@@ -135,8 +135,10 @@ class Launch:
         return is_packed or (self.kernel != "dkv" and may_end_early(self.call))
 
     def _suits_tma(self, tensor: Tensor) -> bool:
-        """TMA fetches consecutive tokens from aligned memory."""
+        """TMA fetches consecutive tokens from aligned memory. It cannot leave out a padded key, which may hold NaN."""
         if not self.plan.settings.descriptors or self.tables.walk_orders is not None or self.slices > 1:
+            return False
+        if self.kernel != "dkv" and self.call.given.key_padding_mask is not None:
             return False
         vector, (*strides, dim_stride) = variants.VECTOR_BYTES // tensor.element_size(), _tma_strides(tensor)
         is_aligned = not tensor.data_ptr() % variants.VECTOR_BYTES and all(s and not s % vector for s in strides)
