@@ -1,4 +1,4 @@
-"""Binds a pattern to without `layers` to lengths and a head, which leaves a predicate."""
+"""Binds a pattern without `layers` to lengths and a head, which leaves a predicate."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from layoutc.compiler.predicate import (
 )
 from layoutc.language import nodes
 from layoutc.language.draws import draw_keys
+from layoutc.language.inputs import missing
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Lowering:
                 return self._neighborhood(node, block)
             case nodes.Matrix():
                 return self._matrix(node, head, block)
+            case nodes.Input():
+                raise missing(node.name)
             case nodes.Not():
                 return negate(self.lower(node.part, head, block))
             case nodes.Block():

@@ -75,13 +75,15 @@ class Positions(TypedDict, total=False):
     offset: int
     width: int
     shift_per_head: int
+    input: str
 
 
 def columns(**positions: Unpack[Positions]) -> Pattern:
-    """Keys that every query sees, in one of three forms.
+    """Keys that every query sees, in one of four forms.
 
     `first=c`: j < c. `at=[p, ...]`: j is listed, a negative p counting from the last key.
     `every=s, offset=0, width=1, shift_per_head=0`: (j - offset - shift_per_head * h) mod s < width.
+    `input=name`: j is flagged in the call's bool [batch, keys].
     """
     return _selected("columns", positions)
 
@@ -100,9 +102,9 @@ def _selected(axis: Literal["columns", "rows", "global"], positions: Positions) 
     for keyword in positions:
         if keyword not in Positions.__annotations__:
             raise TypeError(f"{axis} takes {', '.join(Positions.__annotations__)}; got the keyword {keyword!r}")
-    forms = [form for form in ("first", "at", "every") if form in positions]
+    forms = [form for form in ("first", "at", "every", "input") if form in positions]
     if len(forms) != 1:
-        raise SpecError("give exactly one of `first`, `at` and `every`", field=axis)
+        raise SpecError("give exactly one of `first`, `at`, `every` and `input`", field=axis)
     if "every" in positions:
         every = nodes.Every(
             fields.integer(positions["every"], "every", 1),
@@ -114,6 +116,8 @@ def _selected(axis: Literal["columns", "rows", "global"], positions: Positions) 
     for keyword in positions:
         if keyword != forms[0]:
             raise SpecError(f"goes with `every`, not with `{forms[0]}`", field=keyword)
+    if "input" in positions:
+        return nodes.Flags(fields.input_name(positions["input"]), axis)
     if "first" in positions:
         return nodes.Selected(axis, nodes.First(fields.integer(positions["first"], "first", 0)))
     return nodes.Selected(axis, nodes.At(tuple(sorted(set(fields.integers(positions["at"], "at"))))))
@@ -150,14 +154,17 @@ def neighborhood(
     return nodes.Neighborhood(grid, size, dilation, fields.choice(edges, "edges", ("shift", "clip")))
 
 
-def matrix(data: Any = None, *, file: str | os.PathLike[str] | None = None) -> Pattern:
+def matrix(data: Any = None, *, file: str | os.PathLike[str] | None = None, input: str | None = None) -> Pattern:
     """Entry [i, j] or [h, i, j] is non-zero.
 
     `data` is an array, a tensor, a SciPy sparse matrix or a NetworkX graph (an edge u -> v lets u see v).
     `file` is a .npy file, a .npz of one array or of SciPy's, or MatrixMarket's .mtx or .mtx.gz.
+    `input` names the call's bool [batch, heads, queries, keys].
     """
-    if (data is None) == (file is None):
-        raise SpecError("give either data or `file`", field="matrix")
+    if (data is not None) + (file is not None) + (input is not None) != 1:
+        raise SpecError("give exactly one of data, `file` and `input`", field="matrix")
+    if input is not None:
+        return nodes.InputMatrix(fields.input_name(input))
     source = data if file is None else file
     if isinstance(source, str | os.PathLike):
         path = Path(source).absolute()
@@ -165,6 +172,20 @@ def matrix(data: Any = None, *, file: str | os.PathLike[str] | None = None) -> P
     if file is not None:
         raise SpecError(f"expected a path, got {type(file).__name__}", field="file")
     return nodes.Matrix(matrix_from_object(data))
+
+
+def groups(*, input: str) -> Pattern:
+    """i and j have the same id, and it is not negative. The call's ids are [batch, keys] or [batch, heads, keys]."""
+    return nodes.Groups(fields.input_name(input))
+
+
+def selected(*, input: str, queries: int = 1, keys: int = 64) -> Pattern:
+    """Each block of `queries` sees the blocks of `keys` that the call lists for it, in [batch, heads, blocks, k].
+
+    They may come in any order. -1 is none, and a repeat counts once.
+    """
+    sizes = fields.integer(queries, "queries", 1), fields.integer(keys, "keys", 1)
+    return nodes.Selection(fields.input_name(input), *sizes)
 
 
 def any_(*patterns: Pattern | Iterable[Pattern]) -> Pattern:

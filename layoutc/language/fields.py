@@ -45,6 +45,14 @@ def choice(value: object, field: str, options: tuple[str, ...]) -> str:
     return str(value)
 
 
+def input_name(value: object) -> str:
+    if not isinstance(value, str) or not value.isidentifier():
+        fix = "Name it here, and pass the tensor to the call, as in inputs={name: tensor}."
+        problem = f"expected a name of letters, digits and underscores, got {reprlib.repr(value)}"
+        raise SpecError(problem, field="input", fix=fix if hasattr(value, "shape") else None)
+    return str(value)
+
+
 def pattern(value: object, field: str) -> Pattern:
     if not isinstance(value, Pattern):
         fix = "Call it, as in lc.causal()." if callable(value) else "Wrap data in lc.matrix(...)."

@@ -22,6 +22,8 @@ class Pattern:
     has_layers: bool = dataclasses.field(init=False, repr=False)
     # Layers that are this far apart have the same pattern.
     layer_cycle: int = dataclasses.field(init=False, repr=False)
+    # The names of the tensors that a call supplies, sorted.
+    inputs: tuple[str, ...] = dataclasses.field(init=False, repr=False)
     data_bytes: int = dataclasses.field(init=False, repr=False)
     _digest_in_block: str = dataclasses.field(init=False, repr=False)
     _depth: int = dataclasses.field(init=False, repr=False)
@@ -35,11 +37,15 @@ class Pattern:
             raise SpecError(f"the pattern nests deeper than the limit of {limits.MAX_PATTERN_DEPTH} levels")
         if node_count > limits.MAX_PATTERN_NODES:
             raise SpecError(f"the pattern has more nodes than the limit of {limits.MAX_PATTERN_NODES:,}")
+        inputs = {self.name} if isinstance(self, Input) else {name for child in children for name in child.inputs}
+        if len(inputs) > limits.MAX_INPUTS:
+            raise SpecError(f"the pattern has {len(inputs)} inputs, over the limit of {limits.MAX_INPUTS}")
         digest = self._hash(in_block=False)
         vars(self).update(
             digest=digest,
             has_layers=isinstance(self, Layers) or any(child.has_layers for child in children),
             layer_cycle=math.lcm(len(children) if isinstance(self, Layers) else 1, *(c.layer_cycle for c in children)),
+            inputs=tuple(sorted(inputs)),
             data_bytes=self.data.nbytes if isinstance(self, Matrix) else sum(child.data_bytes for child in children),
             _digest_in_block=self._hash(in_block=True),
             _depth=depth,
@@ -194,6 +200,34 @@ def misfit(node: Neighborhood | Matrix, problem: str) -> SpecError:
     if node.origin is None:
         return SpecError(problem, field="matrix" if isinstance(node, Matrix) else "grid")
     return SpecError(problem, field=node.origin.field, file=node.origin.file, line=node.origin.line)
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Pattern):
+    """Its pairs are read from the tensor that each call supplies under `name`."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Flags(Input):
+    axis: Literal["columns", "rows", "global"]
+
+
+class Groups(Input):
+    pass
+
+
+class InputMatrix(Input):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Selection(Input):
+    """Each block of `queries` lists blocks of `keys`."""
+
+    queries: int
+    keys: int
 
 
 @dataclass(frozen=True, eq=False)
