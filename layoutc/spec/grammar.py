@@ -31,6 +31,7 @@ _POSITIONS = {
     "offset": integer,
     "width": integer,
     "shift_per_head": integer,
+    "input": text,
 }
 LEAVES = {
     "full": Leaf(constructors.full, "{}", {}),
@@ -53,7 +54,11 @@ LEAVES = {
         {"grid": integers, "size": integers, "dilation": integers, "edges": word},
         ("grid", "size"),
     ),
-    "matrix": Leaf(constructors.matrix, "{file: mask.npy}", {"file": text}, ("file",)),
+    "matrix": Leaf(constructors.matrix, "{file: mask.npy}", {"file": text, "input": text}),
+    "groups": Leaf(constructors.groups, "{input: ids}", {"input": text}, ("input",)),
+    "selected": Leaf(
+        constructors.selected, "{input: top, keys: N}", {"input": text, "queries": integer, "keys": integer}, ("input",)
+    ),
 }
 GROUPS = {
     "any": constructors.any_,
@@ -115,6 +120,9 @@ def leaf_options(name: str, body: Value) -> dict[str, Value]:
     for option in leaf.required:
         if option not in options:
             raise body.place.error(f"`{option}` is missing", f"Write it as `{name}: {leaf.example}`.")
+    if name == "matrix" and len(options) != 1:
+        problem = "give `file` or `input`, not both" if options else "`file` is missing"
+        raise body.place.error(problem, f"Write it as `matrix: {leaf.example}`, or as `matrix: {{input: mask}}`.")
     return options
 
 

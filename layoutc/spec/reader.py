@@ -154,7 +154,7 @@ class _SpecReader:
 
     def _leaf(self, name: str, body: Value) -> Pattern:
         written = grammar.leaf_options(name, body)
-        if name == "matrix":
+        if "file" in written:
             return _with_origin(self._matrix(self._params.resolve_path(written["file"])), body.place)
         leaf = grammar.LEAVES[name]
         options = {option: self._params.resolve(value) for option, value in written.items()}

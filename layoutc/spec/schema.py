@@ -43,6 +43,9 @@ _OPTIONS: dict[str, tuple[str, int | None]] = {
     "neighborhood.dilation": ("The step between keys on each axis.", 1),
     "edges": ("At the border, shift the box to keep its size, or clip it.", None),
     "file": ("A .npy, .npz, .mtx or .mtx.gz file, relative to this spec.", None),
+    "input": ("The name under which each call passes the tensor.", None),
+    "queries": ("How many consecutive queries share a list.", 1),
+    "keys": ("How many keys a listed block holds.", 1),
 }
 _WORDS = {"among": ["all", "past"], "edges": ["shift", "clip"]}
 _DESCRIPTIONS = {
@@ -121,8 +124,10 @@ def _leaf(name: str) -> Schema:
         schema["required"] = list(leaf.required)
     if name == "window":
         schema["oneOf"] = [*_one_of("last"), {"anyOf": _one_of("before", "after")}]
+    if name == "matrix":
+        schema["oneOf"] = _one_of("file", "input")
     if name in _SELECTIONS:
-        schema["oneOf"] = _one_of("first", "at", "every")
+        schema["oneOf"] = _one_of("first", "at", "every", "input")
         schema["dependencies"] = {option: ["every"] for option in ("offset", "width", "shift_per_head")}
     return schema
 
@@ -140,6 +145,8 @@ def _option(node: str, option: str) -> Schema:
     if (node, option) == ("neighborhood", "size"):
         # A number with a unit is even.
         entry["anyOf"] = [entry["anyOf"][0] | {"not": {"multipleOf": 2}}, _SUM]
+    if option == "input":
+        return {"description": description, "anyOf": [{"type": "string", "pattern": f"^{NAME}$"}, _REFERENCE]}
     by_reader: dict[object, Schema] = {
         scalars.integer: entry,
         scalars.integers: {"anyOf": [listed, _REFERENCE]},

@@ -104,6 +104,14 @@ def _node(pattern: Pattern, name_matrix: _NameMatrix) -> str | dict[str, object]
             return {"neighborhood": _without_defaults(_options(pattern), defaults)}
         case nodes.Matrix():
             return {"matrix": {"file": name_matrix(pattern)}}
+        case nodes.Flags():
+            return {pattern.axis: {"input": pattern.name}}
+        case nodes.Groups():
+            return {"groups": {"input": pattern.name}}
+        case nodes.InputMatrix():
+            return {"matrix": {"input": pattern.name}}
+        case nodes.Selection():
+            return {"selected": {"input": pattern.name, "queries": pattern.queries, "keys": pattern.keys}}
         case nodes.Not():
             return {"not": _node(pattern.part, name_matrix)}
         case nodes.Group():

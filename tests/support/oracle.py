@@ -8,13 +8,17 @@ import numpy as np
 import yaml
 
 
-def allowed(spec, queries, keys=None, *, heads=1, q_offset=None, layer=None):
-    """Boolean [heads, queries, keys] for a whole spec (a dict with `pattern`) or a single node."""
+def allowed(spec, queries, keys=None, *, heads=1, q_offset=None, layer=None, inputs=None, batch_row=0):
+    """Boolean [heads, queries, keys] for a whole spec (a dict with `pattern`) or a single node.
+
+    `inputs` holds NumPy arrays with their batch axis, of which `batch_row` is read.
+    """
     keys = queries if keys is None else keys
     q_offset = max(keys - queries, 0) if q_offset is None else q_offset
-    i = np.arange(queries)[:, None] + q_offset
-    j = np.arange(keys)[None, :]
-    masks = [_spec(as_spec(spec), _Pairs(head, layer, i, j, keys, past=j <= i)) for head in range(heads)]
+    r, j = np.arange(queries)[:, None], np.arange(keys)[None, :]
+    i = r + q_offset
+    sample = {name: array[batch_row if len(array) > 1 else 0] for name, array in (inputs or {}).items()}
+    masks = [_spec(as_spec(spec), _Pairs(h, layer, i, j, keys, j <= i, r, heads, sample)) for h in range(heads)]
     return np.stack([np.broadcast_to(mask, (queries, keys)) for mask in masks])
 
 
@@ -45,7 +49,7 @@ def any_in_blocks(mask, height, width):
 
 @dataclass(frozen=True)
 class _Pairs:
-    """The names that the language uses. `i`, `j` and `n` count blocks under a `block`; `past` always counts tokens."""
+    """The names that the language uses. `i`, `j`, `n` and the row `r` count blocks under a `block`; `past` never does."""
 
     h: int
     layer: int | None
@@ -53,6 +57,13 @@ class _Pairs:
     j: np.ndarray
     n: int
     past: np.ndarray
+    r: np.ndarray
+    heads: int
+    sample: dict
+
+    def of_head(self, name):
+        array = self.sample[name]
+        return array if array.ndim == 1 else array[self.h // (self.heads // len(array))]
 
 
 def _spec(spec, at):
@@ -64,7 +75,7 @@ def _node(node, at):
     node = {node: {}} if isinstance(node, str) else dict(node)
     block = node.pop("block", 1)
     params = node.pop("with", {})
-    at = replace(at, i=at.i // block, j=at.j // block, n=-(-at.n // block))
+    at = replace(at, i=at.i // block, j=at.j // block, n=-(-at.n // block), r=at.r // block)
     ((name, value),) = node.items()
     match name:
         case "any":
@@ -88,7 +99,9 @@ def _window(at, last=None, before=0, after=0, dilation=1):
     return inside & (remainder == 0)
 
 
-def _selected(position, pairs, first=None, at=None, every=None, offset=0, width=1, shift_per_head=0):
+def _selected(position, pairs, first=None, at=None, every=None, offset=0, width=1, shift_per_head=0, input=None):
+    if input is not None:
+        return pairs.sample[input][position]
     if first is not None:
         return position < first
     if at is not None:
@@ -134,7 +147,19 @@ def _neighborhood(at, grid, size, dilation=None, edges="shift"):
     return mask
 
 
-def _matrix(at, file):
+def _groups(at, input):
+    ids = at.of_head(input)
+    return (ids[at.i] == ids[at.j]) & (ids[at.j] >= 0)
+
+
+def _listed_blocks(at, input, queries=1, keys=64):
+    lists = at.of_head(input)
+    return np.stack([np.isin(at.j[0] // keys, lists[r // queries]) for r in at.r[:, 0]])
+
+
+def _matrix(at, file=None, input=None):
+    if input is not None:
+        return at.of_head(input)[at.r, at.j]
     data = np.load(file) != 0
     return (data if data.ndim == 2 else data[at.h])[at.i, at.j]
 
@@ -151,4 +176,6 @@ _LEAVES = {
     "random": _random,
     "neighborhood": _neighborhood,
     "matrix": _matrix,
+    "groups": _groups,
+    "selected": _listed_blocks,
 }

@@ -47,13 +47,13 @@ def random_case(seed, folder, longest=400):
     keys = queries if rng.random() < 0.6 else length()
     q_offset = None if rng.random() < 0.7 else rng.choice([0, 64, rng.randint(1, longest)])
     case = Case(None, queries, keys, rng.choice([1, 2, 3, 4]), q_offset, rng.randint(0, 5))
-    composer = _Composer(rng, case, folder / f"case-{seed}")
+    composer = Composer(rng, case, folder / f"case-{seed}")
     return replace(
         case, spec={"causal": rng.random() < 0.25, "pattern": composer.node(depth=rng.randint(1, 3), block=1)}
     )
 
 
-class _Composer:
+class Composer:
     def __init__(self, rng, case, stem):
         self.rng, self.case, self.stem = rng, case, stem
         self.files = 0
