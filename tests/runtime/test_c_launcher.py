@@ -18,7 +18,7 @@ THREE_LAUNCHES = """
     triton.runtime.driver.set_active(object())
     run, fills = object.__new__(CudaLauncher), []
     signature = {"k": "tensordesc<fp16[8, 8]>" if described else "*fp16", "n": "i32"}
-    run.launch = wrap_handle_tensordesc(print, signature, None)
+    run.launch = wrap_handle_tensordesc(print, signature, [])
     settings = "launch_cooperative_grid launch_pdl gsan_enabled arg_annotations kernel_signature".split()
     settings += [f"{kind}_scratch_{what}" for kind in ("global", "profile") for what in ("size", "align")]
     vars(run).update(dict.fromkeys(settings, 0))
