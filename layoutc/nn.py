@@ -19,7 +19,7 @@ from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import length_dependent_node
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
-from layoutc.ops import inputs
+from layoutc.ops import checks
 from layoutc.ops.attention import attention
 from layoutc.ops.torch_masks import translate_masks
 
@@ -51,11 +51,11 @@ class _Attention(nn.Module):
         backend: str,
     ) -> None:
         super().__init__()
-        inputs.check_choice("backend", backend, BACKEND_NAMES)
+        checks.check_choice("backend", backend, BACKEND_NAMES)
         self._choose(pattern, layer)
-        self.scale = inputs.checked_scale(scale)
-        self.dropout = inputs.checked_dropout(dropout)
-        self.softcap = inputs.checked_softcap(softcap)
+        self.scale = checks.checked_scale(scale)
+        self.dropout = checks.checked_dropout(dropout)
+        self.softcap = checks.checked_softcap(softcap)
         self.backend = backend
 
     @property
@@ -290,7 +290,7 @@ class MultiheadAttention(_Attention):
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         for name, tensor in (("query", query), ("key", key), ("value", value)):
-            inputs.check_operand(name, tensor)
+            checks.check_operand(name, tensor)
         problem, batch_axis = None, 0 if self.batch_first else 1
         if query.ndim not in (2, 3) or not query.ndim == key.ndim == value.ndim:
             batched = "[batch, tokens, features]" if self.batch_first else "[tokens, batch, features]"

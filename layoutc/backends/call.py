@@ -7,18 +7,21 @@ name what they serve refuse it until they are taught.
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
+from layoutc.compiler.terms import Terms
+from layoutc.language.inputs import NOTHING
 from layoutc.layout.layout import Layout
 from layoutc.layout.regions import Regions
 
 LOG2_E = math.log2(math.e)
 # The options that say which tokens take part. Every other one changes the scores or the weights.
-PLACING_OPTIONS = frozenset({"key_padding_mask", "cu_seqlens", "max_seqlen", "starts", "q_offset"})
+PLACING_OPTIONS = frozenset({"key_padding_mask", "cu_seqlens", "max_seqlen", "starts", "q_offset", "inputs"})
 
 
 class Arguments(NamedTuple):
@@ -43,6 +46,11 @@ class Arguments(NamedTuple):
     cu_seqlens: Tensor | None = None
     starts: Tensor | None = None
     q_offset_tensor: Tensor | None = None
+    # In the order of the pattern's names. Those that only other layers use may be missing.
+    inputs_0: Tensor | None = None
+    inputs_1: Tensor | None = None
+    inputs_2: Tensor | None = None
+    inputs_3: Tensor | None = None
     # An op takes no Python object, so the pattern or layout is found in `registry` by this.
     digest: str = ""
     layer: int | None = None
@@ -56,6 +64,10 @@ class Arguments(NamedTuple):
     @property
     def bias(self) -> tuple[Tensor, ...]:
         return tuple([term for term in (self.bias_0, self.bias_1, self.bias_2, self.bias_3) if term is not None])
+
+    @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        return self.inputs_0, self.inputs_1, self.inputs_2, self.inputs_3
 
     @property
     def actual_scale(self) -> float:
@@ -74,7 +86,7 @@ class Arguments(NamedTuple):
 TENSOR_COUNT = Arguments._fields.index("digest")
 _NOT_OPTIONS = ("q", "k", "v", "bias_1", "bias_2", "bias_3", "query_words", "key_words", "digest", "layer", "backend")
 _OPTIONS = [
-    (nth, field.removesuffix("_0").removesuffix("_tensor"), Arguments._field_defaults[field])
+    (nth, re.sub(r"_(\d|tensor)$", "", field), Arguments._field_defaults[field])
     for nth, field in enumerate(Arguments._fields)
     if field not in (*_NOT_OPTIONS, "scale")
 ]
@@ -131,6 +143,8 @@ class Call:
     regions: Regions | None = None
     # The layout is a capacity's, but holds for this number of keys alone.
     depends_on_keys: bool = False
+    # The pairs that the device decides. The layout then holds the others.
+    terms: Terms | None = None
 
     @property
     def q(self) -> Tensor:
@@ -154,6 +168,15 @@ class Call:
         if self.sequences is None:
             return self.layout.keys_seen
         return self.k.shape[2] if self.sequences.keys_seen is None else self.sequences.keys_seen
+
+    @property
+    def q_offset(self) -> int | Tensor:
+        return self.layout.q_offset if self.sequences is None else self.sequences.q_offset
+
+    @property
+    def has_static_pairs(self) -> bool:
+        """Otherwise the first launch of the terms writes every result."""
+        return self.terms is None or not self.terms.by_queries or (self.regions or self.layout).pattern != NOTHING
 
     @property
     def has_size_classes(self) -> bool:

@@ -17,6 +17,7 @@ from layoutc.backends.availability import announce, runs_kernels
 from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Upstream
 from layoutc.backends.dtypes import accumulator_dtype, empty_lse
 from layoutc.backends.prepare import prepare, warn_if_wasteful
+from layoutc.backends.terms.inputs import check_indices
 from layoutc.backends.torch import attention as torch_backend
 from layoutc.runtime import replay
 from layoutc.runtime.building import build_side_by_side
@@ -29,12 +30,14 @@ _compiled_ahead: set[Hashable] = set()
 def forward(given: Arguments) -> Sequence[Tensor]:
     """The output and the base-2 log-normaliser."""
     signature, tensors = replay.split(given, TENSOR_COUNT)
+    if given.q.is_cpu and any(tensor is not None for tensor in given.inputs):
+        check_indices(given)
     if (run := find_replay(key := replay.key_of(signature, tensors), signature, tensors)) is not None:
         return run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
     if (call := prepare(given, may_decode=True, is_fused=is_fused)) is None:
         return torch.zeros_like(given.q), empty_lse(given.q).fill_(-math.inf)
-    if not call.has_size_classes:
+    if not call.has_size_classes and call.terms is None:
         warn_if_wasteful(call.layout, "fused" if is_fused else "torch", given)
     if not is_fused:
         return torch_backend.forward(call)
@@ -123,9 +126,8 @@ def _launch(
         or (given.cu_seqlens is not None and given.max_seqlen is None)
         or (given.q_offset_tensor is not None and call.sequences is None)
     )
-    loose = (
-        None if key is None or call.sequences is None else nearby.loose_of(call, tensors, wanted_bias, has_read_bounds)
-    )
+    serves_nearby = key is not None and call.sequences is not None and call.terms is None
+    loose = nearby.loose_of(call, tensors, wanted_bias, has_read_bounds) if serves_nearby else None
     key, target = None if has_read_bounds else key, target_of(call.q.device)
     return replay.launch(launcher, key, loose, tensors, call.layout, target)
 

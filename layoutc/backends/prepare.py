@@ -13,8 +13,13 @@ from torch import Tensor
 from layoutc import limits, registry
 from layoutc.backends.bounds import check_offset, longest_document, read_bounds, read_offset
 from layoutc.backends.call import PLACING_OPTIONS, Arguments, Call, Sequences, options_of
+from layoutc.backends.terms.inputs import check_inputs, sizes_of
 from layoutc.compiler.cost import Kernels
+from layoutc.compiler.lower import Extent
+from layoutc.compiler.terms import Terms, terms_of
 from layoutc.estimator.once import warn_once
+from layoutc.language.drawing import drawn_on_device
+from layoutc.language.inputs import static_part, uses_in
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.language.unused import warn_of_unused_entries
@@ -22,6 +27,7 @@ from layoutc.layout.build import compile_for
 from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for, length_dependent_node
 from layoutc.layout.layout import Layout
 from layoutc.layout.regions import Regions, tail_of
+from layoutc.lru import LruCache
 from layoutc.runtime.target import target_of
 from layoutc.schedule import policy
 
@@ -29,19 +35,50 @@ _NEEDS_THE_LAST_KEY = (
     "with `starts`, a negative `at` needs the last query to stand beside the last key and to see it. "
     "Leave out q_offset, and pass only the keys that are filled."
 )
+_MOST_EXTENTS = 16
 
 _over_the_table_limit: set[tuple[str, int, int]] = set()
 
 
 def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
     """None if there are no pairs."""
+    if isinstance(source := _source_of(given), Pattern) and source.inputs:
+        check_inputs(given, source)
     if has_no_pairs(given):
         return None
-    source = _source_of(given)
     sequences = _sequences(given, source)
     kernels = _fused_kernels(given) if is_fused else None
-    call = sequences and _on_a_capacity(given, cast(Pattern, source), sequences, may_decode, kernels)
-    return call or Call(given, exact_layout(given, kernels))
+    if isinstance(source, Layout):
+        return Call(given, exact_layout(given))
+    if sequences is not None and _draws_on_device(given, sequences, is_fused):
+        source = drawn_on_device(source)
+    elif drawn_on_device(source) is not source:
+        sequences = None
+    static, may_decode = static_part(source), may_decode and not source.has_terms
+    call = sequences and _on_a_capacity(given, static, sequences, may_decode, kernels)
+    call = call or Call(given, exact_layout(given, kernels, static))
+    return replace(call, terms=_terms(call, source)) if source.has_terms else call
+
+
+def _draws_on_device(given: Arguments, sequences: Sequences, is_fused: bool) -> bool:
+    """A plain call whose length is its class's has a layout to itself, as has any on the `torch` backend."""
+    return not _is_plain(sequences) or (is_fused and given.q.shape[2] != capacity_for(given.k.shape[2]))
+
+
+def _is_plain(sequences: Sequences) -> bool:
+    return sequences.cu_seqlens is None and sequences.starts is None and not isinstance(sequences.q_offset, Tensor)
+
+
+def _terms(call: Call, pattern: Pattern) -> Terms:
+    sizes, q_offset = sizes_of(call.given), 0 if isinstance(call.q_offset, Tensor) else call.q_offset
+    for use in uses_in(pattern):
+        use.check_own_keys(q_offset, sizes)
+    extent = Extent(sizes.queries, sizes.keys, q_offset)
+    if _length_dependent_node(weakref.ref(pattern)) is None and q_offset + sizes.queries <= sizes.keys:
+        extent = Extent(capacity := capacity_for(sizes.keys), capacity, 0)
+    key = (extent, sizes.heads, call.given.cu_seqlens is not None)
+    known: LruCache = vars(pattern).setdefault("_terms", LruCache(_MOST_EXTENTS))
+    return known.get(key, lambda: terms_of(pattern, *key))
 
 
 def _fused_kernels(given: Arguments) -> Kernels:
@@ -63,7 +100,7 @@ def _on_a_capacity(
 
     queries, keys, is_packed = given.q.shape[2], given.k.shape[2], sequences.cu_seqlens is not None
     is_on_device = isinstance(sequences.q_offset, Tensor)
-    is_plain = not (is_packed or sequences.starts is not None or is_on_device)
+    is_plain = _is_plain(sequences)
     if (tail := tail_of(pattern)) is not None and (is_on_device or sequences.q_offset + queries < keys):
         # The queries move through a cache of one size.
         if sequences.starts is not None:
@@ -134,8 +171,9 @@ def _warn_of_unused_heads(reference: weakref.ref[Pattern], heads: int, layer: in
     warn_of_unused_entries([cast(Pattern, reference())], "heads", heads, layer)
 
 
-def exact_layout(arguments: Arguments, kernels: Kernels | None = None) -> Layout:
-    source, q_offset = _source_of(arguments), _offset_on_host(arguments)
+def exact_layout(arguments: Arguments, kernels: Kernels | None = None, pattern: Pattern | None = None) -> Layout:
+    """Of `pattern`, or by default of the call's own."""
+    source, q_offset = _source_of(arguments) if pattern is None else pattern, _offset_on_host(arguments)
     (_, heads, queries, _), keys = arguments.q.shape, arguments.k.shape[2]
     if isinstance(source, Pattern):
         return compile_for(kernels or Kernels(), source, queries, heads, keys, q_offset)
@@ -204,7 +242,7 @@ def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
 def obstacle_to_sequences(source: Pattern | Layout) -> str | None:
     if isinstance(source, Layout):
         return "a Layout is compiled for one length. Pass its pattern instead."
-    node = _length_dependent_node(weakref.ref(source))
+    node = _length_dependent_node(weakref.ref(drawn_on_device(source)))
     return node and f"the pattern has {node}, which depends on the length"
 
 

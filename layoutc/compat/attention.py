@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from layoutc.compat import terms
 from layoutc.compat.layouts import BlockLayout, Ops
 from layoutc.language.nodes import Pattern
-from layoutc.ops import inputs
+from layoutc.ops import checks
 from layoutc.ops.attention import attention
 from layoutc.ops.torch_masks import warn_of_zeros_and_ones
 
@@ -121,16 +121,16 @@ class SelfAttention(FusedAttention):
             attn_mask: [tokens, tokens] or [1, 1, tokens, tokens].
         """
         for name, tensor in (("query", query), ("key", key), ("value", value)):
-            inputs.check_operand(name, tensor)
+            checks.check_operand(name, tensor)
             if tensor.ndim != 4:
                 raise ValueError(f"{name} must be [batch, heads, tokens, dim], got {list(tensor.shape)}")
         turned_key = self.transpose_key_for_scores(key, query.shape[2])
         check_self_attention(query.shape == turned_key.shape == value.shape, query, key, value)
         if key_padding_mask is not None:
-            inputs.check_strided("key_padding_mask", key_padding_mask)
+            checks.check_strided("key_padding_mask", key_padding_mask)
             key_padding_mask = self.transpose_mask_for_sparse(query.dtype, key_padding_mask, is_key_padding_mask=True)
         if attn_mask is not None:
-            inputs.check_strided("attn_mask", attn_mask)
+            checks.check_strided("attn_mask", attn_mask)
             attn_mask = self.transpose_mask_for_sparse(query.dtype, attn_mask)
         # Callers were given a contiguous result, and some `view` it.
         return self._attend(query, turned_key, value, rpe, key_padding_mask, attn_mask, self.causal).contiguous()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layoutc.compat import terms
-from layoutc.ops import inputs, staged
+from layoutc.ops import checks, staged
 
 
 class _Op:
@@ -33,8 +33,8 @@ class BaseMatMul(_Op):
         """What one library checks and the other does not."""
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        inputs.check_operand("a", a)
-        inputs.check_operand("b", b)
+        checks.check_operand("a", a)
+        checks.check_operand("b", b)
         if a.dtype != b.dtype and not terms.is_autocast(a):
             raise ValueError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}")
         return self._product(_with_four_axes(a), _with_four_axes(b))
@@ -69,7 +69,7 @@ class Softmax(_Op):
         if isinstance(attn_mask, str):
             last_mode = attn_mask_mode if key_padding_mask_mode == "add" else key_padding_mask_mode
             return self(x, scale, None, rpe, key_padding_mask, attn_mask, last_mode)
-        inputs.check_operand("x", x)
+        checks.check_operand("x", x)
         terms.check_dtypes(x, rpe=rpe, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
         modes = (
             terms.known_mode("key_padding_mask_mode", key_padding_mask_mode),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.dtypes import has_autocast
-from layoutc.ops.inputs import check_strided
+from layoutc.ops.checks import check_strided
 
 
 def known_mode(name: str, mode: str) -> str:

@@ -67,7 +67,7 @@ class Lowering:
             case nodes.Stride():
                 return _same_residue(block, node.every)
             case nodes.Selected():
-                return disjoin(self._chosen(side, node.positions, head, block) for side in _SIDES[node.axis])
+                return disjoin(self._chosen(side, node.positions, head, block) for side in SIDES[node.axis])
             case nodes.Random():
                 return self._random(node, head, block)
             case nodes.Neighborhood():
@@ -163,7 +163,7 @@ class Lowering:
         return Entries(name, block, 0 if rows_are_positions else blocks.start, False, lambda: entries)
 
 
-_SIDES: dict[str, tuple[Side, ...]] = {"columns": ("key",), "rows": ("query",), "global": ("query", "key")}
+SIDES: dict[str, tuple[Side, ...]] = {"columns": ("key",), "rows": ("query",), "global": ("query", "key")}
 
 
 def _units(block: int) -> str:

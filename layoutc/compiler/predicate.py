@@ -102,6 +102,12 @@ class Entries:
     def matrix(self) -> sparse.csr_array:
         return self.make()
 
+    @cached_property
+    def codes(self) -> np.ndarray:
+        """Ascending: -1, and then row * columns + column for each entry."""
+        rows, columns = self.matrix.tocoo().coords
+        return np.sort(np.r_[-1, rows.astype(np.int64) * self.matrix.shape[1] + columns])
+
 
 Atom: TypeAlias = Band | Chosen | Entries
 

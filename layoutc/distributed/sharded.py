@@ -20,7 +20,7 @@ from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import Request, checked_layer, not_a_pattern
 from layoutc.lru import LruCache
-from layoutc.ops import inputs
+from layoutc.ops import checks
 from layoutc.ops.attention import attention as attention_on_one_rank
 
 _slots = LruCache(limits.MAX_LAYOUTS_IN_MEMORY, limits.MAX_LAYOUT_BYTES_IN_MEMORY)
@@ -71,10 +71,10 @@ def _attend(q: Any, k: Any, v: Any, pattern: Any, group: Any, layer: Any, scale:
     with torch.cuda.device(q.device) if isinstance(q, Tensor) and q.is_cuda else contextlib.nullcontext():
         with peers.before_agreeing():
             _check_choices(pattern, exchange)
-            queries, keys, values = inputs.checked_qkv(q, k, v)
+            queries, keys, values = checks.checked_qkv(q, k, v)
             if q.device.type not in peers.device_types:
                 raise ValueError(f"the group serves {' and '.join(peers.device_types)} tensors, but q is on {q.device}")
-            layer, scale = checked_layer(pattern, layer), inputs.checked_scale(scale)
+            layer, scale = checked_layer(pattern, layer), checks.checked_scale(scale)
             scale = q.shape[-1] ** -0.5 if scale is None else scale
             sizes = queries.shape[1:], keys.shape[1:], queries.dtype
             slot = _slots.get(
@@ -106,7 +106,7 @@ def _check_choices(pattern: object, exchange: object) -> None:
         raise TypeError("each rank compiles its own share, so this takes a Pattern, not a Layout. Pass layout.pattern.")
     if not isinstance(pattern, Pattern):
         raise not_a_pattern(pattern, "a Pattern")
-    inputs.check_choice("exchange", exchange, ("auto", *EXCHANGES))
+    checks.check_choice("exchange", exchange, ("auto", *EXCHANGES))
 
 
 def _whole_call(q: Tensor, k: Tensor, pattern: Pattern, layer: int | None, ranks: int) -> tuple[Request, Workload]:

@@ -21,7 +21,7 @@ from layoutc.hf.passes import Pass
 from layoutc.hf.unused import Site, warn_of_unused_parts
 from layoutc.language.nodes import Pattern
 from layoutc.layout.request import not_a_pattern
-from layoutc.ops import inputs
+from layoutc.ops import checks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -51,7 +51,7 @@ def apply(model: _Model, pattern: Pattern, *, backend: str = "auto") -> _Model:
     _check_module(model)
     if not isinstance(pattern, Pattern):
         raise not_a_pattern(pattern, "a Pattern")
-    inputs.check_choice("backend", backend, BACKEND_NAMES)
+    checks.check_choice("backend", backend, BACKEND_NAMES)
     modules = dict(model.named_modules())
     stacks = _find_stacks(modules)
     sites = {path: _sites(modules, path, layers, pattern, backend) for path, layers in stacks.items()}

@@ -112,15 +112,15 @@ def missing(name: str) -> ValueError:
 
 def static_part(pattern: Pattern) -> Pattern:
     """The pairs that a pattern without `layers` allows whatever its inputs. It lives as long as `pattern`."""
-    if pattern.inputs and "_static_part" not in vars(pattern):
+    if pattern.has_terms and "_static_part" not in vars(pattern):
         vars(pattern)["_static_part"] = _replaced(pattern, NOTHING, EVERYTHING)
     return vars(pattern).get("_static_part", pattern)  # type: ignore[no-any-return]
 
 
 def _replaced(node: Pattern, value: Pattern, value_under_not: Pattern) -> Pattern:
-    if not node.inputs:
+    if not node.has_terms:
         return node
-    if isinstance(node, nodes.Input):
+    if isinstance(node, nodes.Input | nodes.Drawn):
         return value
     if isinstance(node, nodes.Not):
         part = _replaced(node.part, value_under_not, value)

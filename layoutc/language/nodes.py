@@ -24,6 +24,8 @@ class Pattern:
     layer_cycle: int = dataclasses.field(init=False, repr=False)
     # The names of the tensors that a call supplies, sorted.
     inputs: tuple[str, ...] = dataclasses.field(init=False, repr=False)
+    # Whether a device decides some pairs, from inputs or by drawing.
+    has_terms: bool = dataclasses.field(init=False, repr=False)
     data_bytes: int = dataclasses.field(init=False, repr=False)
     _digest_in_block: str = dataclasses.field(init=False, repr=False)
     _depth: int = dataclasses.field(init=False, repr=False)
@@ -46,6 +48,7 @@ class Pattern:
             has_layers=isinstance(self, Layers) or any(child.has_layers for child in children),
             layer_cycle=math.lcm(len(children) if isinstance(self, Layers) else 1, *(c.layer_cycle for c in children)),
             inputs=tuple(sorted(inputs)),
+            has_terms=isinstance(self, Input | Drawn) or any(child.has_terms for child in children),
             data_bytes=self.data.nbytes if isinstance(self, Matrix) else sum(child.data_bytes for child in children),
             _digest_in_block=self._hash(in_block=True),
             _depth=depth,
@@ -228,6 +231,16 @@ class Selection(Input):
 
     queries: int
     keys: int
+
+
+@dataclass(frozen=True, eq=False)
+class Drawn(Pattern):
+    """Stands for `random` within one call, whose device makes the draws. No spec holds it."""
+
+    random: Random
+
+    def _content(self, in_block: bool) -> object:
+        return self.random.digest
 
 
 @dataclass(frozen=True, eq=False)

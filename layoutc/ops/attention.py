@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict, Unpack, overload
 
 import torch
@@ -18,7 +18,7 @@ from layoutc.backends.staged.attention import refuse_unserved
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
-from layoutc.ops import inputs
+from layoutc.ops import checks
 from layoutc.ops.fused_attention import attend, attend_eagerly
 from layoutc.ops.staged_attention import staged_attention
 from layoutc.ops.tracing import is_traced
@@ -29,6 +29,7 @@ _LN_2 = math.log(2)
 
 class _Options(TypedDict):
     layer: NotRequired[int | None]
+    inputs: NotRequired[Mapping[str, Tensor] | None]
     scale: NotRequired[float | None]
     dropout_p: NotRequired[float]
     key_padding_mask: NotRequired[Tensor | None]
@@ -73,6 +74,7 @@ def attention(
     pattern: Pattern | Layout,
     *,
     layer: int | None = None,
+    inputs: Mapping[str, Tensor] | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     key_padding_mask: Tensor | None = None,
@@ -93,6 +95,7 @@ def attention(
         k, v: [batch, kv_heads, keys, dim]. Query head h reads KV head h // (heads // kv_heads).
         pattern: a pattern, which is compiled on first use and cached, or a layout for these lengths.
         layer: which layer this is, for a pattern that has `layers`.
+        inputs: a tensor for each name that the pattern's nodes give as their `input`.
         scale: by default dim ** -0.5.
         dropout_p: the chance that a weight is dropped. Pass 0 outside training.
         key_padding_mask: bool [batch, keys], True for the keys to ignore. It does not shift positions.
@@ -114,17 +117,17 @@ def attention(
     # Keywords would add a twentieth to a small call's time. The checks fill in the fields that are None here.
     fields = (
         q, k, v, bias, None, None, None, key_padding_mask, alibi_slopes, None, None, cu_seqlens, starts, offset[0],
-        pattern.digest, layer, offset[1], max_seqlen, scale, softcap, dropout_p, backend,
+        None, None, None, None, pattern.digest, layer, offset[1], max_seqlen, scale, softcap, dropout_p, backend,
     )  # fmt: skip
     # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
-    if alibi_slopes is None and not is_traced():
+    if alibi_slopes is None and inputs is None and not is_traced():
         signature, tensors = replay.split(fields, TENSOR_COUNT)
         run = find_replay(replay.key_of(signature, tensors), signature, tensors)
-        if run is not None and not inputs.is_autocast(q):
+        if run is not None and not checks.is_autocast(q):
             results = attend_eagerly(signature, tensors, pattern, return_lse, run)
             return (results[0], results[1] * _LN_2) if return_lse else results
 
-    given = checked(Arguments._make(fields), pattern)
+    given = checked(Arguments._make(fields), pattern, inputs)
     if backend == "staged":
         results = staged_attention(given._replace(backend="auto"))
     else:
@@ -135,14 +138,16 @@ def attention(
     return (results[0], results[1]) if return_lse else results[0]
 
 
-def checked(given: Arguments, pattern: Pattern | Layout) -> Arguments:
+def checked(given: Arguments, pattern: Pattern | Layout, inputs: Any = None) -> Arguments:
     """From what the caller gave. Whatever already has the form that backends take is left as it is."""
-    inputs.check_choice("backend", given.backend, BACKEND_NAMES)
+    checks.check_choice("backend", given.backend, BACKEND_NAMES)
+    q, k, v = checks.checked_qkv(given.q, given.k, given.v)
+    if inputs is not None:
+        given = given._replace(**checks.checked_inputs(inputs, pattern if isinstance(pattern, Pattern) else None, q))
     if given.backend == "staged":
         refuse_unserved(given)
-    q, k, v = inputs.checked_qkv(given.q, given.k, given.v)
     if given.key_padding_mask is not None:
-        inputs.check_key_padding_mask(given.key_padding_mask, k)
+        checks.check_key_padding_mask(given.key_padding_mask, k)
     if isinstance(pattern, Pattern):
         checked_layer(pattern, given.layer)
         layer = None if given.layer is None else whole_number(given.layer, "layer", 0)
@@ -150,16 +155,16 @@ def checked(given: Arguments, pattern: Pattern | Layout) -> Arguments:
             registry.register(pattern.digest, pattern)  # So that an error names this one's file.
     else:
         layer = None if given.layer is None else checked_layer(pattern.pattern, given.layer)
-    terms = inputs.checked_bias(given.bias_0, q, k, has_heads=given.q.ndim == 4)
+    terms = checks.checked_bias(given.bias_0, q, k, has_heads=given.q.ndim == 4)
     fields: dict[str, Any] = {"q": q, "k": k, "v": v, "bias_0": None, "layer": layer}
     fields.update({f"bias_{nth}": term for nth, term in enumerate(terms)})
     fields.update(_checked_packing(given, q, k) | _checked_offset(given, q))
     fields.update(
-        alibi_slopes=None if given.alibi_slopes is None else inputs.checked_slopes(given.alibi_slopes, q),
-        starts=None if given.starts is None else inputs.checked_starts(given.starts, q),
-        scale=inputs.checked_scale(given.scale),
-        softcap=inputs.checked_softcap(given.softcap),
-        dropout_p=inputs.checked_dropout(given.dropout_p),
+        alibi_slopes=None if given.alibi_slopes is None else checks.checked_slopes(given.alibi_slopes, q),
+        starts=None if given.starts is None else checks.checked_starts(given.starts, q),
+        scale=checks.checked_scale(given.scale),
+        softcap=checks.checked_softcap(given.softcap),
+        dropout_p=checks.checked_dropout(given.dropout_p),
     )
     if fields["dropout_p"] > 0:
         fields.update(draw_dropout_words(q, k))
@@ -182,7 +187,7 @@ def _checked_packing(given: Arguments, q: Tensor, k: Tensor) -> dict[str, Any]:
         return {}
     if given.starts is not None or given.q_offset is not None or given.q_offset_tensor is not None:
         raise ValueError("cu_seqlens sets every position, so it cannot go with starts or q_offset")
-    cu_seqlens = inputs.checked_cu_seqlens(given.cu_seqlens, q, k)
+    cu_seqlens = checks.checked_cu_seqlens(given.cu_seqlens, q, k)
     # Under torch.jit.trace, a tensor's value would be fixed.
     if longest is not None and not (isinstance(longest, Tensor) and torch.jit.is_tracing()):
         return {"cu_seqlens": cu_seqlens, "max_seqlen": whole_number(longest, "max_seqlen", 1)}
@@ -193,7 +198,7 @@ def _checked_packing(given: Arguments, q: Tensor, k: Tensor) -> dict[str, Any]:
 def _checked_offset(given: Arguments, q: Tensor) -> dict[str, Any]:
     tensor = given.q_offset_tensor
     if tensor is None or (tensor.is_cpu and not is_traced()):
-        offset = inputs.checked_q_offset(given.q_offset if tensor is None else tensor, q)
+        offset = checks.checked_q_offset(given.q_offset if tensor is None else tensor, q)
         return {"q_offset": offset, "q_offset_tensor": None}
-    inputs.check_q_offset_tensor(tensor)
+    checks.check_q_offset_tensor(tensor)
     return {"q_offset_tensor": tensor if tensor.is_cpu else tensor.to(q.device)}

@@ -26,7 +26,7 @@ def needs_the_host(given: Arguments) -> bool:
     if not _is_plain_torch(given.backend, given.q.device, given.q.dtype):
         return False
     may_decode = not (statically_known_true(queries > MOST_DECODING_QUERIES) or statically_known_true(queries >= keys))
-    return may_decode or offset is not None or given.cu_seqlens is not None or given.starts is not None
+    return may_decode or any(each is not None for each in (offset, given.cu_seqlens, given.starts, *given.inputs))
 
 
 @torch.compiler.assume_constant_result

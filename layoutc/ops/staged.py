@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layoutc.layout.blocks import blocks_of
 from layoutc.layout.layout import Layout
-from layoutc.ops import inputs, staged_library
+from layoutc.ops import checks, staged_library
 from layoutc.ops.torch_masks import warn_of_zeros_and_ones
 
 _MATRIX_AXES = ("batch", "heads", "queries", "keys")
@@ -19,20 +19,20 @@ class _PackedOp:
     """A packed tensor is [batch, blocks, block, block]: the layout's blocks in order of head, row and column."""
 
     def __init__(self, layout: Layout | Tensor | ArrayLike, block: int, backend: str, token_exact: bool) -> None:
-        inputs.check_choice("backend", backend, ("auto", "triton", "torch"))
+        checks.check_choice("backend", backend, ("auto", "triton", "torch"))
         array_or_layout = layout.detach().cpu() if isinstance(layout, Tensor) else layout
         self._blocks = blocks_of(array_or_layout, block, token_exact)
         self._backend = backend
 
     def pack(self, dense: Tensor) -> Tensor:
         """The layout's blocks of `dense`, which is [batch, heads, queries, keys]. Differentiable."""
-        inputs.check_strided("dense", dense)
+        checks.check_strided("dense", dense)
         _check_shape("dense", dense, _MATRIX_AXES, (None, *self._blocks.shape))
         return staged_library.pack(dense, self._blocks.digest)
 
     def unpack(self, packed: Tensor) -> Tensor:
         """[batch, heads, queries, keys], with zeros outside the layout's blocks. Differentiable."""
-        inputs.check_strided("packed", packed)
+        checks.check_strided("packed", packed)
         self._check_packed("packed", packed)
         return staged_library.unpack(packed, self._blocks.shape, self._blocks.digest)
 
@@ -63,7 +63,7 @@ class MatMul(_PackedOp):
         *,
         backend: str = "auto",
     ) -> None:
-        inputs.check_choice("mode", mode, ("sdd", "dsd", "dds"))
+        checks.check_choice("mode", mode, ("sdd", "dsd", "dds"))
         for name, flag in (("trans_a", trans_a), ("trans_b", trans_b)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be a bool, got {type(flag).__name__}")
@@ -72,12 +72,12 @@ class MatMul(_PackedOp):
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         """Dense operands are [batch, heads, rows, columns], with any strides."""
-        inputs.check_operand("a", a)
-        inputs.check_operand("b", b)
+        checks.check_operand("a", a)
+        checks.check_operand("b", b)
         if a.device != b.device:
             raise ValueError(f"a and b must be on one device, got {a.device} and {b.device}")
         self._check_shapes(a, b)
-        a, b = inputs.autocast(a, b)
+        a, b = checks.autocast(a, b)
         if a.dtype != b.dtype:
             raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}")
 
@@ -148,10 +148,10 @@ class Softmax(_PackedOp):
             attn_mask: [queries, keys].
             key_padding_mask_mode, attn_mask_mode: "add" adds the mask, and "mul" leaves out the pairs where it is 0.
         """
-        inputs.check_operand("x", x)
+        checks.check_operand("x", x)
         self._check_packed("x", x)
-        inputs.check_choice("key_padding_mask_mode", key_padding_mask_mode, ("add", "mul"))
-        inputs.check_choice("attn_mask_mode", attn_mask_mode, ("add", "mul"))
+        checks.check_choice("key_padding_mask_mode", key_padding_mask_mode, ("add", "mul"))
+        checks.check_choice("attn_mask_mode", attn_mask_mode, ("add", "mul"))
         forbids = [False, key_padding_mask_mode == "mul", attn_mask_mode == "mul"]
         return staged_library.softmax(
             x,
@@ -159,7 +159,7 @@ class Softmax(_PackedOp):
             self._term("key_padding_mask", key_padding_mask, (0, 3), forbids[1], x),
             self._term("attn_mask", attn_mask, (2, 3), forbids[2], x),
             forbids,
-            1.0 if scale is None else inputs.checked_scale(scale),
+            1.0 if scale is None else checks.checked_scale(scale),
             self._blocks.digest,
             self._backend,
         )
@@ -168,7 +168,7 @@ class Softmax(_PackedOp):
         """With all four axes of the matrix, of which it came with `axes`."""
         if term is None:
             return None
-        inputs.check_strided(name, term)
+        checks.check_strided(name, term)
         if term.is_complex() or not (forbids or term.is_floating_point()):
             hint = "" if name == "rpe" else f' If 0 marks what to leave out, pass {name}_mode="mul".'
             raise TypeError(f"{name} must be floating-point, got {term.dtype}.{hint}")

@@ -18,7 +18,7 @@ from layoutc.language.nodes import Pattern
 from layoutc.layout.blocks import Blocks, attention_blocks
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import not_a_pattern
-from layoutc.ops import inputs, staged_library
+from layoutc.ops import checks, staged_library
 from layoutc.ops.attention import checked
 from layoutc.ops.attention_ops import define_attention
 
@@ -73,7 +73,7 @@ def attention_weights(
         raise NotImplementedError("layoutc.attention_weights cannot be traced or mapped over q_offset. Pass an int.")
     options = {"key_padding_mask": key_padding_mask, "layer": layer, "scale": scale, "bias_0": bias}
     given = checked(Arguments(q, k, k, digest=pattern.digest, **options), pattern)  # type: ignore[arg-type]
-    given = given._replace(q_offset=inputs.checked_q_offset(q_offset, q))
+    given = given._replace(q_offset=checks.checked_q_offset(q_offset, q))
     blocks = attention_blocks(exact_layout(given), int(given.q.shape[1]), block)
     values, _ = _OPS[False].forward(*given._replace(v=given.k.detach()[:, :, :0], digest=blocks.digest))
     return AttentionWeights(values, (*q.shape[:-1], k.shape[-2]), blocks)

@@ -8,7 +8,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from layoutc.ops.inputs import check_strided
+from layoutc.ops.checks import check_strided
 from layoutc.ops.tracing import is_traced
 
 

@@ -62,9 +62,9 @@ def imports():
 
 
 def test_every_form_of_import_is_seen():
-    source = "import layoutc as lc\nfrom layoutc.ops import inputs\ndef f():\n from layoutc.nn import Anything"
+    source = "import layoutc as lc\nfrom layoutc.ops import checks\ndef f():\n from layoutc.nn import Anything"
     found = list(imported_by(source))
-    assert found == ["layoutc.__init__", "layoutc.ops.inputs", "layoutc.nn"]
+    assert found == ["layoutc.__init__", "layoutc.ops.checks", "layoutc.nn"]
     assert all(goes_upwards("layoutc.kernels.work", name) for name in found)
 
 

@@ -21,7 +21,7 @@ from triton import knobs
 from layoutc.backends import dispatch
 from layoutc.backends.call import TENSOR_COUNT, Arguments
 from layoutc.layout import cache
-from layoutc.ops import inputs
+from layoutc.ops import checks
 from layoutc.runtime import replay
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -82,7 +82,7 @@ def refuse_the_long_way(monkeypatch):
     def refuse(*_, **__):
         raise RuntimeError("it went the long way")
 
-    monkeypatch.setattr(inputs, "checked_qkv", refuse)
+    monkeypatch.setattr(checks, "checked_qkv", refuse)
     monkeypatch.setattr(dispatch, "prepare", refuse)
 
 

@@ -8,17 +8,19 @@ import numpy as np
 import yaml
 
 
-def allowed(spec, queries, keys=None, *, heads=1, q_offset=None, layer=None, inputs=None, batch_row=0):
+def allowed(spec, queries, keys=None, *, heads=1, q_offset=None, layer=None, inputs=None, batch_row=0, origin=(0, 0)):
     """Boolean [heads, queries, keys] for a whole spec (a dict with `pattern`) or a single node.
 
-    `inputs` holds NumPy arrays with their batch axis, of which `batch_row` is read.
+    `inputs` holds NumPy arrays with their batch axis, of which `batch_row` is read. They lie along the axes of a call in
+    which this sequence's queries and keys begin at `origin`.
     """
     keys = queries if keys is None else keys
     q_offset = max(keys - queries, 0) if q_offset is None else q_offset
     r, j = np.arange(queries)[:, None], np.arange(keys)[None, :]
     i = r + q_offset
     sample = {name: array[batch_row if len(array) > 1 else 0] for name, array in (inputs or {}).items()}
-    masks = [_spec(as_spec(spec), _Pairs(h, layer, i, j, keys, j <= i, r, heads, sample)) for h in range(heads)]
+    in_call = r + origin[0], i + origin[1], j + origin[1]
+    masks = [_spec(as_spec(spec), _Pairs(h, layer, i, j, keys, j <= i, *in_call, heads, sample)) for h in range(heads)]
     return np.stack([np.broadcast_to(mask, (queries, keys)) for mask in masks])
 
 
@@ -49,7 +51,7 @@ def any_in_blocks(mask, height, width):
 
 @dataclass(frozen=True)
 class _Pairs:
-    """The names that the language uses. `i`, `j`, `n` and the row `r` count blocks under a `block`; `past` never does."""
+    """The names that the language uses. All that count tokens count blocks under a `block`, but for `past`."""
 
     h: int
     layer: int | None
@@ -57,7 +59,10 @@ class _Pairs:
     j: np.ndarray
     n: int
     past: np.ndarray
+    # Along the call's axes: the query, the key beside it, and the key.
     r: np.ndarray
+    own_key: np.ndarray
+    key: np.ndarray
     heads: int
     sample: dict
 
@@ -75,7 +80,8 @@ def _node(node, at):
     node = {node: {}} if isinstance(node, str) else dict(node)
     block = node.pop("block", 1)
     params = node.pop("with", {})
-    at = replace(at, i=at.i // block, j=at.j // block, n=-(-at.n // block), r=at.r // block)
+    counts = {name: getattr(at, name) // block for name in ("i", "j", "r", "own_key", "key")}
+    at = replace(at, n=-(-at.n // block), **counts)
     ((name, value),) = node.items()
     match name:
         case "any":
@@ -101,7 +107,7 @@ def _window(at, last=None, before=0, after=0, dilation=1):
 
 def _selected(position, pairs, first=None, at=None, every=None, offset=0, width=1, shift_per_head=0, input=None):
     if input is not None:
-        return pairs.sample[input][position]
+        return pairs.sample[input][pairs.key if position is pairs.j else pairs.own_key]
     if first is not None:
         return position < first
     if at is not None:
@@ -149,17 +155,17 @@ def _neighborhood(at, grid, size, dilation=None, edges="shift"):
 
 def _groups(at, input):
     ids = at.of_head(input)
-    return (ids[at.i] == ids[at.j]) & (ids[at.j] >= 0)
+    return (ids[at.own_key] == ids[at.key]) & (ids[at.key] >= 0)
 
 
 def _listed_blocks(at, input, queries=1, keys=64):
     lists = at.of_head(input)
-    return np.stack([np.isin(at.j[0] // keys, lists[r // queries]) for r in at.r[:, 0]])
+    return np.stack([np.isin(at.key[0] // keys, lists[r // queries]) for r in at.r[:, 0]])
 
 
 def _matrix(at, file=None, input=None):
     if input is not None:
-        return at.of_head(input)[at.r, at.j]
+        return at.of_head(input)[at.r, at.key]
     data = np.load(file) != 0
     return (data if data.ndim == 2 else data[at.h])[at.i, at.j]
 

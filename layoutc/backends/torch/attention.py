@@ -9,18 +9,19 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from layoutc.backends.bounds import read_bounds
-from layoutc.backends.call import Call, Upstream
-from layoutc.backends.dtypes import empty_lse
+from layoutc.backends.call import LOG2_E, Call, Upstream
+from layoutc.backends.dtypes import accumulator_dtype, empty_lse, without_autocast
 from layoutc.backends.torch import tiles
 from layoutc.backends.torch.decoding import decode
 from layoutc.backends.torch.slabs import Origin
+from layoutc.backends.torch.terms import TermTiles
 from layoutc.layout.build import compile
 from layoutc.layout.capacity import keys_seen_in, layout_for
 from layoutc.layout.layout import Layout
@@ -56,6 +57,8 @@ class _Side:
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
+    if call.terms is not None:
+        return _forward_with_terms(call)
     if call.decodes:
         return decode(call)
     if call.sequences is None:
@@ -68,6 +71,8 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def backward(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+    if call.terms is not None:
+        return _backward_with_terms(call, upstream)
     if call.sequences is None:
         return tiles.backward(call, upstream)
     dq, dk, dv = torch.zeros_like(call.q), torch.zeros_like(call.k), torch.zeros_like(call.v)
@@ -78,6 +83,45 @@ def backward(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
         gradients = tiles.backward(part, upstream._replace(grad_out=grad_out, grad_lse=grad_lse, lse=lse), origin)
         for side, whole, values in zip((queries, keys, keys), (dq, dk, dv), gradients, strict=True):
             side.scatter(whole, values)
+    return dq, dk, dv
+
+
+def _static_part(call: Call) -> Call:
+    """In the dtype of sums, since its results are added to."""
+    q, k, v = (tensor.to(accumulator_dtype(tensor)) for tensor in (call.q, call.k, call.v))
+    return replace(call, given=call.given._replace(q=q, k=k, v=v), terms=None)
+
+
+def _forward_with_terms(call: Call) -> tuple[Tensor, Tensor]:
+    with without_autocast(call.q.device):
+        out, lse = TermTiles(call).forward()
+    if call.has_static_pairs:
+        out, lse = tiles.combine(out, lse, *(each.to(out.dtype) for each in forward(_static_part(call))))
+    return torch.empty_like(call.q).copy_(out), empty_lse(call.q).copy_(lse)
+
+
+def _backward_with_terms(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+    """The static pairs take part as one key would: its weight is their share, and its value their own output."""
+    with without_autocast(call.q.device):
+        terms = TermTiles(call)
+        d_out = upstream.grad_out.to(terms.dtype)
+        weight_sum, product_sum = terms.row_sums(d_out, upstream.lse).split(1, dim=-1)
+        if call.has_static_pairs:
+            out, lse = forward(static := _static_part(call))
+            is_empty = (lse == -math.inf)[..., None]
+            weight = (lse - upstream.lse).to(terms.dtype)[..., None].clamp_(max=1).exp2_().masked_fill_(is_empty, 0)
+            d_weight = (d_out * out).sum(-1, keepdim=True).masked_fill_(is_empty, 0)
+            weight_sum, product_sum = weight_sum + weight, product_sum + weight * d_weight
+        divisor = weight_sum.masked_fill(weight_sum == 0, 1)
+        d_lse = 0 if upstream.grad_lse is None else upstream.grad_lse[..., None] * LOG2_E
+        delta = product_sum / divisor - d_lse
+        gradients = terms.backward(d_out, upstream.lse, divisor, delta)
+    if call.has_static_pairs:
+        share = weight / divisor
+        grad_lse = (share * (d_weight - delta) / LOG2_E).masked_fill_(is_empty, 0).squeeze(-1)
+        own = upstream._replace(grad_out=d_out * share, grad_lse=grad_lse, lse=lse, kept=out)
+        gradients = list(map(Tensor.add_, gradients, backward(static, own)))
+    dq, dk, dv = (torch.empty_like(x).copy_(d) for x, d in zip((call.q, call.k, call.v), gradients, strict=True))
     return dq, dk, dv
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch import Tensor
 from layoutc import limits
 from layoutc.backends.bounds import read_offset
 from layoutc.backends.dtypes import has_autocast
+from layoutc.language.inputs import refuse_unused
+from layoutc.language.nodes import Pattern
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -177,6 +179,21 @@ def checked_slopes(slopes: Any, q: Tensor) -> Tensor:
     if slopes.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("alibi_slopes gets no gradient. Detach it, or pass a learned term as `bias`.")
     return slopes[None, :, None, None] if slopes.ndim == 1 else slopes[:, :, None, None]
+
+
+def checked_inputs(inputs: Any, pattern: Pattern | None, q: Tensor) -> dict[str, Any]:
+    """As fields of `Arguments`. Their shapes depend on the layer, and are checked within the op."""
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must be a dict of tensors by name, got {type(inputs).__name__}")
+    if pattern is None:
+        for name in inputs:
+            raise ValueError(f"inputs[{name!r}] is not used: a Layout is compiled for one mask. Pass its pattern.")
+        return {}
+    refuse_unused(pattern, inputs)
+    for name, tensor in inputs.items():
+        check_strided(f"inputs[{name!r}]", tensor)
+        _check_device(f"inputs[{name!r}]", tensor, q)
+    return {f"inputs_{nth}": inputs.get(name) for nth, name in enumerate(pattern.inputs)}
 
 
 def _checked_indices(name: str, indices: Any, q: Tensor) -> Tensor:

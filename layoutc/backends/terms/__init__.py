@@ -1,0 +1,1 @@
+"""What all backends share for patterns whose pairs the device decides."""

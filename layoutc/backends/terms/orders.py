@@ -1,0 +1,95 @@
+"""Token orders and blocks from a call's data, in torch ops that never wait for the device.
+
+An order is int32 [parts, batch, heads, ranks, slots], where batch and heads may be 1. Its first part holds each slot's
+token, or HOLE. An order by choice has a second, with the block that each slot is there for.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from layoutc.compiler.table import HOLE
+
+# Every side has a multiple of this many slots.
+SLOTS_AT_ONCE = 256
+# In a map of blocks, the columns before the first take what is no block.
+_SPARE_COLUMNS = 16
+
+
+def slots_for(tokens: int) -> int:
+    return -(-tokens // SLOTS_AT_ONCE) * SLOTS_AT_ONCE
+
+
+def _as_order(*parts: Tensor) -> Tensor:
+    *leading, count = parts[0].shape
+    order = parts[0].new_empty((len(parts), *leading, slots_for(count)), dtype=torch.int32)
+    for nth, part in enumerate(parts):
+        order[nth, ..., :count] = part
+    if count < order.shape[-1]:
+        order[..., count:] = HOLE
+    return order
+
+
+def by_value(values: Tensor, block: int, first: int | Tensor, count: int) -> Tensor:
+    """For `count` tokens from key `first` on. Flagged ones come first, and equal values keep their tokens' order."""
+    if isinstance(first, Tensor) or block > 1:
+        tokens = torch.arange(count, device=values.device) + (first.view(()) if isinstance(first, Tensor) else first)
+        values = values[..., (tokens // block).clamp(0, values.shape[-1] - 1)]
+    else:
+        values = values[..., first : first + count]
+    if are_flags := values.dtype == torch.bool:
+        values = values.view(torch.uint8)
+    tokens = values.sort(stable=True, descending=are_flags).indices
+    return _as_order(tokens[:, :, None] if tokens.ndim == 3 else tokens[:, None, None])
+
+
+def mapped(listed: Tensor, blocks: int) -> Tensor:
+    """uint8 [..., blocks] from [..., k]."""
+    marks = listed.new_zeros((*listed.shape[:-1], blocks + -blocks % 16 + 2 * _SPARE_COLUMNS), dtype=torch.uint8)
+    return marks.scatter_(-1, listed.clamp(-1, blocks).long() + _SPARE_COLUMNS, 1).narrow(-1, _SPARE_COLUMNS, blocks)
+
+
+def in_order(listed: Tensor, blocks: int) -> Tensor:
+    """int32, ascending, contiguous and not empty. What is no block becomes -1 or `blocks`."""
+    listed = listed if listed.shape[-1] else pad(listed, (0, 1), value=-1)
+    return listed.clamp(-1, blocks).to(torch.int32).sort().values.contiguous()
+
+
+def by_choice(listed: Tensor, blocks: int, block: int, count: int, base: Tensor | None, is_ranked: bool) -> Tensor:
+    """For lists `in_order`, each of which serves `block` of the `count` slots of the order `base`."""
+    is_new = listed > pad(listed[..., :-1], (1, 0), value=-1)
+    choices = listed.where(is_new, blocks)
+    if block > 1:
+        choices = choices[:, :, torch.arange(count, device=listed.device) // block]
+    choices, slots = (choices.mT if is_ranked else choices.flatten(2)[:, :, None]).sort(stable=True)
+    if not is_ranked:
+        slots //= listed.shape[-1]
+    return _as_order(slots if base is None else base[0].expand(*slots.shape[:3], -1).gather(3, slots), choices)
+
+
+def aligned_blocks(like: Tensor, cu_seqlens: Tensor | None, starts: Tensor | None, block: int, blocks: int) -> Tensor:
+    """int64 [3, batch, blocks]: each block's number in its sequence, and that sequence's first key and length.
+
+    `like` is the keys. A document that begins at token t, after n others, has the blocks from t // block + n on.
+    """
+    numbers = torch.arange(blocks, device=like.device)[None]
+    if cu_seqlens is None:
+        begin = numbers.new_zeros((1, 1)) if starts is None else starts[:, None].long()
+        return torch.stack(torch.broadcast_tensors(numbers, begin, like.shape[2] - begin))
+    bounds = torch.atleast_2d(cu_seqlens).long()
+    firsts = bounds // block + torch.arange(bounds.shape[1], device=like.device)
+    nth = (torch.searchsorted(firsts, numbers.repeat(len(bounds), 1), right=True) - 1).clamp(min=0)
+    begin, end = bounds.gather(1, nth), bounds.gather(1, (nth + 1).clamp(max=bounds.shape[1] - 1))
+    return torch.stack([numbers - firsts.gather(1, nth), begin, end - begin])
+
+
+def aligned(blocks: Tensor, block: int, first: int | Tensor, count: int) -> Tensor:
+    """The order in which each of `aligned_blocks` fills `block` slots, for `count` tokens from key `first` on."""
+    number, begin, length = blocks[..., None]
+    position = number * block + torch.arange(block, device=blocks.device)
+    tokens = begin + position - (first.view(()) if isinstance(first, Tensor) else first)
+    return _as_order(
+        tokens.where((position < length) & (tokens >= 0) & (tokens < count), HOLE).flatten(1)[:, None, None]
+    )
