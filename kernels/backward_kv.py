@@ -78,7 +78,7 @@ def _accumulate(
     # Delta is then read from shared memory before the products, which would otherwise leave that read no bandwidth.
     starts_at_delta: tl.constexpr = V.slices == 1 and not (V.has_dropout or V.renormalises)
     item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
-    begin, end = steps_of(row.walk, loop, V, PARTIAL)
+    begin, end = steps_of(row, loop, V, PARTIAL)
     for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         queries = walked_tokens(row, loop, step, V, PARTIAL)
         q_tile = load_walked_tile(walked.q, queries, item.first_dim, V, not PARTIAL)

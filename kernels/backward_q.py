@@ -34,10 +34,10 @@ from layoutc.kernels.work import (
     find_item,
     find_loop,
     find_walk,
-    head_index,
     is_real_across,
     is_spare,
     mask_tile,
+    rows_of,
     steps_of,
     walked_tokens,
 )
@@ -80,7 +80,7 @@ def _accumulate(
     dq, weight_sum, product_sum = sums
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
     item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
-    begin, end = steps_of(row.walk, loop, V, PARTIAL)
+    begin, end = steps_of(row, loop, V, PARTIAL)
     for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(row, loop, step, V, PARTIAL)
         k_tile = load_walked_tile(k, keys, item.first_dim, V, all_real)
@@ -158,7 +158,7 @@ def attention_backward_q(
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    if V.has_sequences:  # noqa: SIM102
+    if V.has_sequences and not V.bundle:  # noqa: SIM102
         if is_spare(tables, list_start, batches, V):
             return
     item = find_item(tables, list_start, batches, items, heavy_items, 1, order_batch_stride, queries, V)
@@ -168,7 +168,7 @@ def attention_backward_q(
     d_out_head = head_of(d_out, item.batch, item.head, V)
     k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.place.span)
     v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.place.span)
-    rows = head_index(item.batch, item.head, heads) * queries + item.tokens.index
+    rows = rows_of(item, heads, queries, V)
     is_real = item.tokens.is_real
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
@@ -191,7 +191,7 @@ def attention_backward_q(
         if delta is not None:
             tl.store(delta + rows, own_delta, is_real)
 
-    if not (V.measures or (V.has_sequences and V.continues)):
+    if V.allowed is None and not (V.measures or (V.has_sequences and V.continues)):
         lse_row = statistics_row(item.batch, item.head, walk.nth_pass, heads, passes, V)
         slots = statistics + lse_row * statistics_stride + statistics_slots(item.tokens, tl.arange(0, V.height), V)
         is_own = is_real if V.has_sequences else tl.full([V.height], True, tl.int1)

@@ -15,10 +15,10 @@ from layoutc.kernels.work import (
     find_item,
     find_loop,
     find_walk,
-    head_index,
     is_real_across,
     is_spare,
     mask_tile,
+    rows_of,
     scratch_rows,
     scratch_tile,
     splits_of,
@@ -33,7 +33,7 @@ def _initial(
 ) -> Softmax:
     if V.continues:
         queries = Tokens(item.tokens.first_slot, item.tokens.index, item.tokens.is_real & resumes, item.tokens.position)
-        lse = tl.load(earlier_lse + queries.index, queries.is_real, other=MINUS_INFINITY)
+        lse = tl.load(earlier_lse, queries.is_real, other=MINUS_INFINITY)
         earlier = load_tile(out, queries, item.first_dim, V).to(tl.float32)
         state = resumed(earlier / scoring.keep_scale if V.has_dropout else earlier, lse)
     else:
@@ -48,7 +48,7 @@ def _store(
     if V.continues:
         tl.debug_barrier()  # Every warp must have read the earlier result before any replaces it.
     store_tile(out, item.tokens, item.first_dim, kept_share(out_tile, scoring, V), V)
-    tl.store(lse + item.tokens.index, lse_tile, item.tokens.is_real)
+    tl.store(lse, lse_tile, item.tokens.is_real)
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def _attend(
 ) -> Softmax:
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
     item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
-    begin, end = steps_of(row.walk, loop, V, PARTIAL)
+    begin, end = steps_of(row, loop, V, PARTIAL)
     for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(row, loop, step, V, PARTIAL)
         pairs = pairs_of(row, keys, V, all_real)
@@ -109,7 +109,7 @@ def attention_forward(
     FORMULA: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    if V.has_sequences:  # noqa: SIM102
+    if V.has_sequences and not V.bundle:  # noqa: SIM102
         if is_spare(tables, list_start, batches, V):
             return
     item = find_item(tables, list_start, batches, items, heavy_items, 1, order_batch_stride, queries, V)
@@ -119,10 +119,9 @@ def attention_forward(
     out_head = head_of(out, item.batch, item.head, V)
     k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.place.span)
     v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.place.span)
-    first_query = head_index(item.batch, item.head, heads) * queries
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
-    state = _initial(out_head, earlier_lse + first_query, item, item.split < 0, scoring, V)
+    state = _initial(out_head, earlier_lse + rows_of(item, heads, queries, V), item, item.split < 0, scoring, V)
     for partial in tl.static_range(0 if V.has_full else 1, 2):
         state = _attend(state, q_tile, q_head, k_source, v_source, row, score_scale, FORMULA, V, partial)
 
@@ -132,7 +131,7 @@ def attention_forward(
         tl.store(scratch_tile(split_out, rows, item.first_dim, V), out_tile)
         tl.store(split_lse + rows, lse_tile)
     else:
-        _store(out_head, lse + first_query, item, out_tile, lse_tile, scoring, V)
+        _store(out_head, lse + rows_of(item, heads, queries, V), item, out_tile, lse_tile, scoring, V)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -159,8 +158,8 @@ def combine_forward_splits(
     item = find_item(tables, list_start, batches, items, 0, 1, 0, queries, V)
     first_split, end_split = splits_of(item, V)
     out_head = head_of(out, item.batch, item.head, V)
-    first_query = head_index(item.batch, item.head, heads) * queries
-    weighted, peak, total = _initial(out_head, earlier_lse + first_query, item, True, scoring, V)
+    own_rows = rows_of(item, heads, queries, V)
+    weighted, peak, total = _initial(out_head, earlier_lse + own_rows, item, True, scoring, V)
     for split in tl.range(first_split, end_split, loop_unroll_factor=SPLITS_IN_FLIGHT):
         rows = scratch_rows(item.batch, split, splits, V)
         part = resumed(tl.load(scratch_tile(split_out, rows, item.first_dim, V)), tl.load(split_lse + rows))
@@ -170,4 +169,4 @@ def combine_forward_splits(
         total = total * decay + share
         peak = new_peak
     out_tile, lse_tile = finished(Softmax(weighted, peak, total))
-    _store(out_head, lse + first_query, item, out_tile, lse_tile, scoring, V)
+    _store(out_head, lse + own_rows, item, out_tile, lse_tile, scoring, V)

@@ -43,6 +43,8 @@ class Tables(NamedTuple):
     steps: tl.tensor = None
     # For sequences: [batch, keys], each key's index, or its complement if it is padded.
     padding: tl.tensor = None
+    # For a term. `kernels.terms` documents it, and the fields that may follow.
+    features: tl.tensor = None
 
 
 class Bounds(NamedTuple):
@@ -101,6 +103,15 @@ class Variant(NamedTuple):
     partial_stages: tl.constexpr = 0
     # Known only where it lets a bias be read in whole vectors.
     own_all_real: tl.constexpr = False
+    # For a term, the generated function that masks its tiles. Its lists have the form of fitted ones.
+    allowed: tl.constexpr = None
+    # If not 0, the rows of a tile are so many heads of one query. It walks the blocks that are listed for it.
+    bundle: tl.constexpr = 0
+    bundles: tl.constexpr = 0
+    bundles_per_list: tl.constexpr = 0
+    bundles_per_kv_head: tl.constexpr = 0
+    query_block: tl.constexpr = 0
+    key_block: tl.constexpr = 0
 
     def __hash__(self) -> int:
         """Triton hashes this at every launch, and `constants` makes only one of each."""

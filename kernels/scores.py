@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Strided
+from layoutc.kernels.terms import Q_OFFSET
 from layoutc.kernels.tiles import INTERPRETED, Tokens, load_across, narrow
 from layoutc.kernels.work import Row
 
@@ -65,9 +66,14 @@ def side_of(tokens: Tokens, offset: tl.tensor, NEW_AXIS: tl.constexpr, ALL_REAL:
 
 @triton.jit
 def pairs_of(row: Row, walked: Tokens, V: tl.constexpr, ALL_REAL: tl.constexpr) -> Pairs:
-    own = side_of(row.item.tokens, 0 if V.owns_keys else row.q_offset, 1, V.own_all_real)
-    other = side_of(walked, row.q_offset if V.owns_keys else 0, 0, ALL_REAL)
-    if V.owns_keys:
+    # A term counts along the call's own axes, and its first header has an offset that only the device may know.
+    q_offset = row.q_offset if V.allowed is None else tl.load(row.tables.features + Q_OFFSET)
+    own = side_of(row.item.tokens, 0 if V.owns_keys else q_offset, 1, V.own_all_real)
+    other = side_of(walked, q_offset if V.owns_keys else 0, 0, ALL_REAL)
+    if V.bundle:
+        query = tl.zeros([V.height, 1], tl.int32) + row.item.head
+        pairs = Pairs(row.item.batch, own.index, Side(query, own.is_real, (query + q_offset).to(tl.float32)), other)
+    elif V.owns_keys:
         pairs = Pairs(row.item.batch, row.walk.head, other, own)
     else:
         pairs = Pairs(row.item.batch, row.item.head, own, other)

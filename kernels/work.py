@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from layoutc.kernels import by_query, terms
 from layoutc.kernels.records import Tables
 from layoutc.kernels.tiles import INTERPRETED, Place, Span, Tokens, is_within, load_across, tokens_at
 from layoutc.schedule import fitting, lookups, portable
@@ -103,9 +104,33 @@ def find_item(
     length: tl.tensor,
     V: tl.constexpr,
 ) -> Item:
-    """The heavy items of all batch rows start first. The rest go batch row by batch row, to share the L2 cache."""
     program = tl.program_id(0) // V.slices
     first_dim = 0 if V.slices == 1 else tl.program_id(0) % V.slices * V.slice_dim
+    if V.bundle:
+        header, batch, query, heads = by_query.find_query(tables, program, items, V)
+        item = Item(header, batch, query, first_dim, -1, heads)
+    else:
+        item = _listed_item(
+            tables, program, first_dim, list_start, batches, items, heavy_items, walks, order_batch_stride, length, V
+        )
+    return item
+
+
+@triton.jit
+def _listed_item(
+    tables: Tables,
+    program: tl.tensor,
+    first_dim: tl.tensor,
+    list_start: tl.tensor,
+    batches: tl.tensor,
+    items: tl.tensor,
+    heavy_items: tl.tensor,
+    walks: tl.tensor,
+    order_batch_stride: tl.tensor,
+    length: tl.tensor,
+    V: tl.constexpr,
+) -> Item:
+    """The heavy items of all batch rows start first. The rest go batch row by batch row, to share the L2 cache."""
     if V.has_sequences:
         count = tl.load(tables.items + list_start)
         batch, index = program // count, program % count
@@ -178,6 +203,18 @@ def find_place(
 
 @triton.jit
 def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
+    if V.bundle:
+        bundle = tl.min(item.tokens.index) // V.bundle
+        place = by_query.place_of(item.record + terms.KEYS, item.batch.to(tl.int64) * order_batch_stride)
+        nth_list, no_edges = by_query.list_of(item.batch, bundle, V), Edges(0, Loop(0, 0, 0, 0, 0, 0, 0), 0, 0)
+        walk = Walk(item.record, bundle // V.bundles_per_kv_head, nth_list, place, no_edges)
+    else:
+        walk = _listed_walk(item, nth, order_batch_stride, length, V)
+    return walk
+
+
+@triton.jit
+def _listed_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
     record = item.record + _fields_before(nth, V)
     place = find_place(item.record, tl.load(record + 1), item.batch, order_batch_stride, length, V, False)
     loops, uncut = record + WALK_HEADER_FIELDS, record + WALK_FIELDS
@@ -191,12 +228,15 @@ def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length:
 
 
 @triton.jit
-def steps_of(walk: Walk, loop: Loop, V: tl.constexpr, PARTIAL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    begin, end, edges = loop.begin, loop.end, walk.edges
-    if V.has_sequences and PARTIAL:
-        end += (edges.full.end - edges.full.begin) - (edges.uncut_end - edges.uncut_begin)
-    elif V.has_sequences:
-        begin, end = edges.uncut_begin, edges.uncut_end
+def steps_of(row: Row, loop: Loop, V: tl.constexpr, PARTIAL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    begin, end, edges = loop.begin, loop.end, row.walk.edges
+    if V.bundle:
+        begin, end = 0, by_query.count_steps(row.tables, V)
+    elif V.has_sequences and V.allowed is None:
+        if PARTIAL:
+            end += (edges.full.end - edges.full.begin) - (edges.uncut_end - edges.uncut_begin)
+        else:
+            begin, end = edges.uncut_begin, edges.uncut_end
     return begin, end
 
 
@@ -236,8 +276,17 @@ def column_at(tables: Tables, loop: Loop, step: tl.tensor, is_listed: tl.tensor,
 
 @triton.jit
 def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
+    if V.bundle:
+        tokens = by_query.listed_keys(row.tables, row.item.record, row.item.tokens.first_slot, row.walk.place, step, V)
+    else:
+        tokens = _tile_of_tokens(row, loop, step, V, PARTIAL)
+    return tokens
+
+
+@triton.jit
+def _tile_of_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
     place = row.walk.place
-    if PARTIAL and V.has_sequences and V.has_full:
+    if PARTIAL and V.has_sequences and V.has_full and V.allowed is None:
         edges = row.walk.edges
         is_listed, cut_step = step < edges.first_step, step - edges.first_step + edges.uncut_end
         if V.owns_keys or V.has_regions:
@@ -256,7 +305,7 @@ def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIA
 @triton.jit
 def is_real_across(row: Row, walked: Tokens, V: tl.constexpr) -> tl.tensor:
     """`walked.is_real` as [1, width], if it can from the positions, which already lie across the tile."""
-    if V.has_sequences and V.has_padding and not V.owns_keys:
+    if V.bundle or (V.has_sequences and V.has_padding and not V.owns_keys):
         is_real = walked.is_real
     else:
         is_real = is_within(walked.position, row.walk.place.span, V)
@@ -274,7 +323,12 @@ def mask_tile(
     V: tl.constexpr,
 ) -> tl.tensor:
     """Replaces the forbidden pairs of a partial [own, walked] tile."""
-    if FORMULA is not None:
+    if V.allowed is not None:
+        down = row.item.tokens.first_slot + tl.arange(0, 1 if V.bundle else V.height)[:, None]
+        across = (walked.first_slot if V.bundle else walked.first_slot + tl.arange(0, V.width))[None, :]
+        is_allowed = allowed_in_term(row.tables, row.walk.nth_pass, down, across, V)
+        tile = tl.where(is_allowed & is_real_across(row, walked, V), tile, blocked_value)
+    elif FORMULA is not None:
         down, across = row.item.tokens.position[:, None], walked.position[None, :]
         allowed = FORMULA(across + row.q_offset, down) if V.owns_keys else FORMULA(down + row.q_offset, across)
         tile = tl.where(allowed & is_real_across(row, walked, V), tile, blocked_value)
@@ -292,6 +346,15 @@ def mask_tile(
             word = tl.where(column < 32, word, tl.load(words + V.height)[:, None])
         tile = where_bit_set(word, column, tile, blocked_value)
     return tile
+
+
+@triton.jit
+def allowed_in_term(
+    tables: Tables, nth_list: tl.tensor, down: tl.tensor, across: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """For a column of owned slots and a row of walked ones. A term's walks name their list in place of a pass."""
+    header = terms.header_of(tables.features, nth_list)
+    return V.allowed(tables, header, across, down) if V.owns_keys else V.allowed(tables, header, down, across)
 
 
 @triton.jit
@@ -324,3 +387,13 @@ def scratch_tile(scratch: tl.tensor, rows: tl.tensor, first_dim: tl.tensor, V: t
 @triton.jit
 def head_index(batch: tl.tensor, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
     return batch.to(tl.int64) * heads + head
+
+
+@triton.jit
+def rows_of(item: Item, heads: tl.tensor, queries: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Where an item's queries lie in a [batch, heads, queries] tensor."""
+    if V.bundle:
+        rows = head_index(item.batch, item.tokens.index, heads) * queries + item.head
+    else:
+        rows = head_index(item.batch, item.head, heads) * queries + item.tokens.index
+    return rows

@@ -109,7 +109,7 @@ def _consumer(
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
                 slot = wait_until_full(rings.walked, turn, C.by_tma)
                 if takes_step(share, mask, V, C):
-                    step = Step(rings.walked, slot, walk, number, mask)
+                    step = Step(rings.walked, slot, walk, number, mask, share.row)
                     own = Owned(tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms)
                     dk, dv = _accumulate(dk, dv, own, work, step, given, V, C)
                 release(rings.walked, slot)

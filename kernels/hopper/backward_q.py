@@ -120,13 +120,13 @@ def _consumer(
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_until_full(rings.walked, turn, C.by_tma)
             if takes_step(share, mask, V, C):
-                step = Step(rings.walked, slot, walk, number, mask)
+                step = Step(rings.walked, slot, walk, number, mask, share.row)
                 dq = _accumulate(dq, own, work, step, given, V, C)
             release(rings.walked, slot)
             number, mask = advance(work, walk, number, mask, next_mask, V, C)
             turn += 1
         if share.row != NO_ROW:
-            if not (V.has_sequences and V.continues):
+            if V.allowed is None and not (V.has_sequences and V.continues):
                 _leave_statistics(own, work, item, walk, queries, given.statistics, V)
             spent = tile_in(rings.own, own_slot, 0)
             finish_gradient(given.dq, given.split_dq, dq * given.scale, spent, work, item, share, V, C)

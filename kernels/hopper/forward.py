@@ -149,7 +149,7 @@ def _consumer(
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_until_full(rings.walked, turn, C.by_tma)
             if takes_step(share, mask, V, C):
-                step = Step(rings.walked, slot, walk, number, mask)
+                step = Step(rings.walked, slot, walk, number, mask, share.row)
                 state = _absorb(state, q, terms, work, step, given, V, C)
             release(rings.walked, slot)
             number, mask = advance(work, walk, number, mask, next_mask, V, C)

@@ -13,7 +13,7 @@ from layoutc.kernels.hopper.rings import Ring, vector_in
 from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, tile_at, walked_tokens
 from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, LOG2_E, QUERY_WORDS, multiply_add, where_kept
 from layoutc.kernels.tiles import Tokens
-from layoutc.kernels.work import where_bit_set
+from layoutc.kernels.work import allowed_in_term, where_bit_set
 from layoutc.schedule import settings
 
 STATISTICS = gl.constexpr(settings.STATISTICS)
@@ -27,6 +27,7 @@ class Step(NamedTuple):
     walk: Walk
     number: gl.tensor
     mask: gl.tensor
+    own_row: gl.tensor
 
 
 class OwnTerms(NamedTuple):
@@ -82,7 +83,13 @@ def mask_tile(
     tile: gl.tensor, blocked_value: gl.constexpr, work: Work, step: Step, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     """Replaces the forbidden pairs. The branches also keep ptxas from delaying `tile` until after the next wait."""
-    if step.mask > FULL if C.has_runs else step.mask != FULL:
+    if V.allowed is not None:
+        if step.mask != FULL:
+            column = tile_at(work, step.number, step.mask, C)
+            down, across = step.own_row * TILE + gl.arange(0, TILE, DOWN), column * TILE + gl.arange(0, TILE, ACROSS)
+            is_allowed = allowed_in_term(work.tables, step.walk.nth_pass, down[:, None], across[None, :], V)
+            tile = gl.where(is_allowed, tile, blocked_value)
+    elif step.mask > FULL if C.has_runs else step.mask != FULL:
         words = work.tables.masks + step.mask.to(gl.int64) * (2 * TILE) + gl.arange(0, TILE, DOWN)
         columns = gl.arange(0, TILE, ACROSS)[None, :]
         word = gl.where(columns < 32, gl.load(words)[:, None], gl.load(words + TILE)[:, None])
@@ -92,6 +99,8 @@ def mask_tile(
         if V.has_padding and not V.owns_keys:
             walked = walked_tokens(work, step.walk, tile_at(work, step.number, step.mask, C), IN_EVERY_WARP, V)
             is_cut = gl.min(walked.is_real.to(gl.int32), 0) == 0
+        elif V.allowed is not None:
+            is_cut = step.mask != FULL
         else:
             is_cut = step.number >= step.walk.uncut_end
             if V.owns_keys or V.has_regions:

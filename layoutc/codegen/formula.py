@@ -34,14 +34,18 @@ def comparisons(predicate: Predicate) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def jitted_formula(predicate: Predicate) -> Any:
-    source = formula_source(predicate)
+    return jitted_module(formula_source(predicate))["allowed"]
+
+
+@functools.lru_cache(maxsize=1024)
+def jitted_module(source: str) -> dict[str, Any]:
     name = str(store_source(source))
     # Triton reads a function's source through linecache. An entry without a time stamp is never checked against
     # the file, so a missing or edited copy on disk changes nothing.
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    namespace = {"__name__": "layoutc.generated"}
+    namespace: dict[str, Any] = {"__name__": "layoutc.generated"}
     exec(compile(source, name, "exec"), namespace)
-    return namespace["allowed"]
+    return namespace
 
 
 def _expression(predicate: Predicate) -> str:
@@ -55,9 +59,9 @@ def _expression(predicate: Predicate) -> str:
         case Not(atom):
             return f"~({_expression(atom)})"
         case Band(query, key, low, high):
-            return _between(_feature(query, "query"), _feature(key, "key"), low, high)
+            return between(_feature(query, "query"), _feature(key, "key"), low, high)
         case Chosen(side, feature, low, high):
-            return _between(_feature(feature, side), None, low, high)
+            return between(_feature(feature, side), None, low, high)
     raise TypeError(f"{type(predicate).__name__} is data, and has no formula")
 
 
@@ -67,7 +71,7 @@ def _feature(feature: Feature, position: str) -> str:
     return divided if feature.modulus is None else f"{divided} % {feature.modulus}"
 
 
-def _between(left: str, right: str | None, low: int, high: int) -> str:
+def between(left: str, right: str | None, low: int, high: int) -> str:
     """low <= left - right <= high. Sums stay on one side's vector, so that each pair costs only the comparisons."""
 
     def plus(constant: int) -> str:

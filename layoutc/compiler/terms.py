@@ -33,7 +33,7 @@ from layoutc.compiler.predicate import (
     negate,
 )
 from layoutc.language import nodes
-from layoutc.language.inputs import Use, static_part
+from layoutc.language.inputs import Use, static_part, uses_in
 
 # From this size on each side, a map of all blocks takes less room than the tensors, and a tile is mostly useful.
 _SMALLEST_MAPPED_BLOCK = 16
@@ -97,6 +97,7 @@ class Terms(NamedTuple):
     by_queries: tuple[Term, ...]
     by_keys: tuple[Term, ...]
     is_causal: bool
+    uses: tuple[Use, ...]
 
 
 class _Lowering(Lowering):
@@ -156,7 +157,7 @@ def terms_of(pattern: nodes.Pattern, extent: Extent, heads: int, is_packed: bool
                 terms.append(Term(driver, rests if len(set(rests)) > 1 else rests[:1]))
         return tuple(terms)
 
-    return Terms(cut("query"), cut("key"), all(map(_is_causal, wholes)))
+    return Terms(cut("query"), cut("key"), all(map(_is_causal, wholes)), uses_in(pattern))
 
 
 def _drivers(predicate: Predicate) -> list[Atom]:

@@ -9,9 +9,9 @@ import numpy as np
 from scipy import sparse
 
 _DRAWS_PER_BATCH = 1 << 20
-_INCREMENT = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-_LAST_SHIFT = 31
+INCREMENT = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+LAST_SHIFT = 31
 
 
 def draw_keys(seed: int, head: int, rows: np.ndarray, candidates: np.ndarray, per_row: int) -> sparse.csr_array:
@@ -68,18 +68,18 @@ def _count_up(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _mix(state: np.ndarray) -> np.ndarray:
-    state = state + np.uint64(_INCREMENT)
-    for shift, multiplier in _ROUNDS:
+    state = state + np.uint64(INCREMENT)
+    for shift, multiplier in ROUNDS:
         state ^= state >> shift
         state *= multiplier
-    return state ^ (state >> _LAST_SHIFT)
+    return state ^ (state >> LAST_SHIFT)
 
 
 def _unmix(state: int) -> int:
     def unshift(bits: int, shift: int) -> int:
         return bits ^ (bits >> shift) ^ (bits >> 2 * shift)
 
-    state = unshift(state, _LAST_SHIFT)
-    for shift, multiplier in reversed(_ROUNDS):
+    state = unshift(state, LAST_SHIFT)
+    for shift, multiplier in reversed(ROUNDS):
         state = unshift(state * pow(multiplier, -1, 1 << 64) % (1 << 64), shift)
-    return (state - _INCREMENT) % (1 << 64)
+    return (state - INCREMENT) % (1 << 64)

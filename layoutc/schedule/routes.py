@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from layoutc.compiler.predicate import Atom, Band, Chosen, Predicate, atoms, conjoin
+from layoutc.compiler.table import TILE
 from layoutc.compiler.terms import Picked, Term, by_choice
 
 # Sorting the queries by their blocks takes a launch for each of a query's blocks, which reads and writes its result.
@@ -15,8 +16,9 @@ _KEYS_THAT_PAY_FOR_A_HEAD = 8
 _MOST_RANKS = 32
 # With fewer for each block, the sorted queries of one tile want too many different blocks.
 _FEWEST_QUERIES_PER_BLOCK = 16
-MOST_HEADS_PER_QUERY_TILE = 64
 FEWEST_STEPS_PER_SPLIT = 16
+# Every side has a multiple of this many slots.
+SLOTS_AT_ONCE = 256
 
 
 class Way(enum.Enum):
@@ -78,10 +80,14 @@ def routes_of(
         route = Route(term, Way.TILES, False, lists, heads // lists, heads // lists)
         if not (is_listed and isinstance(driver, Picked)):
             yield route
-        elif _pays_to_sort(driver, k_of(driver), bundle_of(route, shape), shape):
+        elif _pays_to_sort(driver, k_of(driver), bundle_of(route, heads // kv_heads), shape):
             yield from (route._replace(way=Way.BY_RANK, rank=rank) for rank in range(k_of(driver)))
         else:
             yield route._replace(way=Way.BY_QUERY)
+
+
+def slots_for(tokens: int) -> int:
+    return -(-tokens // SLOTS_AT_ONCE) * SLOTS_AT_ONCE
 
 
 def count_lists(term: Term, heads: int, heads_of: Callable[[Atom], int]) -> int:
@@ -90,10 +96,10 @@ def count_lists(term: Term, heads: int, heads_of: Callable[[Atom], int]) -> int:
     return heads if len(term.rests) > 1 else max(map(heads_of, read), default=1)
 
 
-def bundle_of(route: Route, shape: Shape) -> int:
-    """The heads of one query that share a tile."""
-    sharing = min(route.head_step, shape.heads // shape.kv_heads)
-    return next(size for size in range(min(sharing, MOST_HEADS_PER_QUERY_TILE), 0, -1) if not sharing % size)
+def bundle_of(route: Route, group: int, most: int = TILE) -> int:
+    """The heads of one query that share a tile, if `group` of them share a KV head."""
+    sharing = min(route.head_step, group)
+    return next(size for size in range(min(sharing, most), 0, -1) if not sharing % size)
 
 
 def _pays_to_sort(driver: Picked, k: int, bundle: int, shape: Shape) -> bool:

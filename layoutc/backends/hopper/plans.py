@@ -62,11 +62,11 @@ def count_vectors(kernel: Kernel, call: Call) -> int:
     return (STATISTICS if kernel == "dkv" else len(call.given.bias)) + (call.given.dropout_p > 0)
 
 
-def settings_for(kernel: Kernel, call: Call, target: Target) -> HopperSettings:
+def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> HopperSettings:
     slice_dim = hopper_slice_dim(call.q.shape[3])
     settings = target.hopper_settings(kernel, slice_dim)
-    if call.regions is not None and kernel == "forward":
-        # With a second bound to keep, ptxas would run out of registers and make the products wait for each other.
+    if for_term or (call.regions is not None and kernel == "forward"):
+        # With a second bound or a predicate to keep, ptxas would run out of registers and make the products wait for each other.
         settings = replace(settings, own_in_registers=False)
     return settings.fitted(kernel, slice_dim, count_vectors(kernel, call))
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import Call, Upstream
+from layoutc.backends.call import LOG2_E, Call, Upstream
 from layoutc.backends.dtypes import empty_lse, is_exact_float32
-from layoutc.backends.portable.fitting import fit_plans
+from layoutc.backends.portable.fitting import fit_plans, write_slack
 from layoutc.backends.portable.launch import Launch
-from layoutc.backends.portable.plans import LaunchPlan, most_launches
+from layoutc.backends.portable.sweeps import Sweep
+from layoutc.backends.portable.terms import TermPlanner
 from layoutc.backends.portable.variants import length_arguments, tokens_of
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
@@ -20,15 +23,17 @@ from layoutc.kernels.gradients import combine_gradient_splits
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule.fitting import rounded_up
-from layoutc.schedule.launches import NEVER_SPLIT
 from layoutc.schedule.settings import TALLEST_TILE
 
 
 def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> tuple[Tensor, Tensor]:
-    plans, make = launch_type.plans("forward", call, target), target.make
-    out, lse = _accumulator(target, call.q, plans), target.allocate(empty_lse, call.q)
-    for plan in fit_plans(plans, call, target, by_query=out, lse=lse):
-        launch = launch_type("forward", call, plan, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
+    planner, make = call.terms and TermPlanner(call, target), target.make
+    sweep = Sweep("forward", call, target, launch_type, planner)
+    out, lse = _accumulator(target, call.q, sweep), target.allocate(empty_lse, call.q)
+    ends = write_slack(call, target, by_query=out, lse=lse)
+    _fit([sweep], call, target, ends)
+    for kind, plan in sweep.launches(ends):
+        launch = kind("forward", call, plan, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
         launch.arguments.update(
             # The slices of one tile all read the earlier normaliser, and any of them may be first to replace it.
             earlier_lse=make(Tensor.clone, lse) if plan.continues and launch.slices > 1 else lse,
@@ -37,6 +42,8 @@ def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> t
         )
         launch.run()
         launch.combine_splits(combine_forward_splits)
+    if planner is not None:
+        planner.spoil_bad_rows(out, lse)
     return make(Tensor.to, out, call.q.dtype), lse
 
 
@@ -44,36 +51,64 @@ def backward(
     call: Call, upstream: Upstream, target: Target, q_launch: type[Launch] = Launch, kv_launch: type[Launch] = Launch
 ) -> tuple[Tensor, Tensor, Tensor]:
     """In two kernels: dQ, which also leaves each query's statistics, and then dK and dV."""
-    q_plans, kv_plans, make = q_launch.plans("dq", call, target), kv_launch.plans("dkv", call, target), target.make
+    planner, make = call.terms and TermPlanner(call, target), target.make
+    by_queries, by_keys = Sweep("dq", call, target, q_launch, planner), Sweep("dkv", call, target, kv_launch, planner)
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
-    assert min(plan.tiling.height for plan in q_plans) >= max(plan.tiling.width for plan in kv_plans)
-    dq = _accumulator(target, call.q, q_plans)
-    dk, dv = (_accumulator(target, tensor, kv_plans) for tensor in (call.k, call.v))
-    if call.keys_seen < call.k.shape[2]:
-        dk, dv = (make(_with_zeros_from, each, length_arguments(call, target)["keys"]) for each in (dk, dv))
+    assert all(own.tiling.height >= other.tiling.width for own in by_queries.plans for other in by_keys.plans)
+    dq = _accumulator(target, call.q, by_queries)
+    dk, dv = (_accumulator(target, tensor, by_keys) for tensor in (call.k, call.v))
+    written = call.keys_seen if call.has_static_pairs else call.keys_seen_by_terms
+    if written < call.k.shape[2]:
+        written = length_arguments(call, target)["keys"] if call.has_static_pairs else written
+        dk, dv = (make(_with_zeros_from, each, written) for each in (dk, dv))
     lse, d_out = make(Tensor.contiguous, upstream.lse), make(with_vectors_in_memory, upstream.grad_out)
     statistics = target.allocate(Tensor.new_empty, lse, _statistics_shape(call))
     row_sums = make(_two_zeros_for_each, lse) if is_exact_float32(call.q) else None
-    measuring = [] if row_sums is None else q_launch.plans("dq", call, target, NEVER_SPLIT)
-    plans = fit_plans([*measuring, *q_plans, *kv_plans], call, target, by_query=dq, dk=dk, dv=dv)
-    delta = target.allocate(torch.empty_like, lse) if len(q_plans) > 1 and row_sums is None else None
+    measuring = [] if row_sums is None else [Sweep("dq", call, target, q_launch, planner, splits=False)]
+    ends = write_slack(call, target, by_query=dq, dk=dk, dv=dv)
+    _fit([*measuring, by_queries, by_keys], call, target, ends)
+    keeps_delta = row_sums is None and (len(by_queries) > 1 or planner is not None)
+    delta = target.allocate(torch.empty_like, lse) if keeps_delta else None
     d_lse = None if upstream.grad_lse is None else make(Tensor.contiguous, upstream.grad_lse)
-    shared = {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
     inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
-    for nth, plan in enumerate(plans[: -len(kv_plans)]):
-        tensors = inputs | {"out": upstream.kept, "dq": dq}
-        launch = q_launch("dq", call, plan, target, lse, tensors, measures=nth < len(measuring))
-        split_dq = launch.scratch()
-        launch.arguments.update(shared, d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq)
-        launch.run()
-        _combine_gradients(launch, dq, split_dq)
-    for plan in plans[-len(kv_plans) :]:
-        launch = kv_launch("dkv", call, plan, target, lse, inputs | {"dk": dk, "dv": dv})
+    for sweep in (*measuring, by_queries):
+        for kind, plan in sweep.launches(ends):
+            tensors = inputs | {"out": upstream.kept, "dq": dq}
+            launch = kind("dq", call, plan, target, lse, tensors, measures=sweep is not by_queries)
+            split_dq = launch.scratch()
+            launch.arguments.update(_about(statistics), d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq)
+            launch.run()
+            _combine_gradients(launch, dq, split_dq)
+    by_token = planner and make(_statistics_by_token, lse, delta, row_sums, d_lse)
+    for kind, plan in by_keys.launches(ends):
+        launch = kind("dkv", call, plan, target, lse, inputs | {"dk": dk, "dv": dv})
         split_dk, split_dv = launch.scratch(), launch.scratch()
-        launch.arguments.update(shared, split_dk=split_dk, split_dv=split_dv)
+        launch.arguments.update(_about(by_token if plan.term else statistics), split_dk=split_dk, split_dv=split_dv)
         launch.run()
         _combine_gradients(launch, dk, split_dk, dv, split_dv)
     return make(Tensor.to, dq, call.q.dtype), make(Tensor.to, dk, call.k.dtype), make(Tensor.to, dv, call.v.dtype)
+
+
+def _fit(sweeps: list[Sweep], call: Call, target: Target, ends: Tensor | None) -> None:
+    """One launch fits the plans of all."""
+    fitted = iter(fit_plans([plan for sweep in sweeps for plan in sweep.plans], call, target, ends))
+    for sweep in sweeps:
+        sweep.plans = [next(fitted) for _ in sweep.plans]
+
+
+def _about(statistics: Any) -> dict[str, Any]:
+    return {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
+
+
+def _statistics_by_token(lse: Tensor, delta: Tensor | None, row_sums: Tensor | None, d_lse: Tensor | None) -> Tensor:
+    """For the terms. What dQ leaves lies in the orders of the layout's passes, and only for the rows that they visit."""
+    statistics = [lse.nan_to_num(math.nan, math.inf, math.inf)]
+    if row_sums is None:
+        assert delta is not None
+        return torch.stack([*statistics, delta], 2)[:, :, None]
+    divisor = row_sums[..., 0].masked_fill(row_sums[..., 0] == 0, 1)
+    delta = row_sums[..., 1] / divisor - (0 if d_lse is None else d_lse * LOG2_E)
+    return torch.stack([*statistics, delta, 1 / divisor], 2)[:, :, None]
 
 
 def _combine_gradients(
@@ -94,8 +129,8 @@ def _combine_gradients(
     )
 
 
-def _accumulator(target: Target, like: Tensor, plans: list[LaunchPlan]) -> Tensor:
-    dtype = torch.float32 if most_launches(plans) > MOST_ROUNDINGS else like.dtype
+def _accumulator(target: Target, like: Tensor, sweep: Sweep) -> Tensor:
+    dtype = torch.float32 if sweep.most_roundings > MOST_ROUNDINGS else like.dtype
     return target.allocate(partial(torch.empty_like, dtype=dtype), like)
 
 

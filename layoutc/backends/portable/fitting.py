@@ -32,14 +32,11 @@ def may_end_early(call: Call) -> bool:
     return not all_see_themselves(call.layout)
 
 
-def fit_plans(plans: list[LaunchPlan], call: Call, target: Target, **results: Tensor) -> list[LaunchPlan]:
-    """Also writes the slack of `results`, which are named as `clear_slack` names them."""
-    if call.sequences is None:
+def fit_plans(plans: list[LaunchPlan], call: Call, target: Target, ends: Tensor | None) -> list[LaunchPlan]:
+    """`ends` is what `write_slack` gave."""
+    if call.sequences is None or not plans:
         return plans
-    ends = None if call.sequences.keys_seen is not None else _clear_slack(call, target, results)
-    padding = call.given.key_padding_mask
-    marks = None if padding is None else target.make(_mark_padding, padding, rounded_up(call.k.shape[2]))
-    lists = iter(_fit_lists(plans, call, target, ends))
+    marks, lists = padding_marks(call, target), iter(_fit_lists(plans, call, target, ends))
     return [
         replace(
             plan,
@@ -51,13 +48,21 @@ def fit_plans(plans: list[LaunchPlan], call: Call, target: Target, **results: Te
     ]
 
 
+def padding_marks(call: Call, target: Target) -> Tensor | None:
+    """`Tables.padding`."""
+    padding = call.given.key_padding_mask
+    return None if padding is None else target.make(_mark_padding, padding, rounded_up(call.k.shape[2]))
+
+
 def _mark_padding(padding: Tensor, room: int) -> Tensor:
     keys = torch.arange(room, dtype=torch.int32, device=padding.device)
     return torch.where(torch.nn.functional.pad(padding, (0, room - padding.shape[1])), ~keys, keys).contiguous()
 
 
-def _clear_slack(call: Call, target: Target, results: dict[str, Tensor]) -> Tensor:
-    assert call.sequences is not None
+def write_slack(call: Call, target: Target, **results: Tensor) -> Tensor | None:
+    """Where only the device knows the bounds. `results` are named as `clear_slack` names them, and it gives `ends`."""
+    if call.sequences is None or call.sequences.keys_seen is not None:
+        return None
     (batch, heads, _, head_dim), keys_seen = call.q.shape, None
     if may_end_early(call):
         seen = keys_seen_by_query(call.layout)
@@ -67,7 +72,7 @@ def _clear_slack(call: Call, target: Target, results: dict[str, Tensor]) -> Tens
     programs_per_head = -(-rounded_up(call.k.shape[2]) // TOKENS_PER_PROGRAM.value)
     arguments = {"lse": results.get("lse"), "dk": None, "dv": None, **strided, **bounds_arguments(call, target)} | {
         "keys_seen": keys_seen,
-        "ends": (ends := target.allocate(_empty_indices, call.q, batch)),
+        "ends": (ends := target.allocate(empty_indices, call.q, batch)),
         "heads": heads,
         "kv_heads": call.k.shape[1],
         "programs_per_head": programs_per_head,
@@ -79,7 +84,7 @@ def _clear_slack(call: Call, target: Target, results: dict[str, Tensor]) -> Tens
     return ends
 
 
-def _empty_indices(like: Tensor, *shape: int) -> Tensor:
+def empty_indices(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.int32)
 
 
@@ -117,7 +122,7 @@ def _fit_lists(plans: list[LaunchPlan], call: Call, target: Target, ends: Tensor
     programs_per_row = -(-candidates // CANDIDATES_PER_PROGRAM.value)
     programs = len(templates) * rows * programs_per_row
     stride = len(LIST_FIELDS) + max(count * each.fitted_fields for count, each in zip(most, templates, strict=True))
-    lists = target.allocate(_empty_indices, call.q, programs + len(templates) * stride)
+    lists = target.allocate(empty_indices, call.q, programs + len(templates) * stride)
     arguments = bounds_arguments(call, target) | {
         "lists": lists,
         "templates": joined,

@@ -54,7 +54,7 @@ class Launch:
     ) -> None:
         self.kernel, self.call, self.plan, self.target, self.lse = kernel, call, plan, target, lse
         self.batch, heads = call.q.shape[:2]
-        strided = {name: target.derive(strided_of, tensor) for name, tensor in tensors.items()}
+        strided = {name: self._strided(name, tensor) for name, tensor in tensors.items()}
 
         self.tables, order_batch_stride = plan.tables, 0
         if plan.tables.padding is not None:
@@ -79,16 +79,27 @@ class Launch:
         variant = variants.call_constants(call, target, strided.values()) | self._family_constants()
         variant.update(height=plan.tiling.height, width=plan.tiling.width, owns_keys=kernel == "dkv")
         variant.update(has_splits=plan.splits > 0, continues=plan.continues, measures=measures)
+        if plan.term is not None:
+            variant.update(variants.term_constants(call, target, plan.term.allowed))
+            self.arguments["keys"] = call.keys_seen_by_terms
+        variant = self._amended(variant)
         self.slice_dim, self.slices = variant["slice_dim"], variant["slices"]
         self.arguments["V"] = constants(Variant, **variant)
         walked = {name: tensors[name] for name in (("q", "d_out") if kernel == "dkv" else ("k", "v"))}
         descriptors = zip(walked, self._descriptors(list(walked.values())), strict=True)
         self.arguments.update({f"{name}_descriptor": descriptor for name, descriptor in descriptors})
 
+    def _strided(self, name: str, tensor: Tensor) -> Any:
+        return self.target.derive(strided_of, tensor)
+
+    def _amended(self, variant: dict[str, Any]) -> dict[str, Any]:
+        return variant
+
     def _family_constants(self) -> dict[str, Any]:
-        settings, call, tables = self.plan.settings, self.call, self.tables
-        layout = (self.plan.region or call).layout
-        formula = shared_formula(layout) if call.has_size_classes else layout.formula
+        settings, call, tables, formula = self.plan.settings, self.call, self.tables, None
+        if self.plan.term is None:
+            layout = (self.plan.region or call).layout
+            formula = shared_formula(layout) if call.has_size_classes else layout.formula
         assert isinstance(settings, Settings)
         uses_formula = formula is not None and comparisons(formula) <= settings.formula_comparisons
         self.arguments["FORMULA"] = jitted_formula(formula) if uses_formula else None
@@ -132,7 +143,7 @@ class Launch:
         """Whether the walked tokens end where only a kernel knows. What follows may hold NaN."""
         sequences = self.call.sequences
         is_packed = sequences is not None and sequences.cu_seqlens is not None
-        return is_packed or (self.kernel != "dkv" and may_end_early(self.call))
+        return self.plan.term is None and (is_packed or (self.kernel != "dkv" and may_end_early(self.call)))
 
     def _suits_tma(self, tensor: Tensor) -> bool:
         """TMA fetches consecutive tokens from aligned memory. It cannot leave out a padded key, which may hold NaN."""
@@ -140,6 +151,8 @@ class Launch:
             return False
         if self.kernel != "dkv" and self.call.given.key_padding_mask is not None:
             return False
+        if self.plan.term is not None and self.call.has_size_classes:
+            return False  # Its tiles do not begin where its sequences do.
         vector, (*strides, dim_stride) = variants.VECTOR_BYTES // tensor.element_size(), _tma_strides(tensor)
         is_aligned = not tensor.data_ptr() % variants.VECTOR_BYTES and all(s and not s % vector for s in strides)
         return dim_stride == 1 and is_aligned

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,6 +21,7 @@ from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target
 from layoutc.schedule import hopper, policy, portable
 from layoutc.schedule.launches import Load, OwnedHead, Tiling, WorkList, distinct_passes, launches_of
+from layoutc.schedule.routes import Route
 from layoutc.schedule.settings import HopperSettings, Kernel, Settings, slice_dim_for
 from layoutc.schedule.templates import Template
 
@@ -36,6 +37,12 @@ class Items(NamedTuple):
     start: int = 0
     # Otherwise every batch row runs every item.
     names_rows: bool = False
+
+
+class TermPlan(NamedTuple):
+    route: Route
+    # The generated function that masks a tile.
+    allowed: Any
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class LaunchPlan:
     templates: tuple[Template, ...]
     name: Hashable
     region: Region | None = None
+    # For a launch whose work the device has listed from the call's data.
+    term: TermPlan | None = None
 
 
 class _Request(NamedTuple):
@@ -68,12 +77,12 @@ class _Request(NamedTuple):
     has_smaller_classes: bool
 
 
-def portable_choices(kernel: Kernel, call: Call, target: Target) -> tuple[Settings, ...]:
+def portable_choices(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> tuple[Settings, ...]:
     itemsize = call.q.element_size()
     choices = target.settings(kernel, target.capability, slice_dim_for(call.q.shape[3], itemsize), itemsize)
-    if not call.scoring_options and call.sequences is None:
+    if not call.scoring_options and call.sequences is None and not for_term:
         return choices
-    others = (call.given.key_padding_mask, call.sequences, *call.given.bias[1:], *call.bias_gradients)
+    others = (call.given.key_padding_mask, for_term or call.sequences, *call.given.bias[1:], *call.bias_gradients)
     options = len(call.scoring_options) + sum(other is not None for other in others)
     return (policy.beside_options(choices, options, count_matrices(call)),)
 
@@ -84,6 +93,8 @@ def load_of(call: Call, target: Target) -> Load:
 
 
 def launch_plans(kernel: Kernel, call: Call, choices: Choices, load: Load) -> list[LaunchPlan]:
+    if not call.has_static_pairs:
+        return []
     heads, is_fitted = call.q.shape[1], call.sequences is not None
     has_padding = call.given.key_padding_mask is not None and not is_fitted
     sharing = (heads, heads // call.k.shape[1])
@@ -110,7 +121,7 @@ def launch_plans(kernel: Kernel, call: Call, choices: Choices, load: Load) -> li
 
 def most_launches(plans: list[LaunchPlan]) -> int:
     """That write one token's result."""
-    return max(Counter(plan.region and plan.region.owned(plan.tiling.transposed) for plan in plans).values())
+    return max(Counter(plan.region and plan.region.owned(plan.tiling.transposed) for plan in plans).values(), default=0)
 
 
 def _build(layout: Layout, request: _Request, owner: DeviceTables) -> list[LaunchPlan]:

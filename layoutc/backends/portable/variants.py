@@ -48,6 +48,17 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
     }
 
 
+def term_constants(call: Call, target: Target, allowed: Any) -> dict[str, Any]:
+    """Those in which a term's launch differs. Its predicate may read bytes."""
+    return {
+        "allowed": allowed,
+        "precision": call_constants(call, target, (), reads_bytes=True)["precision"],
+        "has_sequences": True,
+        "has_regions": call.given.starts is not None,
+        "own_all_real": False,
+    }
+
+
 def alignment_of(tensors: Iterable[Strided], itemsize: int) -> int:
     vector = VECTOR_BYTES // itemsize
     return 1 if any(stride % vector for tensor in tensors for stride in tensor[1:4]) else vector

@@ -11,15 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from layoutc.compiler.table import HOLE
+from layoutc.schedule.routes import slots_for
 
-# Every side has a multiple of this many slots.
-SLOTS_AT_ONCE = 256
 # In a map of blocks, the columns before the first take what is no block.
 _SPARE_COLUMNS = 16
-
-
-def slots_for(tokens: int) -> int:
-    return -(-tokens // SLOTS_AT_ONCE) * SLOTS_AT_ONCE
 
 
 def _as_order(*parts: Tensor) -> Tensor:

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from layoutc.backends.bounds import read_bounds
 from layoutc.backends.terms.operands import Operands
-from layoutc.backends.terms.orders import slots_for
 from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Feature, Side, evaluate
 from layoutc.compiler.table import TILE
 from layoutc.compiler.terms import Picked, Read, Source, source_of
-from layoutc.schedule.routes import Route
+from layoutc.schedule.routes import Route, slots_for
 
 _MOST_TILES_AT_ONCE = 1 << 22
 

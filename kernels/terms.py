@@ -1,0 +1,85 @@
+"""What the generated predicates of terms read: a list's header, its tokens' features, and the call's blocks.
+
+`Tables.features` begins with a header for each list of tiles. Each side of a list has its features, [feature, slot], and
+then their *extremes* in each tile, [1 + feature, least or most, tile], of which the first say whether slots are real.
+"""
+
+import functools
+from collections import namedtuple
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from layoutc.kernels.records import Tables
+
+Q_OFFSET, VARIANT, BATCH, HEAD = map(tl.constexpr, range(4))
+# Where each side's part of a header begins.
+QUERIES, KEYS = tl.constexpr(4), tl.constexpr(10)
+BEGIN, END, ORDER_START, FEATURES_START, EXTREMES_START, SLOTS = map(tl.constexpr, range(6))
+HEADER_FIELDS = tl.constexpr(16)
+SMALLEST_TILE = tl.constexpr(16)
+# What is known of a tile's pairs.
+NONE, SOME, ALL = map(tl.constexpr, range(3))
+
+# Each map or set of lists adds these to `Tables`. For lists, `column_stride` is their length.
+_BLOCK_FIELDS = ("pointer", "batch_stride", "head_stride", "row_stride", "column_stride", "heads_each", "halvings")
+FIRST_BLOCKS, FIELDS_PER_BLOCKS = tl.constexpr(len(Tables._fields)), tl.constexpr(len(_BLOCK_FIELDS))
+
+
+@functools.cache
+def tables_type(blocks: int) -> Any:
+    """Flat, since Triton 3.6 loses the constants of nested records."""
+    added = (f"blocks_{nth}_{field}" for nth in range(blocks) for field in _BLOCK_FIELDS)
+    return namedtuple("Tables", [*Tables._fields, *added])
+
+
+@triton.jit
+def header_of(features: tl.tensor, nth_list: tl.tensor) -> tl.tensor:
+    return features + nth_list * HEADER_FIELDS
+
+
+@triton.jit
+def feature_at(features: tl.tensor, side: tl.tensor, NTH: tl.constexpr, slots: tl.tensor) -> tl.tensor:
+    first = tl.load(side + FEATURES_START) + NTH * tl.load(side + SLOTS)
+    return tl.load(features + tl.multiple_of(first, 16) + slots)
+
+
+@triton.jit
+def extremes_at(features: tl.tensor, side: tl.tensor, NTH: tl.constexpr, tiles: tl.tensor) -> tl.tuple:
+    stride = tl.load(side + SLOTS) // SMALLEST_TILE
+    least = features + (tl.load(side + EXTREMES_START) + 2 * NTH * stride) + tiles
+    return tl.load(least), tl.load(least + stride)
+
+
+@triton.jit
+def row_of_blocks(tables: Tables, AT: tl.constexpr, header: tl.tensor, row: tl.tensor) -> tl.tensor:
+    batch, head = tl.load(header + BATCH).to(tl.int64), (tl.load(header + HEAD) // tables[AT + 5]).to(tl.int64)
+    return tables[AT] + (batch * tables[AT + 1] + head * tables[AT + 2]) + row.to(tl.int64) * tables[AT + 3]
+
+
+@triton.jit
+def is_marked(tables: Tables, AT: tl.constexpr, header: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return tl.load(row_of_blocks(tables, AT, header, row) + column.to(tl.int64) * tables[AT + 4]) != 0
+
+
+@triton.jit
+def is_listed(tables: Tables, AT: tl.constexpr, header: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return _holds(row_of_blocks(tables, AT, header, row), row * 0 + tables[AT + 4], column, tables[AT + 6])
+
+
+@triton.jit
+def is_entry(tables: Tables, AT: tl.constexpr, begin: tl.tensor, end: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Of a static matrix, whose row lies from `begin` to `end`."""
+    return _holds(tables[AT] + begin, end - begin, column, tables[AT + 6])
+
+
+@triton.jit
+def _holds(entries: tl.tensor, count: tl.tensor, wanted: tl.tensor, halvings: tl.tensor) -> tl.tensor:
+    """A binary search for each pair. `count` is below 2 ** `halvings`."""
+    at_most = count * 0 + wanted * 0
+    for nth in range(halvings):
+        further = at_most + (1 << (halvings - 1 - nth))
+        is_inside = further <= count
+        at_most = tl.where(is_inside & (tl.load(entries + further - 1, is_inside, other=0) <= wanted), further, at_most)
+    return (at_most > 0) & (tl.load(entries + at_most - 1, at_most > 0, other=0) == wanted)

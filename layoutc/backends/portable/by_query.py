@@ -1,0 +1,56 @@
+"""The launch of a term in which the rows of a tile are heads of one query. See `kernels.by_query`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from layoutc.backends.call import Call
+from layoutc.backends.portable.launch import Launch
+from layoutc.compiler.terms import Picked
+from layoutc.kernels.records import NO_GRADIENT, QUERY_AXIS, strided_of
+from layoutc.schedule.routes import Route, bundle_of
+from layoutc.schedule.settings import Settings
+
+_FEWEST_ROWS = 16
+
+
+def settings_by_query(usual: Settings, route: Route, call: Call) -> Settings:
+    bundle = _bundle(route, call, usual.height)
+    return replace(usual, height=max(1 << (bundle - 1).bit_length(), _FEWEST_ROWS), descriptors=False, registers=None)
+
+
+def _bundle(route: Route, call: Call, most: int) -> int:
+    return bundle_of(route, call.q.shape[1] // call.k.shape[1], most)
+
+
+class QueryLaunch(Launch):
+    def _strided(self, name: str, tensor: Tensor) -> Any:
+        usual = strided_of(tensor)
+        return (
+            usual
+            if name in ("k", "v")
+            else usual._replace(head_stride=usual.token_stride, token_stride=usual.head_stride)
+        )
+
+    def _amended(self, variant: dict[str, Any]) -> dict[str, Any]:
+        assert self.plan.term is not None
+        route, heads = self.plan.term.route, self.call.q.shape[1]
+        driver = route.term.driver
+        assert isinstance(driver, Picked)
+        bundle = _bundle(route, self.call, self.plan.tiling.height)
+        # The rows of a tile may have gradients of their own, so none are added up.
+        axes = (
+            each if each == NO_GRADIENT.value else each | QUERY_AXIS.value for each in variant["bias_gradient_axes"]
+        )
+        return variant | {
+            "bundle": bundle,
+            "bundles": heads // bundle,
+            "bundles_per_list": route.head_step // bundle,
+            "bundles_per_kv_head": heads // self.call.k.shape[1] // bundle,
+            "query_block": driver.block,
+            "key_block": driver.key_block,
+            "bias_gradient_axes": tuple(axes),
+        }
