@@ -13,6 +13,8 @@ from layoutc import limits
 from layoutc.bench.results import OURS, PEERS, Case, Result, Results, as_rows, write_csv
 from layoutc.cli import options, output
 from layoutc.estimator.heads import HeadCycle
+from layoutc.language.inputs import refuse_inputs
+from layoutc.language.narrowing import in_layer
 from layoutc.layout.build import compile
 from layoutc.spec.values import normal_name, quote
 from layoutc.text import counted, readable_bytes
@@ -95,6 +97,7 @@ def bench(
     """
     pattern = options.load_pattern(spec, settings)
     options.require_layer(pattern, layer)
+    refuse_inputs(in_layer(pattern, layer), "bench")
     lengths = options.parse_lengths(seq_len)
     head_dims = list(dict.fromkeys(map(_head_size, options.split_list(head_dim or ["64"]))))
     dtypes = list(dict.fromkeys(map(options.parse_dtype, options.split_list(dtype or ()))))

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from layoutc.cli import options, output
+from layoutc.cli.input_files import InputFiles, load_inputs
 from layoutc.cli.options import Heads, Json, KvHeads, KvLen, SeqLens, Settings, Spec
 from layoutc.compiler.cost import Kernels
 from layoutc.estimator.heads import HeadCycle
@@ -43,6 +44,7 @@ def compile_layouts(
         typer.Option("--layer", metavar="N,...", help="For a pattern with `layers`: which ones, as in 0,5 or 0-47."),
     ] = None,
     settings: Settings = None,
+    input_files: InputFiles = None,
     path: Annotated[
         str | None,
         typer.Option(
@@ -61,10 +63,11 @@ def compile_layouts(
     pattern = options.load_pattern(spec, settings)
     layers = _parse_layers(layer or [])
     options.require_layer(pattern, layers[0])
+    inputs = load_inputs(input_files, pattern, *layers)
     wanted = [(length, nth) for length in options.parse_lengths(seq_len) for nth in layers]
     kernels = Kernels(family.value, checked_group(heads, kv_heads))
     requests = [Request.checked(pattern, length, heads, kv_len, None, nth, kernels) for length, nth in wanted]
-    requests = list(dict.fromkeys(requests))
+    requests = [request.bound(inputs, kernels.group) for request in dict.fromkeys(requests)]
     files = _files(path, requests)
     results = [_compile(*job) for job in output.track(list(zip(requests, files, strict=True)), "Compiling")]
 

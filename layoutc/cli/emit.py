@@ -15,6 +15,8 @@ from layoutc.cli import masks, options, output
 from layoutc.cli.options import Dtype, HeadsOrCycle, KvLen, Layer, SeqLen, Settings, Spec
 from layoutc.inspection.variants import find_variants
 from layoutc.inspection.words import describe_predicate
+from layoutc.language.inputs import refuse_inputs
+from layoutc.language.narrowing import in_layer
 from layoutc.layout.blocks import attention_blocks
 from layoutc.layout.build import compile
 from layoutc.text import counted
@@ -73,6 +75,7 @@ def emit(
     file = None if path is None else options.output_path(path)
     pattern = options.load_pattern(spec, settings)
     options.require_layer(pattern, layer)
+    refuse_inputs(in_layer(pattern, layer), "emit")
     given_heads, heads = heads, masks.heads_or_cycle(pattern, heads, layer)
     kv_heads = kv_heads or heads
     if heads % kv_heads:

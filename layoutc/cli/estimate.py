@@ -9,6 +9,7 @@ import typer
 
 from layoutc import limits
 from layoutc.cli import output
+from layoutc.cli.input_files import InputFiles, load_inputs
 from layoutc.cli.options import (
     Dtype,
     HeadsOrCycle,
@@ -63,6 +64,7 @@ def estimate(
         int | None, typer.Option("--ranks", min=1, metavar="N", help="Also count the sequence split over N ranks.")
     ] = None,
     settings: Settings = None,
+    input_files: InputFiles = None,
     inference: Annotated[bool, typer.Option("--inference", help="Leave out the backward pass.")] = False,
     per_head: Annotated[bool, typer.Option("--per-head", help="List each head's densities.")] = False,
     path: Annotated[
@@ -90,9 +92,10 @@ def estimate(
             raise typer.BadParameter(f"a packed call takes no {' or '.join(given)}", param_hint="'--documents'")
     pattern = load_pattern(spec, settings)
     require_layer(pattern, layer)
+    inputs = load_inputs(input_files, pattern, layer)
     with output.working("Counting tiles"):
         call = (seq_len, batch, heads, head_dim, dtype, not inference, kv_heads, kv_len, layer)
-        report = estimate_pattern(pattern, *call, ranks=ranks, documents=lengths)
+        report = estimate_pattern(pattern, *call, ranks=ranks, documents=lengths, inputs=inputs)
     if as_json:
         output.print_json(report.to_dict())
     else:

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from layoutc.cli import masks, options, output
-from layoutc.cli.options import ChosenHeads, HeadsOrCycle, Json, KvLen, Layer, SeqLen, Settings, Spec
+from layoutc.cli.input_files import InputFiles, load_inputs
+from layoutc.cli.options import ChosenHeads, HeadsOrCycle, Json, KvHeads, KvLen, Layer, SeqLen, Settings, Spec
 from layoutc.compiler.table import TILE
 from layoutc.inspection.variants import find_variants, of_heads
 from layoutc.inspection.words import describe_ranges
@@ -25,9 +26,11 @@ def explain(
     seq_len: SeqLen,
     heads: HeadsOrCycle = None,
     head: ChosenHeads = None,
+    kv_heads: KvHeads = None,
     kv_len: KvLen = None,
     layer: Layer = None,
     settings: Settings = None,
+    input_files: InputFiles = None,
     query: Annotated[
         list[int] | None,
         typer.Option(metavar="I", help="List the keys that this position sees. -1 is the last. May be repeated."),
@@ -42,9 +45,9 @@ def explain(
     from layoutc.inspection.explanation import flow_facts, mask_facts
 
     pattern = options.load_pattern(spec, settings)
-    variants = of_heads(
-        find_variants(pattern, seq_len, masks.heads_or_cycle(pattern, heads, layer), kv_len, layer), head
-    )
+    inputs = load_inputs(input_files, pattern, layer)
+    count = masks.heads_or_cycle(pattern, heads, layer, inputs)
+    variants = of_heads(find_variants(pattern, seq_len, count, kv_len, layer, kv_heads, inputs), head)
     request = variants[0].request
     queries = [_position(given, request) for given in query or ()]
     built, described = [], []
@@ -63,7 +66,7 @@ def explain(
         with output.working("Following information through the layers"):
             facts |= flow_facts(built, sees_future=any(mask["future"]["pairs"] for mask in described))
 
-    masks.note_heads_taken(pattern, heads, layer)
+    masks.note_heads_taken(pattern, heads, layer, inputs)
     if as_json:
         output.print_json(facts)
         return

@@ -14,8 +14,8 @@ from layoutc.text import counted, printable
 _LONGEST_NAME = 60
 
 
-def heads_or_cycle(pattern: Pattern, heads: int | None, layer: int | None) -> int:
-    return heads or HeadCycle.of(pattern, layer).heads
+def heads_or_cycle(pattern: Pattern, heads: int | None, layer: int | None, inputs: object = None) -> int:
+    return heads or HeadCycle.of(pattern, layer, inputs).heads
 
 
 def heading(spec: str, variants: list[Variant]) -> str:
@@ -28,9 +28,9 @@ def heading(spec: str, variants: list[Variant]) -> str:
     return f"{name}: {sizes}" + (f", {request.heads} heads" if request.heads > 1 else "")
 
 
-def note_heads_taken(pattern: Pattern, heads: int | None, layer: int | None) -> None:
+def note_heads_taken(pattern: Pattern, heads: int | None, layer: int | None, inputs: object = None) -> None:
     """Comes after the work, so that an error stands alone."""
-    if heads is None and (taken := HeadCycle.of(pattern, layer).describe()):
+    if heads is None and (taken := HeadCycle.of(pattern, layer, inputs).describe()):
         output.note(f"this is for {taken}. Pass --heads for another number.")
 
 

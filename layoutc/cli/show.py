@@ -11,7 +11,8 @@ from rich.text import Text
 
 from layoutc.atomic import write_atomically
 from layoutc.cli import masks, options, output
-from layoutc.cli.options import ChosenHeads, HeadsOrCycle, KvLen, Layer, SeqLen, Settings, Spec
+from layoutc.cli.input_files import InputFiles, load_inputs
+from layoutc.cli.options import ChosenHeads, HeadsOrCycle, KvHeads, KvLen, Layer, SeqLen, Settings, Spec
 from layoutc.inspection.pictures import Picture, as_characters, pictures_of
 from layoutc.inspection.variants import find_variants, of_heads
 
@@ -25,9 +26,11 @@ def show(
     seq_len: SeqLen,
     heads: HeadsOrCycle = None,
     head: ChosenHeads = None,
+    kv_heads: KvHeads = None,
     kv_len: KvLen = None,
     layer: Layer = None,
     settings: Settings = None,
+    input_files: InputFiles = None,
     passes: Annotated[bool, typer.Option(help="Also draw each pass, if the compiler reorders tokens.")] = True,
     size: Annotated[
         int | None,
@@ -44,9 +47,9 @@ def show(
         raise typer.BadParameter("the file's name must end in .png", param_hint="'--output'")
     file = None if path is None else options.output_path(path)
     pattern = options.load_pattern(spec, settings)
-    variants = of_heads(
-        find_variants(pattern, seq_len, masks.heads_or_cycle(pattern, heads, layer), kv_len, layer), head
-    )
+    inputs = load_inputs(input_files, pattern, layer)
+    count = masks.heads_or_cycle(pattern, heads, layer, inputs)
+    variants = of_heads(find_variants(pattern, seq_len, count, kv_len, layer, kv_heads, inputs), head)
     shown = variants[: max(_MOST_MASKS, len(head or ()))]
     width = size or (_PNG_SIZE if file else _TERMINAL_SIZE)
     if not (file or size):
@@ -62,7 +65,7 @@ def show(
         write_atomically(file.resolve(), render_png(groups, title, width), durable=False)
     else:
         _print(groups, title)
-    masks.note_heads_taken(pattern, heads, layer)
+    masks.note_heads_taken(pattern, heads, layer, inputs)
     masks.note_left_out(len(shown), len(variants))
 
 

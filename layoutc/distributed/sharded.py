@@ -15,6 +15,7 @@ from layoutc.distributed.agreement import Peers
 from layoutc.distributed.plans import Plan, make_plan
 from layoutc.estimator.ranks import EXCHANGES
 from layoutc.estimator.workload import Workload, dtype_name
+from layoutc.language.inputs import refuse_inputs
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
@@ -75,6 +76,7 @@ def _attend(q: Any, k: Any, v: Any, pattern: Any, group: Any, layer: Any, scale:
             if q.device.type not in peers.device_types:
                 raise ValueError(f"the group serves {' and '.join(peers.device_types)} tensors, but q is on {q.device}")
             layer, scale = checked_layer(pattern, layer), inputs.checked_scale(scale)
+            refuse_inputs(in_layer(pattern, layer), "distributed attention")
             scale = q.shape[-1] ** -0.5 if scale is None else scale
             sizes = queries.shape[1:], keys.shape[1:], queries.dtype
             slot = _slots.get(

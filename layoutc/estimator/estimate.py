@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,9 +16,11 @@ from layoutc.estimator.ranks import Ranks, Split
 from layoutc.estimator.report import Report
 from layoutc.estimator.sequences import PackedCensus, plain_census
 from layoutc.estimator.workload import Workload, checked_documents
+from layoutc.language.binding import named_inputs
+from layoutc.language.inputs import refuse_inputs, refuse_unused
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
-from layoutc.layout.request import Request, checked_layer, not_a_pattern, whole_number
+from layoutc.layout.request import Request, checked_group, checked_layer, not_a_pattern, whole_number
 
 _BISECTIONS = 40
 
@@ -37,6 +39,7 @@ def estimate(
     *,
     ranks: int | None = None,
     documents: Iterable[int] | None = None,
+    inputs: Mapping[str, Any] | None = None,
 ) -> Report:
     """Predicts the density, peak memory and time of one attention call, and compares them with dense attention's.
 
@@ -50,12 +53,14 @@ def estimate(
         layer: which layer this is, for a pattern that has `layers`.
         ranks: also counts what `layoutc.distributed.attention` exchanges and computes on each of so many ranks.
         documents: in place of `seq_len`, the lengths of the documents that one call packs with `cu_seqlens`.
+        inputs: one sample's arrays or tensors, as for `compile`. It stands for every row of the batch.
     """
     heads_taken = None
     if documents is not None:
         _refuse_beside_documents(pattern, batch, seq_len=seq_len, kv_len=kv_len, ranks=ranks)
         seq_len = sum(documents := checked_documents(documents))
     if isinstance(pattern, Layout):
+        refuse_unused(pattern.pattern, named_inputs(inputs))
         request, heads = pattern.contents.request, _heads_for_layout(pattern, seq_len, heads, kv_len, layer)
     elif not isinstance(pattern, Pattern):
         raise not_a_pattern(pattern, "a Pattern or a Layout")
@@ -63,12 +68,15 @@ def estimate(
         raise TypeError("estimate needs seq_len or documents for a pattern, which holds no length")
     else:
         if heads is None:
-            cycle = HeadCycle.of(pattern, checked_layer(pattern, layer))
+            cycle = HeadCycle.of(pattern, checked_layer(pattern, layer), inputs)
             heads, heads_taken = cycle.heads, cycle.describe()
             if not cycle.is_whole:
                 warnings.warn(f"layoutc: the estimate is for {heads_taken}. Give the number of heads.", stacklevel=2)
         request = Request.checked(pattern, seq_len, heads, kv_len, None, layer)
+        if documents is not None or ranks is not None:
+            refuse_inputs(request.without_layer().pattern, f"an estimate for {'documents' if documents else 'ranks'}")
         heads = request.heads
+        request = request.bound(inputs, checked_group(heads, kv_heads))
     workload = Workload.checked(request, batch, heads, kv_heads, head_dim, dtype, training)
     if isinstance(pattern, Layout):
         census = Census(request, heads, pattern)

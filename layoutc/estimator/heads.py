@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from layoutc.language import nodes
+from layoutc.language.binding import named_inputs
 
 # Each distinct head is planned apart, and few models have more.
 MOST_HEADS = 128
@@ -19,17 +20,19 @@ class HeadCycle:
     heads: int
     is_whole: bool = True
     draws_by_head: bool = False
-    # A matrix with several heads compiles for no other number.
+    # A matrix or an input with several heads compiles for no other number.
     repeats: bool = True
 
     @classmethod
-    def of(cls, pattern: nodes.Pattern, layer: int | None) -> HeadCycle:
+    def of(cls, pattern: nodes.Pattern, layer: int | None, inputs: object = None) -> HeadCycle:
         """Of one layer, or with None of all."""
-        period, draws_by_head = 1, False
+        period, draws_by_head, heads_of_inputs, given = 1, False, 1, named_inputs(inputs)
         for node in _nodes(pattern, layer):
             match node:
                 case nodes.Matrix(data) if len(data.heads) > 1:
                     return cls(len(data.heads), repeats=False)
+                case nodes.Input(name) if getattr(given.get(name), "ndim", 0) > 2:
+                    heads_of_inputs = max(heads_of_inputs, given[name].shape[1])
                 case nodes.Heads(parts):
                     period = math.lcm(period, len(parts))
                 case nodes.Selected(positions=nodes.Every() as chosen):
@@ -37,6 +40,8 @@ class HeadCycle:
                 case nodes.Random(per_head=True):
                     draws_by_head = True
             period = min(period, MOST_HEADS + 1)
+        if heads_of_inputs > 1:
+            return cls(heads_of_inputs, repeats=False)
         return cls(min(period, MOST_HEADS), period <= MOST_HEADS, draws_by_head)
 
     def rounded_up(self, heads: int) -> int:

@@ -41,7 +41,7 @@ def mask_facts(built: Built, queries: Sequence[int]) -> Facts:
         "label": variant.label(),
         "layers": variant.layers or None,
         "heads": variant.heads or None,
-        "predicate": describe_predicate(variant.predicate),
+        "predicate": variant.describe(),
         "pairs": built.pairs,
         "density": built.density,
         "keys_per_query": {"min": int(keys_per_query.min()), "max": int(keys_per_query.max())},

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from layoutc.compiler import planner
+from layoutc.compiler.cost import Kernels
 from layoutc.compiler.predicate import Predicate
 from layoutc.compiler.table import TILE, TileTable
-from layoutc.inspection.words import describe_numbers
+from layoutc.inspection.input_words import describe_head
+from layoutc.inspection.words import describe_numbers, describe_predicate
 from layoutc.language import nodes
 from layoutc.layout.build import build_contents
 from layoutc.layout.passes import Plan
-from layoutc.layout.request import Request
+from layoutc.layout.request import Request, checked_group
 
 _LONGEST_PERIOD = 256
 
@@ -24,6 +28,13 @@ class Variant:
     request: Request
     predicate: Predicate
     uses: tuple[tuple[int | None, int | None], ...]
+    # The request before its inputs were bound.
+    written: Request
+
+    def describe(self) -> str:
+        if self.written.pattern.inputs:
+            return describe_head(self.written, self.uses[0][1] or 0)
+        return describe_predicate(self.predicate)
 
     @property
     def layers(self) -> list[int]:
@@ -96,17 +107,25 @@ def wasted_share(pairs: float, tiles: float) -> float:
 
 
 def find_variants(
-    pattern: nodes.Pattern, seq_len: int, heads: int, kv_len: int | None, layer: int | None
+    pattern: nodes.Pattern,
+    seq_len: int,
+    heads: int,
+    kv_len: int | None,
+    layer: int | None,
+    kv_heads: int | None = None,
+    inputs: Mapping[str, np.ndarray] | None = None,
 ) -> list[Variant]:
     """Without a `layer`, a pattern with `layers` is taken through one whole cycle of them."""
     if layer is None and pattern.layer_cycle > _LONGEST_PERIOD:
         raise ValueError(f"the pattern's layers repeat only after more than {_LONGEST_PERIOD}, so choose one layer")
     found: dict[Predicate, Variant] = {}
+    kernels = Kernels("portable", checked_group(heads, kv_heads))
     for nth in range(pattern.layer_cycle) if layer is None else [layer]:
-        request = Request.checked(pattern, seq_len, heads, kv_len, None, nth)
+        written = Request.checked(pattern, seq_len, heads, kv_len, None, nth, kernels)
+        request = written.bound(inputs, kernels.group)
         predicates, depends_on_head = request.lower()
         for head, predicate in enumerate(predicates):
-            variant = found.get(predicate, Variant(request, predicate, ()))
+            variant = found.get(predicate, Variant(request, predicate, (), written))
             use = (request.layer, head if depends_on_head else None)
             found[predicate] = replace(variant, uses=(*variant.uses, use))
     return list(found.values())

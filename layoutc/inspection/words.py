@@ -11,6 +11,10 @@ from layoutc.compiler.predicate import UNBOUNDED, And, Band, Chosen, Entries, Fe
 _MOST_LISTED = 16
 
 
+class Phrase(Entries):
+    """An atom that is described by its name."""
+
+
 def describe_predicate(predicate: Predicate) -> str:
     """In Python's notation, with i for the query's position and j for the key's."""
     match predicate:
@@ -30,6 +34,8 @@ def describe_predicate(predicate: Predicate) -> str:
             return _band(predicate)
         case Chosen():
             return _chosen(predicate)
+        case Phrase():
+            return predicate.name
         case Entries(block=block):
             row, column = _feature(Feature(block), "i"), _feature(Feature(block), "j")
             return f"{column} in random({row})" if predicate.is_random else f"matrix[{row}, {column}]"

@@ -50,6 +50,9 @@ def input_name(value: object) -> str:
         fix = "Name it here, and pass the tensor to the call, as in inputs={name: tensor}."
         problem = f"expected a name of letters, digits and underscores, got {reprlib.repr(value)}"
         raise SpecError(problem, field="input", fix=fix if hasattr(value, "shape") else None)
+    # A spec's scalars are all text, so `input: true` arrives as a name.
+    if value.lower() in ("true", "false"):
+        raise SpecError(f"expected a name, got {value}", field="input", fix="Name the tensor, as in `input: flags`.")
     return str(value)
 
 

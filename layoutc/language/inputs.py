@@ -42,11 +42,15 @@ class Use(NamedTuple):
             isinstance(self.node, nodes.Flags) and self.node.axis != "columns"
         )
 
-    def check(self, dtype: str, shape: Sequence[int], sizes: Sizes) -> None:
+    def check_dtype(self, dtype: str) -> None:
         """`dtype` is a name without its library's, such as "int64"."""
-        label, dtypes = f"inputs[{self.node.name!r}]", ("int32", "int64") if self.holds_integers else ("bool",)
+        dtypes = ("int32", "int64") if self.holds_integers else ("bool",)
         if dtype not in dtypes:
-            raise TypeError(f"{label} must be {' or '.join(dtypes)}, got {dtype}")
+            raise TypeError(f"inputs[{self.node.name!r}] must be {' or '.join(dtypes)}, got {dtype}")
+
+    def check(self, dtype: str, shape: Sequence[int], sizes: Sizes) -> None:
+        self.check_dtype(dtype)
+        label = f"inputs[{self.node.name!r}]"
         rows, columns = -(-sizes.queries // self.query_block), -(-sizes.keys // self.key_block)
         batch, heads = {1, sizes.batch}, {1, sizes.kv_heads, sizes.heads}
         keys, queries = _counted("keys", self.key_block), _counted("queries", self.query_block)
@@ -85,10 +89,10 @@ class Use(NamedTuple):
 
 
 def uses_in(pattern: Pattern) -> tuple[Use, ...]:
-    """For a pattern without `layers`."""
+    """With `layers`, those of every layer."""
     if "_uses" not in vars(pattern):
         vars(pattern)["_uses"] = tuple(dict.fromkeys(_uses(pattern, 1)))
-    return vars(pattern)["_uses"]  # type: ignore[no-any-return]
+    return vars(pattern)["_uses"]
 
 
 def _uses(node: Pattern, block: int) -> Iterator[Use]:
@@ -106,6 +110,13 @@ def refuse_unused(pattern: Pattern, names: Collection[object]) -> None:
             raise ValueError(f"inputs[{name!r}] is not used by the pattern, whose inputs are: {has}")
 
 
+def refuse_inputs(pattern: Pattern, what: str) -> None:
+    if pattern.inputs:
+        raise ValueError(
+            f"{what} takes no pattern with inputs, but this one has {', '.join(map(repr, pattern.inputs))}"
+        )
+
+
 def missing(name: str) -> ValueError:
     return ValueError(f"the pattern has the input {name!r}. Pass it, as in inputs={{{name!r}: tensor}}.")
 
@@ -114,7 +125,7 @@ def static_part(pattern: Pattern) -> Pattern:
     """The pairs that a pattern without `layers` allows whatever its inputs. It lives as long as `pattern`."""
     if pattern.inputs and "_static_part" not in vars(pattern):
         vars(pattern)["_static_part"] = _replaced(pattern, NOTHING, EVERYTHING)
-    return vars(pattern).get("_static_part", pattern)  # type: ignore[no-any-return]
+    return vars(pattern).get("_static_part", pattern)
 
 
 def _replaced(node: Pattern, value: Pattern, value_under_not: Pattern) -> Pattern:

@@ -58,6 +58,18 @@ def matrix_from_file(path: Path) -> MatrixData:
         raise SpecError(f"cannot read {shown} ({error})", field="file", fix=_HOW_TO_SAVE) from None
 
 
+def array_from_npy(path: Path) -> np.ndarray:
+    """Read-only, and never unpickled."""
+    shown = repr(str(path)[:500])
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise ValueError(f"there is no file {shown}")
+    try:
+        return open_memmap(path, mode="r")
+    except _UNREADABLE as error:
+        reason = " ".join(str(error).split())[:200]
+        raise ValueError(f"cannot read {shown} ({reason}). Write one array with numpy.save.") from None
+
+
 def write_npz(data: MatrixData, stream: BinaryIO) -> None:
     """Writes SciPy's .npz format: CSR for one head, 3-D COO for several."""
     if len(data.heads) == 1:

@@ -61,6 +61,8 @@ def look_ahead(node: Pattern, layer: int | None) -> str | None:
             return "a `neighborhood`"
         case nodes.Selected("rows" | "global" as axis, nodes.First(first)) if first:
             return f"`{axis}` with `first`"
+        case nodes.Flags(axis="rows" | "global" as axis):
+            return f"`{axis}` with `input`"
         case nodes.Not():
             return "the complement of `causal`" if isinstance(node.part, nodes.Causal) else None
         case nodes.AllOf() if _is_causal(node, layer):

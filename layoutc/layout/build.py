@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from layoutc import limits
 from layoutc.compiler import planner
@@ -28,15 +29,18 @@ def compile(
     layer: int | None = None,
     *,
     kv_heads: int | None = None,
+    inputs: Mapping[str, Any] | None = None,
 ) -> Layout:
     """Plans `pattern` for `seq_len` queries and `kv_len` keys (as many, by default). Cached in memory and on disk.
 
     Query row r has position r + `q_offset`, by default such that the last query lines up with the last key.
     `layer` is required if the pattern has `layers`. `kv_heads` gives the plans that are quickest with so many KV
-    heads; the layout is right for any number.
+    heads; the layout is right for any number. `inputs` holds one sample's arrays or tensors, each with a batch axis
+    of 1, for the pattern's inputs. They are copied into the layout.
     """
     kernels = Kernels("portable", checked_group(heads, kv_heads))
-    return compile_for(kernels, pattern, seq_len, heads, kv_len, q_offset, layer)
+    request = Request.checked(pattern, seq_len, heads, kv_len, q_offset, layer, kernels)
+    return cached_layout(request.bound(inputs, kernels.group), build_contents)
 
 
 def compile_for(

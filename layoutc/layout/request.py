@@ -10,7 +10,9 @@ from layoutc import limits
 from layoutc.compiler.cost import Kernels
 from layoutc.compiler.lower import Extent, Lowering
 from layoutc.compiler.predicate import Predicate
+from layoutc.language.binding import bind
 from layoutc.language.flex_advice import advice_for_block_mask
+from layoutc.language.inputs import Sizes
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 
@@ -50,6 +52,11 @@ class Request:
     @property
     def extent(self) -> Extent:
         return Extent(self.seq_len, self.kv_len, self.q_offset)
+
+    def bound(self, inputs: object, group: int) -> Request:
+        """With one sample's inputs as part of its pattern. `group` query heads share a KV head."""
+        sizes = Sizes(1, self.heads, self.heads // group, self.seq_len, self.kv_len)
+        return replace(self, pattern=bind(self.pattern, inputs, sizes, self.q_offset, self.layer))
 
     def without_layer(self) -> Request:
         """The same pairs, in a request that every layer with this mask shares."""

@@ -245,6 +245,7 @@ def inputs_like(tensor, names="qkv"):
         ({"q": None}, ["q must be a tensor"]),
         ({"v": torch.ones(1, 2, 64, 4)}, ["k and v must have the same shape"]),
         ({"layer": None}, ["pass layer="]),
+        ({"pattern": lc.groups(input="ids")}, ["distributed attention takes no pattern with inputs", "'ids'"]),
         ({"pattern": "local"}, ["expected a Pattern"]),
         ({"pattern": lc.compile(lc.full(), 192)}, ["Pass layout.pattern"]),
     ],

@@ -10,6 +10,7 @@ import layoutc as lc
 from command_line import succeeds
 from layoutc.spec import grammar, scalars, to_plain
 from processes import ROOT
+from random_inputs import random_mix
 from random_specs import random_case, to_pattern
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -44,6 +45,14 @@ def test_random_and_written_specs_are_valid(tmp_path):
         spec = random_case(seed, tmp_path, longest=64).spec
         VALIDATOR.validate(spec)
         VALIDATOR.validate(to_plain(to_pattern(spec), lambda matrix: "mask.npz"))
+
+
+def test_specs_with_inputs_are_valid(tmp_path):
+    for seed in range(20):
+        VALIDATOR.validate(to_plain(random_mix(seed, tmp_path, queries=8).pattern, lambda matrix: "mask.npz"))
+    assert VALIDATOR.is_valid({"pattern": {"matrix": {"input": "$name"}}})
+    for options in ({}, {"input": "m", "file": "m.npy"}, {"input": "m.npy"}):
+        assert not VALIDATOR.is_valid({"pattern": {"matrix": options}})
 
 
 @pytest.mark.parametrize("name", [name for name in grammar.LEAVES if name != "matrix"])

@@ -49,7 +49,7 @@ def any_in_blocks(mask, height, width):
 
 @dataclass(frozen=True)
 class _Pairs:
-    """The names that the language uses. `i`, `j`, `n` and the row `r` count blocks under a `block`; `past` never does."""
+    """The language's names. `i`, `j`, `n` and the row `r` count blocks under a `block`; `past` always counts tokens."""
 
     h: int
     layer: int | None
