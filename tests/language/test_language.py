@@ -91,7 +91,7 @@ def test_patterns_are_immutable_and_have_no_truth_value():
         (lambda: lc.heads(), "at least one"),
         (lambda: lc.any(lc.causal, NEAR), "Call it"),
         (lambda: lc.block(2, MASK), r"lc\.matrix"),
-        (lambda: lc.matrix(), "either data or `file`"),
+        (lambda: lc.matrix(), "exactly one of data, `file` and `input`"),
         (lambda: lc.matrix([1, 0]), r"got \[2\]"),
         (lambda: lc.matrix([[1], [1, 0]]), "rectangular"),
         (lambda: lc.matrix([["a"]]), "dtype"),

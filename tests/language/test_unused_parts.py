@@ -183,3 +183,8 @@ def test_what_any_stack_uses_is_in_use(models):
     for pattern, text in ((PREFIX, "is causal"), (lc.layers(A, B, C), "2 layers"), (lc.heads(A, B, C), "2 heads")):
         with warns_once(text):
             models.hf.apply(model.get_decoder(), pattern)
+
+
+def test_flagged_rows_look_ahead_and_flagged_columns_do_not():
+    found = [unused.look_ahead(A | node(input="g"), None) for node in (lc.rows, lc.global_, lc.columns)]
+    assert found == ["`rows` with `input`", "`global` with `input`", None]

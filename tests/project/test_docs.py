@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 from PIL import Image
@@ -46,6 +47,7 @@ def a_folder_with_the_files_that_samples_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lc.save(lc.load("streaming"), "model.yaml")
     Path("ds_config.json").write_text('{"sparse_attention": {"mode": "fixed"}}')
+    np.save("flags.npy", np.isin(np.arange(1024), [0, 300, 700])[None])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
