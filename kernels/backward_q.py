@@ -191,7 +191,7 @@ def attention_backward_q(
         if delta is not None:
             tl.store(delta + rows, own_delta, is_real)
 
-    if V.allowed is None and not (V.measures or (V.has_sequences and V.continues)):
+    if not V.is_term and not (V.measures or (V.has_sequences and V.continues)):
         lse_row = statistics_row(item.batch, item.head, walk.nth_pass, heads, passes, V)
         slots = statistics + lse_row * statistics_stride + statistics_slots(item.tokens, tl.arange(0, V.height), V)
         is_own = is_real if V.has_sequences else tl.full([V.height], True, tl.int1)

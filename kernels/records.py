@@ -103,7 +103,8 @@ class Variant(NamedTuple):
     partial_stages: tl.constexpr = 0
     # Known only where it lets a bias be read in whole vectors.
     own_all_real: tl.constexpr = False
-    # For a term, the generated function that masks its tiles. Its lists have the form of fitted ones.
+    # A term's lists have the form of fitted ones, and a generated function masks its tiles.
+    is_term: tl.constexpr = False
     allowed: tl.constexpr = None
     # If not 0, the rows of a tile are so many heads of one query. It walks the blocks that are listed for it.
     bundle: tl.constexpr = 0

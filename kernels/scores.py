@@ -67,7 +67,7 @@ def side_of(tokens: Tokens, offset: tl.tensor, NEW_AXIS: tl.constexpr, ALL_REAL:
 @triton.jit
 def pairs_of(row: Row, walked: Tokens, V: tl.constexpr, ALL_REAL: tl.constexpr) -> Pairs:
     # A term counts along the call's own axes, and its first header has an offset that only the device may know.
-    q_offset = row.q_offset if V.allowed is None else tl.load(row.tables.features + Q_OFFSET)
+    q_offset = tl.load(row.tables.features + Q_OFFSET) if V.is_term else row.q_offset
     own = side_of(row.item.tokens, 0 if V.owns_keys else q_offset, 1, V.own_all_real)
     other = side_of(walked, q_offset if V.owns_keys else 0, 0, ALL_REAL)
     if V.bundle:

@@ -1,7 +1,7 @@
 """What the generated predicates of terms read: a list's header, its tokens' features, and the call's blocks.
 
-`Tables.features` begins with a header for each list of tiles. Each side of a list has its features, [feature, slot], and
-then their *extremes* in each tile, [1 + feature, least or most, tile], of which the first say whether slots are real.
+`Tables.features` begins with a header for each list of tiles. Each side of a list has its features, [feature, slot],
+and then their *extremes* in each tile, [1 + feature, least or most, tile]. The first say whether the slots are real.
 """
 
 import functools

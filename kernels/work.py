@@ -232,7 +232,7 @@ def steps_of(row: Row, loop: Loop, V: tl.constexpr, PARTIAL: tl.constexpr) -> tu
     begin, end, edges = loop.begin, loop.end, row.walk.edges
     if V.bundle:
         begin, end = 0, by_query.count_steps(row.tables, V)
-    elif V.has_sequences and V.allowed is None:
+    elif V.has_sequences and not V.is_term:
         if PARTIAL:
             end += (edges.full.end - edges.full.begin) - (edges.uncut_end - edges.uncut_begin)
         else:
@@ -286,7 +286,7 @@ def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIA
 @triton.jit
 def _tile_of_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
     place = row.walk.place
-    if PARTIAL and V.has_sequences and V.has_full and V.allowed is None:
+    if PARTIAL and V.has_sequences and V.has_full and not V.is_term:
         edges = row.walk.edges
         is_listed, cut_step = step < edges.first_step, step - edges.first_step + edges.uncut_end
         if V.owns_keys or V.has_regions:
@@ -323,7 +323,7 @@ def mask_tile(
     V: tl.constexpr,
 ) -> tl.tensor:
     """Replaces the forbidden pairs of a partial [own, walked] tile."""
-    if V.allowed is not None:
+    if V.is_term:
         down = row.item.tokens.first_slot + tl.arange(0, 1 if V.bundle else V.height)[:, None]
         across = (walked.first_slot if V.bundle else walked.first_slot + tl.arange(0, V.width))[None, :]
         is_allowed = allowed_in_term(row.tables, row.walk.nth_pass, down, across, V)

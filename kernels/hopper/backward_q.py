@@ -126,7 +126,7 @@ def _consumer(
             number, mask = advance(work, walk, number, mask, next_mask, V, C)
             turn += 1
         if share.row != NO_ROW:
-            if V.allowed is None and not (V.has_sequences and V.continues):
+            if not V.is_term and not (V.has_sequences and V.continues):
                 _leave_statistics(own, work, item, walk, queries, given.statistics, V)
             spent = tile_in(rings.own, own_slot, 0)
             finish_gradient(given.dq, given.split_dq, dq * given.scale, spent, work, item, share, V, C)

@@ -83,7 +83,7 @@ def mask_tile(
     tile: gl.tensor, blocked_value: gl.constexpr, work: Work, step: Step, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     """Replaces the forbidden pairs. The branches also keep ptxas from delaying `tile` until after the next wait."""
-    if V.allowed is not None:
+    if V.is_term:
         if step.mask != FULL:
             column = tile_at(work, step.number, step.mask, C)
             down, across = step.own_row * TILE + gl.arange(0, TILE, DOWN), column * TILE + gl.arange(0, TILE, ACROSS)
@@ -99,7 +99,7 @@ def mask_tile(
         if V.has_padding and not V.owns_keys:
             walked = walked_tokens(work, step.walk, tile_at(work, step.number, step.mask, C), IN_EVERY_WARP, V)
             is_cut = gl.min(walked.is_real.to(gl.int32), 0) == 0
-        elif V.allowed is not None:
+        elif V.is_term:
             is_cut = step.mask != FULL
         else:
             is_cut = step.number >= step.walk.uncut_end

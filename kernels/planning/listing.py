@@ -1,7 +1,7 @@
 """Lists a term's tiles and items, in the records of a fitted list, for either family of kernels.
 
-A *group* is the rows of tiles that one item owns. `count_steps` judges every tile of each group, `place_groups` adds the
-counts up and decides which groups to split, and `list_items` judges the tiles again and writes. Steps ascend, and
+A *group* is the rows of tiles that one item owns. `count_steps` judges every tile of each group, `place_groups` adds
+the counts up and decides which groups to split, and `list_items` judges the tiles again and writes. Steps ascend, and
 nothing depends on the order in which programs run, so the same data always gives the same sums.
 """
 

@@ -11,8 +11,8 @@ import yaml
 def allowed(spec, queries, keys=None, *, heads=1, q_offset=None, layer=None, inputs=None, batch_row=0, origin=(0, 0)):
     """Boolean [heads, queries, keys] for a whole spec (a dict with `pattern`) or a single node.
 
-    `inputs` holds NumPy arrays with their batch axis, of which `batch_row` is read. They lie along the axes of a call in
-    which this sequence's queries and keys begin at `origin`.
+    `inputs` holds NumPy arrays with their batch axis, of which `batch_row` is read. They lie along the axes of a call
+    in which this sequence's queries and keys begin at `origin`.
     """
     keys = queries if keys is None else keys
     q_offset = max(keys - queries, 0) if q_offset is None else q_offset

@@ -30,7 +30,7 @@ def check(target, spec, inputs, q, k, v, mask=None, **options):
 
 
 def mask_of_sequences(spec, inputs, q, k, extents, q_offset=0, layer=None):
-    """`extents` are each sequence's row, first key and end. Its static nodes count from there, and its inputs do not."""
+    """`extents` are each sequence's row, first key and end. Static nodes count from there, and inputs do not."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     mask = np.zeros((batch, heads, queries, keys), bool)
     for row, begin, end in extents:

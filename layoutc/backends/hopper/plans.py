@@ -66,7 +66,7 @@ def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = Fa
     slice_dim = hopper_slice_dim(call.q.shape[3])
     settings = target.hopper_settings(kernel, slice_dim)
     if for_term or (call.regions is not None and kernel == "forward"):
-        # With a second bound or a predicate to keep, ptxas would run out of registers and make the products wait for each other.
+        # With a second bound or a predicate, ptxas would run out of registers and make the products wait in turn.
         settings = replace(settings, own_in_registers=False)
     return settings.fitted(kernel, slice_dim, count_vectors(kernel, call))
 

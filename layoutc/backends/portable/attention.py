@@ -101,7 +101,7 @@ def _about(statistics: Any) -> dict[str, Any]:
 
 
 def _statistics_by_token(lse: Tensor, delta: Tensor | None, row_sums: Tensor | None, d_lse: Tensor | None) -> Tensor:
-    """For the terms. What dQ leaves lies in the orders of the layout's passes, and only for the rows that they visit."""
+    """For the terms. What dQ leaves lies in the orders of the layout's passes, and covers only their rows."""
     statistics = [lse.nan_to_num(math.nan, math.inf, math.inf)]
     if row_sums is None:
         assert delta is not None

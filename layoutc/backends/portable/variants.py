@@ -51,6 +51,7 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
 def term_constants(call: Call, target: Target, allowed: Any) -> dict[str, Any]:
     """Those in which a term's launch differs. Its predicate may read bytes."""
     return {
+        "is_term": True,
         "allowed": allowed,
         "precision": call_constants(call, target, (), reads_bytes=True)["precision"],
         "has_sequences": True,

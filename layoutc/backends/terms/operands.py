@@ -17,7 +17,7 @@ from layoutc.compiler.terms import Picked, Read
 from layoutc.language import nodes
 from layoutc.schedule.routes import Route, Shape, Way, sorts
 
-# Takes the node, `orders.aligned_blocks`, the block size and the heads. Gives [batch, heads, blocks, k] of those blocks.
+# Takes the node, `orders.aligned_blocks`, the block size and the heads. Gives lists: [batch, heads, blocks, k].
 Draw = Callable[[nodes.Drawn, Tensor, int, int], Tensor]
 
 _INDEX_BYTES = 4
