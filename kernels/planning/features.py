@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from layoutc.codegen.terms import Recipe
-from layoutc.compiler.terms import Source
 from layoutc.kernels import terms
 from layoutc.kernels.bounds import start_and_offset
 from layoutc.kernels.records import Bounds
+from layoutc.layout.terms import Source
 from layoutc.schedule import routes
 
 SLOTS_PER_PROGRAM = tl.constexpr(routes.SLOTS_AT_ONCE)
@@ -23,13 +23,13 @@ _LEAST, _MOST = tl.constexpr(-(1 << 31)), tl.constexpr((1 << 31) - 1)
 
 
 class Order(NamedTuple):
-    """See `backends.terms.orders`. The pointer is None for the natural one."""
+    """See `backends.terms.orders`. All are None for the natural one."""
 
     pointer: tl.tensor = None
-    choices_stride: tl.tensor = 0
-    batch_stride: tl.tensor = 0
-    head_stride: tl.tensor = 0
-    heads_each: tl.tensor = 1
+    choices_stride: tl.tensor = None
+    batch_stride: tl.tensor = None
+    head_stride: tl.tensor = None
+    heads_each: tl.tensor = None
 
 
 class Side(NamedTuple):

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from layoutc.compiler.terms import Terms
 from layoutc.language.inputs import NOTHING
 from layoutc.layout.layout import Layout
 from layoutc.layout.regions import Regions
+from layoutc.layout.terms import Terms
 
 LOG2_E = math.log2(math.e)
 # The options that say which tokens take part. Every other one changes the scores or the weights.

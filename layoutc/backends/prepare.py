@@ -16,7 +16,6 @@ from layoutc.backends.call import PLACING_OPTIONS, Arguments, Call, Sequences, o
 from layoutc.backends.terms.inputs import check_inputs, sizes_of
 from layoutc.compiler.cost import Kernels
 from layoutc.compiler.lower import Extent
-from layoutc.compiler.terms import Terms, terms_of
 from layoutc.estimator.once import warn_once
 from layoutc.language.drawing import drawn_on_device
 from layoutc.language.inputs import static_part, uses_in
@@ -27,6 +26,7 @@ from layoutc.layout.build import compile_for
 from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for, length_dependent_node
 from layoutc.layout.layout import Layout
 from layoutc.layout.regions import Regions, tail_of
+from layoutc.layout.terms import Terms, terms_of
 from layoutc.lru import LruCache
 from layoutc.runtime.target import target_of
 from layoutc.schedule import policy

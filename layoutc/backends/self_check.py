@@ -71,6 +71,7 @@ def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
         is_fitted=call.sequences is not None,
         is_packed=call.sequences is not None and call.sequences.cu_seqlens is not None,
         has_regions=call.regions is not None,
+        has_terms=call.terms is not None,
         has_dropout=given.dropout_p > 0,
         bias_terms=len(given.bias),
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 from layoutc.backends.call import Arguments, Call, Upstream
 from layoutc.backends.prepare import prepare
 from layoutc.backends.torch import attention as torch_backend
-from layoutc.language.constructors import chunks, columns, global_, stride, window
+from layoutc.language.constructors import chunks, columns, global_, selected, stride, window
 from layoutc.language.nodes import Pattern
 from layoutc.layout.build import compile
 from layoutc.runtime.building import build_side_by_side
@@ -25,6 +25,7 @@ from layoutc.schedule.settings import HopperSettings, Kernel
 TOKENS = 2000
 MULTIPROCESSORS = 3
 _HEADS = 2
+_BLOCK = 128
 _RESULTS = ("output", "dQ", "dK", "dV")
 # Half precision moves a token's vector by a few roundings at most.
 _MOST_ROUNDINGS_APART = 4
@@ -46,6 +47,7 @@ class Kind(NamedTuple):
     is_fitted: bool = False
     is_packed: bool = False
     has_regions: bool = False
+    has_terms: bool = False
     has_dropout: bool = False
     bias_terms: int = 0
 
@@ -62,6 +64,7 @@ class Kind(NamedTuple):
             "a fitted plan": self.is_fitted,
             "packed documents": self.is_packed,
             "a negative `at`": self.has_regions,
+            "inputs": self.has_terms,
             "dropout": self.has_dropout,
             f"bias terms: {self.bias_terms}": self.bias_terms,
         }
@@ -145,6 +148,8 @@ def _pattern(kind: Kind) -> Pattern:
         pattern = chunks(128) | stride(16)
     if kind.has_splits:
         pattern |= global_(first=8)
+    if kind.has_terms:
+        pattern |= columns(input="flags") | selected(input="top", queries=_BLOCK, keys=_BLOCK)
     return pattern | columns(at=[-1]) if kind.has_regions else pattern
 
 
@@ -158,10 +163,14 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
     q, k, v, grad_out = (random(1, heads, tokens, kind.head_dim) for heads in (_HEADS, kv_heads, kv_heads, _HEADS))
-    source = _pattern(kind) if kind.is_fitted else compile(_pattern(kind), tokens, _HEADS)
+    source = _pattern(kind) if kind.is_fitted or kind.has_terms else compile(_pattern(kind), tokens, _HEADS)
     options: dict[str, Any] = {"digest": source.digest, "backend": "hopper" if kind.has_dq else "auto"}
     if kind.has_padding:
         options["key_padding_mask"] = random(1, tokens) > 1
+    if kind.has_terms:
+        blocks = -(-tokens // _BLOCK)
+        top = torch.randint(blocks, (1, kv_heads, blocks, 3), generator=generator, device="cpu")
+        options |= {"inputs_0": random(1, tokens) > 2, "inputs_1": top.to(device)}
     if kind.is_packed:
         bounds = torch.tensor([0, 90, tokens // 2, tokens - 10], dtype=torch.int32, device=device)
         options |= {"cu_seqlens": bounds, "max_seqlen": tokens}

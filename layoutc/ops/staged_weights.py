@@ -14,6 +14,7 @@ from layoutc.backends.dispatch import empty_gradients
 from layoutc.backends.dtypes import empty_lse
 from layoutc.backends.prepare import exact_layout
 from layoutc.backends.staged.attention import StagedCall, empty_packed
+from layoutc.language.inputs import refuse_inputs
 from layoutc.language.nodes import Pattern
 from layoutc.layout.blocks import Blocks, attention_blocks
 from layoutc.layout.layout import Layout
@@ -69,6 +70,8 @@ def attention_weights(
     """
     if not isinstance(pattern, Pattern | Layout):
         raise not_a_pattern(pattern, "a Pattern or a Layout")
+    if isinstance(pattern, Pattern):
+        refuse_inputs(pattern, "attention_weights")
     if isinstance(q_offset, Tensor) and (torch.jit.is_tracing() or torch._C._functorch.is_batchedtensor(q_offset)):
         raise NotImplementedError("layoutc.attention_weights cannot be traced or mapped over q_offset. Pass an int.")
     options = {"key_padding_mask": key_padding_mask, "layer": layer, "scale": scale, "bias_0": bias}

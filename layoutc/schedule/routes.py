@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from layoutc.compiler.predicate import Atom, Band, Chosen, Predicate, atoms, conjoin
+from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Predicate, atoms, conjoin
 from layoutc.compiler.table import TILE
-from layoutc.compiler.terms import Picked, Term, by_choice
+from layoutc.layout.terms import Picked, Term, by_choice
+from layoutc.schedule.settings import Settings
 
 # Sorting the queries by their blocks takes a launch for each of a query's blocks, which reads and writes its result.
 # That beats reading the blocks for each query if they have this many keys for each head that shares them.
@@ -55,7 +57,7 @@ class Route(NamedTuple):
 
     def predicates(self) -> tuple[Predicate, ...]:
         """For each head, or one for all."""
-        driver, rests = self.term
+        driver, rests, _ = self.term
         if driver is None or self.way is Way.BY_QUERY:
             return rests
         factor = by_choice(driver) if isinstance(driver, Picked) and self.way is not Way.TILES else driver
@@ -84,6 +86,24 @@ def routes_of(
             yield from (route._replace(way=Way.BY_RANK, rank=rank) for rank in range(k_of(driver)))
         else:
             yield route._replace(way=Way.BY_QUERY)
+
+
+def suits_hopper(route: Route) -> bool:
+    """Its consumers have no registers for a search, and would wait for each other's tiles if they shared none."""
+    driver = route.term.driver
+    if (
+        route.way is not Way.TILES
+        and isinstance(driver, Picked)
+        and (route.way is Way.BY_QUERY or driver.key_block <= TILE)
+    ):
+        return False
+    read = {atom for predicate in route.predicates() for atom in atoms(predicate) if isinstance(atom, Entries)}
+    return len(read) <= 1 and all(isinstance(atom, Picked) and atom.is_mapped for atom in read)
+
+
+def for_route(usual: Settings, route: Route) -> Settings:
+    """For the portable kernels. Two gradients leave no registers for the features of a wide tile."""
+    return replace(usual, width=min(usual.width, TILE // 2)) if route.owns_keys else usual
 
 
 def slots_for(tokens: int) -> int:

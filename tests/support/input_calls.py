@@ -27,7 +27,10 @@ def _calls(tokens):
         return lc.selected(input="top", queries=queries, keys=keys) & causal, listed
 
     everything = (lc.random(3, among="past") | lc.matrix(input="m") | ~top(1, 8, 1, 4)[0]) & lc.groups(input="ids")
-    ids, matrix = {"ids": _integers(1, tokens)}, {"m": _integers(1, 1, 1, 1, dtype=torch.bool).expand(1, 1, tokens, tokens)}
+    ids, matrix = (
+        {"ids": _integers(1, tokens)},
+        {"m": _integers(1, 1, 1, 1, dtype=torch.bool).expand(1, 1, tokens, tokens)},
+    )
     every_option = {
         "starts": torch.tensor([3]),
         "key_padding_mask": flags["g"],
@@ -43,7 +46,13 @@ def _calls(tokens):
         "by rank": (*top(1, 128, 4, 2), 4, 4, {}),
         "single keys": (*top(1, 1, 1, 256), 32, 1, {}),
         "draws": (lc.load("bigbird"), None, 4, 4, packed),
-        "everything": (lc.heads(everything, causal & lc.groups(input="ids")), ids | matrix | top(1, 8, 1, 4)[1], 2, 1, every_option),
+        "everything": (
+            lc.heads(everything, causal & lc.groups(input="ids")),
+            ids | matrix | top(1, 8, 1, 4)[1],
+            2,
+            1,
+            every_option,
+        ),
     }
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from layoutc.backends.call import Call
 from layoutc.backends.portable.launch import Launch
-from layoutc.compiler.terms import Picked
 from layoutc.kernels.records import NO_GRADIENT, QUERY_AXIS, strided_of
+from layoutc.layout.terms import Picked
 from layoutc.schedule.routes import Route, bundle_of
 from layoutc.schedule.settings import Settings
 

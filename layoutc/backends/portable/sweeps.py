@@ -13,7 +13,7 @@ from layoutc.backends.portable.plans import LaunchPlan, most_launches
 from layoutc.backends.portable.terms import TermPlanner
 from layoutc.runtime.target import Target
 from layoutc.schedule.launches import NEVER_SPLIT
-from layoutc.schedule.routes import Way, most_roundings
+from layoutc.schedule.routes import Way, for_route, most_roundings, suits_hopper
 from layoutc.schedule.settings import HopperSettings, Kernel
 
 
@@ -47,10 +47,11 @@ class Sweep:
         yield from ((self._launch_type, plan) for plan in self.plans)
         for nth, route in enumerate(self._routes, len(self.plans)):
             assert self._planner is not None
-            # Rows of sorted queries share no tiles, which the consumers of a Hopper program would wait for in turn.
-            launch_type = {Way.TILES: self._launch_type, Way.BY_QUERY: QueryLaunch}.get(route.way, Launch)
+            launch_type = QueryLaunch if route.way is Way.BY_QUERY else Launch
+            if suits_hopper(route):
+                launch_type = self._launch_type
             choices = launch_type.choices(self._kernel, self._call, self._target, for_term=True)
-            settings = choices if isinstance(choices, HopperSettings) else choices[0]
+            settings = choices if isinstance(choices, HopperSettings) else for_route(choices[0], route)
             if route.way is Way.BY_QUERY:
                 settings = settings_by_query(choices[0], route, self._call)
             yield launch_type, self._planner.plan(route, settings, nth > 0, ends, self._splits)

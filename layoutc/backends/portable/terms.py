@@ -15,13 +15,13 @@ from layoutc.backends.portable.variants import alignment_of, term_record
 from layoutc.backends.terms.operands import Operands, check_indices_fit
 from layoutc.codegen.terms import Program, program_of
 from layoutc.compiler.predicate import Side
-from layoutc.compiler.terms import Picked
 from layoutc.kernels import terms
 from layoutc.kernels.bounds import Vectors
 from layoutc.kernels.planning import blocks, listing
 from layoutc.kernels.planning.features import Order, describe_slots
 from layoutc.kernels.records import Bounds, Tables, constants, strided_of
 from layoutc.language import nodes
+from layoutc.layout.terms import Picked
 from layoutc.runtime.launching import check_programs
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target
@@ -281,9 +281,9 @@ def _room(form: Format, items: int, walks: int) -> int:
 
 def _order_record(order: Tensor | None, heads: int) -> Order:
     if order is None:
-        return Order(None, None, None, None, None)
-    strides = (stride * (size > 1) for size, stride in zip(order.shape[:3], order.stride(), strict=False))
-    return Order(order, *strides, heads // order.shape[2])
+        return Order()
+    choices, batch, head = (order.stride(axis) * (order.shape[axis] > 1) for axis in range(3))
+    return Order(order, choices, batch, head, heads // order.shape[2])
 
 
 def _by_head(values: Tensor) -> Tensor:

@@ -12,9 +12,10 @@ from layoutc import limits
 from layoutc.backends.call import Call
 from layoutc.backends.terms import orders
 from layoutc.backends.terms.inputs import named_inputs
-from layoutc.compiler.predicate import Atom, Band, Chosen, Side
-from layoutc.compiler.terms import Picked, Read
+from layoutc.compiler.predicate import Atom, Band, Chosen, Lookup, Side
 from layoutc.language import nodes
+from layoutc.layout.terms import Picked, Read
+from layoutc.runtime.tables import tables_for
 from layoutc.schedule.routes import Route, Shape, Way, sorts
 
 # Takes the node, `orders.aligned_blocks`, the block size and the heads. Gives lists: [batch, heads, blocks, k].
@@ -87,13 +88,16 @@ class Operands:
         """None for the natural one."""
         driver, (first, count) = route.term.driver, self._tokens(side)
         if not isinstance(driver, Picked):
+            planned = route.term.orders[side == "key"]
+            positions = None if planned is None else self._uploaded(planned)
             if not sorts(driver, side):
-                return None
+                key: Hashable = (planned, _identity(first), count)
+                return None if planned is None else self._once(key, orders.planned, lambda: (positions, first, count))
             assert isinstance(driver, Band | Chosen)
             read = driver.key if isinstance(driver, Band) else driver.feature
             assert isinstance(read, Read)
-            arguments = (self.inputs[read.input], read.divisor, first, count)
-            return self._once((read, _identity(first), count), orders.by_value, lambda: arguments)
+            arguments = (self.inputs[read.input], read.divisor, positions, first, count)
+            return self._once((read, planned, _identity(first), count), orders.by_value, lambda: arguments)
         base = None
         if isinstance(driver.node, nodes.Drawn):
             check_indices_fit(len(self.call.q) * self.base_slots(driver), "the order of the drawn blocks")
@@ -105,6 +109,12 @@ class Operands:
         check_indices_fit(2 * listed.shape[:2].numel() * count * listed.shape[3], "the queries of each selected block")
         sorting = (listed, self.blocks_of(driver), driver.block, count, base, route.way is Way.BY_RANK)
         return self._once((driver, route.way), orders.by_choice, lambda: sorting)
+
+    def _uploaded(self, planned: Lookup) -> Tensor:
+        call = self.call
+        return tables_for(
+            call.layout, (planned, planned.values.shape), call.q.device, lambda owner: owner.upload(planned.values)
+        )
 
     def _tokens(self, side: Side) -> tuple[int | Tensor, int]:
         """The key that the side's first token stands beside, and how many it has."""

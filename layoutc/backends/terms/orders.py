@@ -27,17 +27,35 @@ def _as_order(*parts: Tensor) -> Tensor:
     return order
 
 
-def by_value(values: Tensor, block: int, first: int | Tensor, count: int) -> Tensor:
-    """For `count` tokens from key `first` on. Flagged ones come first, and equal values keep their tokens' order."""
-    if isinstance(first, Tensor) or block > 1:
-        tokens = torch.arange(count, device=values.device) + (first.view(()) if isinstance(first, Tensor) else first)
-        values = values[..., (tokens // block).clamp(0, values.shape[-1] - 1)]
-    else:
+def _tokens_at(positions: Tensor, first: int | Tensor, count: int) -> Tensor:
+    """Of a side that has `count` tokens, from key `first` on."""
+    tokens = positions - (first.view(()) if isinstance(first, Tensor) else first)
+    return tokens.where((tokens >= 0) & (tokens < count), HOLE)
+
+
+def planned(positions: Tensor, first: int | Tensor, count: int) -> Tensor:
+    """From the planner's [heads, slots]."""
+    return _as_order(_tokens_at(positions, first, count)[None, :, None])
+
+
+def by_value(values: Tensor, block: int, positions: Tensor | None, first: int | Tensor, count: int) -> Tensor:
+    """Flagged tokens come first. Equal values keep the planner's order, or without one the natural."""
+    are_flags, tokens = values.dtype == torch.bool, None
+    values = (values.view(torch.uint8) if are_flags else values)[(slice(None), None) if values.ndim == 2 else ...]
+    if positions is None and block == 1 and not isinstance(first, Tensor):
         values = values[..., first : first + count]
-    if are_flags := values.dtype == torch.bool:
-        values = values.view(torch.uint8)
-    tokens = values.sort(stable=True, descending=are_flags).indices
-    return _as_order(tokens[:, :, None] if tokens.ndim == 3 else tokens[:, None, None])
+    else:
+        if positions is None:
+            positions = torch.arange(count, device=values.device)[None] + (
+                first.view(()) if isinstance(first, Tensor) else first
+            )
+        heads = torch.arange(max(values.shape[1], len(positions)), device=values.device)[:, None]
+        tokens = _tokens_at(positions, first, count)
+        values = values[:, heads * values.shape[1] // len(heads), (positions // block).clamp(0, values.shape[2] - 1)]
+        # Holes go where no pair is.
+        values = values.where(tokens != HOLE, 0 if are_flags else -1)
+    slots = values.sort(stable=True, descending=are_flags).indices
+    return _as_order((slots if tokens is None else tokens.expand_as(slots).gather(2, slots))[:, :, None])
 
 
 def mapped(listed: Tensor, blocks: int) -> Tensor:
@@ -84,7 +102,6 @@ def aligned(blocks: Tensor, block: int, first: int | Tensor, count: int) -> Tens
     """The order in which each of `aligned_blocks` fills `block` slots, for `count` tokens from key `first` on."""
     number, begin, length = blocks[..., None]
     position = number * block + torch.arange(block, device=blocks.device)
-    tokens = begin + position - (first.view(()) if isinstance(first, Tensor) else first)
     return _as_order(
-        tokens.where((position < length) & (tokens >= 0) & (tokens < count), HOLE).flatten(1)[:, None, None]
+        _tokens_at(begin + position, first, count).where(position < length, HOLE).flatten(1)[:, None, None]
     )

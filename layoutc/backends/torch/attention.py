@@ -119,7 +119,9 @@ def _backward_with_terms(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor
     if call.has_static_pairs:
         share = weight / divisor
         grad_lse = (share * (d_weight - delta) / LOG2_E).masked_fill_(is_empty, 0).squeeze(-1)
-        own = upstream._replace(grad_out=d_out * share, grad_lse=grad_lse, lse=lse, kept=out)
+        own = upstream._replace(
+            grad_out=(d_out * share).to(out.dtype), grad_lse=grad_lse.to(lse.dtype), lse=lse, kept=out
+        )
         gradients = list(map(Tensor.add_, gradients, backward(static, own)))
     dq, dk, dv = (torch.empty_like(x).copy_(d) for x, d in zip((call.q, call.k, call.v), gradients, strict=True))
     return dq, dk, dv

@@ -13,7 +13,7 @@ from layoutc.backends.bounds import read_bounds
 from layoutc.backends.terms.operands import Operands
 from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Feature, Side, evaluate
 from layoutc.compiler.table import TILE
-from layoutc.compiler.terms import Picked, Read, Source, source_of
+from layoutc.layout.terms import Picked, Read, Source, source_of
 from layoutc.schedule.routes import Route, slots_for
 
 _MOST_TILES_AT_ONCE = 1 << 22
@@ -22,7 +22,7 @@ _MOST_TILES_AT_ONCE = 1 << 22
 class Slots(NamedTuple):
     """[tiles, TILE]. An unreal slot has token 0."""
 
-    index: Tensor
+    tokens: Tensor
     is_real: Tensor
 
 
@@ -89,7 +89,7 @@ class _Tiles:
             case Source.SEQUENCE:
                 return self._begin
             case Source.INDEX:
-                return self.slots.index // block
+                return self.slots.tokens // block
             case Source.ALIGNED:
                 return position // block + (self._begin // block + self._nth) * self._is_packed
             case Source.CHOICE:
@@ -119,8 +119,8 @@ class TermList:
         self._predicate = (predicates := route.predicates())[head % len(predicates)]
         self._queries, self._keys = _Tiles(self, "query", bounds), _Tiles(self, "key", bounds)
         self._true = torch.ones((), dtype=torch.bool, device=call.q.device)
-        rows = torch.arange(len(self._queries.slots.index), device=call.q.device)
-        at_once = max(_MOST_TILES_AT_ONCE // len(self._keys.slots.index), 1)
+        rows = torch.arange(len(self._queries.slots.tokens), device=call.q.device)
+        at_once = max(_MOST_TILES_AT_ONCE // len(self._keys.slots.tokens), 1)
         self._tiles = torch.cat([self._candidates(each) for each in rows.split(at_once)])
 
     def own(self, data: Tensor, axis: int = 0) -> Tensor:
@@ -150,7 +150,7 @@ class TermList:
 
     def _pooled(self, atom: Picked, rows: Tensor) -> Tensor:
         """The driver's blocks lie in the order of the slots."""
-        marks, columns = self.own(self.operands.picked(atom)), torch.arange(len(self._keys.slots.index))
+        marks, columns = self.own(self.operands.picked(atom)), torch.arange(len(self._keys.slots.tokens))
 
         def pool(values: Tensor, tiles: Tensor, block: int) -> Tensor:
             first, last = tiles.to(values.device) * TILE // block, ((tiles.to(values.device) + 1) * TILE - 1) // block

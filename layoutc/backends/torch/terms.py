@@ -20,9 +20,9 @@ from layoutc.backends.terms.operands import Operands
 from layoutc.backends.torch.features import Slots, TermList
 from layoutc.backends.torch.scoring import Pairs
 from layoutc.compiler.table import TILE
-from layoutc.compiler.terms import Picked
 from layoutc.language import nodes
 from layoutc.language.draws import draw_keys
+from layoutc.layout.terms import Picked
 from layoutc.schedule.routes import Route, Way, count_lists
 
 _MOST_ELEMENTS = 1 << 20
@@ -56,11 +56,11 @@ class _Batch(NamedTuple):
 
 def _gather(tensor: Tensor, heads: Tensor, slots: Slots) -> Tensor:
     """What lies outside the sequences may hold NaN."""
-    return tensor[heads[:, None, None], slots.index].masked_fill_(~slots.is_real[..., None], 0)
+    return tensor[heads[:, None, None], slots.tokens].masked_fill_(~slots.is_real[..., None], 0)
 
 
 def _flat(total: Tensor, heads: Tensor, slots: Slots) -> Tensor:
-    return (heads[:, None, None] * total.shape[1] + slots.index).flatten()
+    return (heads[:, None, None] * total.shape[1] + slots.tokens).flatten()
 
 
 def _add(total: Tensor, heads: Tensor, slots: Slots, values: Tensor) -> None:
@@ -74,7 +74,9 @@ class TermTiles:
         assert call.terms is not None
         refuse_capture(call.q.device, "its 'torch' backend lists the tiles of inputs", "The fused backends do not.")
         check_indices(call.given)
-        self._call, self.dtype, operands = call, working_dtype(call.q), Operands(call, operator.call, _draw)
+        self._call, operands = call, Operands(call, operator.call, _draw)
+        # Sums are built up tile by tile, which in float32 would round more often than dense attention does.
+        self.dtype = torch.float64 if call.q.is_cpu and call.q.dtype == torch.float32 else working_dtype(call.q)
         self._lists, heads = list[TermList](), call.q.shape[1]
         for term in call.terms.by_queries:
             lists = count_lists(term, heads, operands.heads_of)
@@ -93,7 +95,7 @@ class TermTiles:
                 k = _gather(call.k[row], kv_heads, keys).to(self.dtype)
                 indices = heads.new_full((1, 1, 1, 1), row), heads.view(-1, 1, 1, 1)
                 pairs = Pairs(
-                    call, (*indices, queries.index[None, :, :, None], keys.index[None, :, None]), listed.offset
+                    call, (*indices, queries.tokens[None, :, :, None], keys.tokens[None, :, None]), listed.offset
                 )
                 pairs.score(scores := (q @ k.mT).mul_(call.given.actual_scale))
                 yield _Batch(row, heads, kv_heads, queries, keys, pairs, scores.masked_fill_(~allowed, -math.inf), q, k)

@@ -7,13 +7,16 @@ the device, for whole tiles from the ranges of their features, and then for each
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from layoutc.compiler.axis import Axis
+from layoutc.compiler.cost import Kernels
 from layoutc.compiler.lower import SIDES, Extent, Lowering
+from layoutc.compiler.planner import Planner
 from layoutc.compiler.predicate import (
     ALWAYS,
     NEVER,
@@ -32,8 +35,10 @@ from layoutc.compiler.predicate import (
     disjoin,
     negate,
 )
+from layoutc.compiler.table import HOLE
 from layoutc.language import nodes
 from layoutc.language.inputs import Use, static_part, uses_in
+from layoutc.layout.capacity import capacity_for
 
 # From this size on each side, a map of all blocks takes less room than the tensors, and a tile is mostly useful.
 _SMALLEST_MAPPED_BLOCK = 16
@@ -85,10 +90,22 @@ class Picked(Entries):
 
 
 class Term(NamedTuple):
-    """The pairs of `driver` that each head's entry of `rests` allows. A single entry serves all heads."""
+    """The pairs of `driver` that each head's entry of `rests` allows. A single entry serves all heads.
+
+    `orders` are the planner's, for the queries and for the keys: positions as [entries, slots], or None if natural.
+    A driver's own order sorts these.
+    """
 
     driver: Atom | None
     rests: tuple[Predicate, ...]
+    orders: tuple[Lookup | None, Lookup | None] = (None, None)
+
+
+class _Rest(NamedTuple):
+    """Of one head. `bound` is static, and holds wherever `predicate` does."""
+
+    predicate: Predicate
+    bound: Predicate
 
 
 class Terms(NamedTuple):
@@ -110,8 +127,9 @@ class _Lowering(Lowering):
                 ids = Read(block, source=Source.ID, input=node.name)
                 return Band(ids, ids, 0, 0)
             case nodes.InputMatrix() | nodes.Selection():
-                use = Use(node, block)
-                return Picked("", use.query_block, 0, False, _no_matrix, node=node, key_block=use.key_block)
+                use, queries, keys = Use(node, block), self.extent.queries, self.extent.keys
+                down, across = min(use.query_block, capacity_for(queries)), min(use.key_block, capacity_for(keys))
+                return Picked("", down, 0, False, _no_matrix, node=node, key_block=across)
             case nodes.Drawn():
                 block = min(block, self.extent.keys)
                 return Picked("", block, 0, True, _no_matrix, node=node, key_block=block)
@@ -145,19 +163,60 @@ def terms_of(pattern: nodes.Pattern, extent: Extent, heads: int, is_packed: bool
     sequence = Read(source=Source.SEQUENCE)
     shared = Band(sequence, sequence, 0, 0) if is_packed else ALWAYS
 
+    planner = Planner(extent, Kernels(), [ALWAYS])
+
     def cut(owned: Side) -> tuple[Term, ...]:
-        drivers = sorted(
-            dict.fromkeys(atom for each in wholes for atom in _drivers(each)), key=lambda a: _rank(a, owned)
+        drivers = dict.fromkeys(atom for each in wholes for atom in _drivers(each))
+        ranked = sorted(drivers, key=lambda driver: _rank(driver, owned))
+        by_head = [_cut(whole, settled, ranked, shared) for whole, settled in zip(wholes, certain, strict=True)]
+        return tuple(
+            term
+            for driver in (*ranked, None)
+            for term in _in_passes(
+                driver, [rests.get(driver, _Rest(NEVER, NEVER)) for rests in by_head], planner, extent
+            )
         )
-        by_head = [_cut(whole, settled, drivers, shared) for whole, settled in zip(wholes, certain, strict=True)]
-        terms = []
-        for driver in (*drivers, None):
-            rests = tuple(rests.get(driver, NEVER) for rests in by_head)
-            if set(rests) != {NEVER}:
-                terms.append(Term(driver, rests if len(set(rests)) > 1 else rests[:1]))
-        return tuple(terms)
 
     return Terms(cut("query"), cut("key"), all(map(_is_causal, wholes)), uses_in(pattern))
+
+
+def _in_passes(driver: Atom | None, rests: list[_Rest], planner: Planner, extent: Extent) -> Iterator[Term]:
+    """A term for each pass of its static bound's plan. The blocks that a call picks lie in the natural order."""
+    rests = rests if len(set(rests)) > 1 else rests[:1]
+    plans = [
+        () if isinstance(driver, Picked) or bound in (ALWAYS, NEVER) else planner.plan(bound) for _, bound in rests
+    ]
+    for nth in range(max(1, *map(len, plans))):
+        shares, orderings = [], []
+        for rest, plan in zip(rests, plans, strict=True):
+            share = plan[nth].predicate if nth < len(plan) > 1 else NEVER if nth else ALWAYS
+            shares.append(conjoin([rest.predicate, share]))
+            orderings.append(plan[nth].ordering if nth < len(plan) else planner.natural)
+        if set(shares) != {NEVER}:
+            queries = _stacked([each.queries for each in orderings], planner.natural.queries, extent.q_offset)
+            keys = _stacked([each.keys for each in orderings], planner.natural.keys, 0)
+            yield Term(driver, tuple(shares), (queries, keys))
+
+
+def _stacked(axes: list[Axis], natural: Axis, offset: int) -> Lookup | None:
+    if all(axis is natural for axis in axes):
+        return None
+    orders = np.full((len(axes), max(len(axis.order) for axis in axes)), HOLE)
+    for row, axis in zip(orders, axes, strict=True):
+        row[: len(axis.order)] = np.minimum(axis.order + offset, HOLE)
+    return Lookup.of(orders)
+
+
+def _bound(predicate: Predicate) -> Predicate:
+    """Without what the planner cannot evaluate, or a tile's features could not tell."""
+    if isinstance(predicate, And | Or):
+        parts = [_bound(part) for part in predicate.parts]
+        return conjoin(parts) if isinstance(predicate, And) else disjoin(parts)
+    atom = predicate.atom if isinstance(predicate, Not) else predicate
+    is_kept = not isinstance(atom, Entries) and not isinstance(
+        atom.key if isinstance(atom, Band) else atom.feature, Read
+    )
+    return predicate if is_kept else ALWAYS
 
 
 def _drivers(predicate: Predicate) -> list[Atom]:
@@ -177,14 +236,14 @@ def _rank(driver: Atom, owned: Side) -> int:
     return 2 + (driver.side != owned) if isinstance(driver, Chosen) else 4
 
 
-def _cut(whole: Predicate, certain: Predicate, drivers: list[Atom], shared: Predicate) -> dict[Atom | None, Predicate]:
-    rests, exclusions = dict[Atom | None, Predicate](), [shared, negate(certain)]
+def _cut(whole: Predicate, certain: Predicate, drivers: list[Atom], shared: Predicate) -> dict[Atom | None, _Rest]:
+    rests, exclusions = dict[Atom | None, _Rest](), [shared, negate(certain)]
     for driver in (*drivers, None):
         if driver is not None and driver not in _drivers(whole):
             continue
         rest = whole if driver is None else _given(whole, driver, ALWAYS)
         if _unordered(rest) != _unordered(certain):
-            rests[driver] = conjoin([rest, *exclusions])
+            rests[driver] = _Rest(conjoin([rest, *exclusions]), _bound(rest))
         if driver is not None:
             whole = _given(whole, driver, NEVER)
             exclusions.append(Not(driver))
@@ -198,7 +257,7 @@ def _given(predicate: Predicate, atom: Atom, value: Predicate) -> Predicate:
     return value if predicate == atom else negate(value) if predicate == Not(atom) else predicate
 
 
-def _unordered(predicate: Predicate) -> Hashable:
+def _unordered(predicate: Predicate) -> object:
     if isinstance(predicate, And | Or):
         return type(predicate), frozenset(map(_unordered, predicate.parts))
     return predicate

@@ -1,0 +1,282 @@
+"""Patterns whose pairs a call's tensors decide, on every backend."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import layoutc as lc
+import reference
+import with_inputs
+from layoutc.backends import dispatch
+from layoutc.compiler.lower import Extent
+from layoutc.layout.terms import terms_of
+from layoutc.schedule import routes
+from random_specs import to_pattern
+from sweeps import sweep
+from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TARGETS, TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, only_on
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+EVERY_TARGET = only_on(*TARGETS, HOPPER_INTERPRETED)
+FUSED = only_on(TRITON_INTERPRETED, HOPPER_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
+LONGFORMER = {"any": [{"window": {"before": 9, "after": 9}}, {"global": {"input": "g"}}]}
+
+
+def top(queries, keys):
+    return {"causal": True, "pattern": {"selected": {"input": "top", "queries": queries, "keys": keys}}}
+
+
+def lists(shape, blocks, seed=0):
+    """With a first block that all share, so that no row is empty. Gaps and repeats come by chance."""
+    listed = np.random.default_rng(seed).integers(-1, blocks, shape)
+    listed[..., -1] = 0
+    return {"top": listed}
+
+
+def flags(batch, tokens, seed=0):
+    return {"g": np.random.default_rng(seed).random((batch, tokens)) < 0.05}
+
+
+def ids(*shape, seed=0):
+    return {"ids": np.random.default_rng(seed).integers(-1, 3, shape)}
+
+
+def kinds(tokens):
+    """The spec, its inputs, the heads and the KV heads. Each takes another way through the kernels."""
+    matrix = {"m": np.random.default_rng(0).random((1, 1, tokens, tokens)) < 0.3}
+    return {
+        "flags": (LONGFORMER, flags(1, tokens), 1, 1),
+        "by query": (top(1, 16), lists((1, 1, tokens, 2), -(-tokens // 16)), 4, 1),
+        "groups": ({"groups": {"input": "ids"}}, ids(1, 2, tokens), 2, 1),
+        "matrix": ({"matrix": {"input": "m"}}, matrix, 2, 2),
+        "by long rank": (top(1, 128), lists((1, 1, tokens, 2), -(-tokens // 128)), 1, 1),
+        "blocks": (top(64, 64), lists((1, 1, -(-tokens // 64), 2), -(-tokens // 64)), 2, 1),
+        "by rank": (top(1, 32), lists((1, 1, tokens, 3), -(-tokens // 32)), 1, 1),
+        "single keys": (top(1, 1), lists((1, 1, tokens, 5), tokens), 2, 1),
+    }
+
+
+KINDS = list(kinds(64))
+
+
+def call_of(target, kind, tokens=None, dim=16, **sizes):
+    """The interpreter takes a program for each query of some kinds."""
+    tokens = tokens or (20 if target.is_interpreted and kind in ("by query", "single keys") else target.tokens)
+    spec, inputs, heads, kv_heads = kinds(tokens)[kind]
+    return spec, inputs, *target.inputs(1, heads, tokens, dim, kv_heads=kv_heads, **sizes)
+
+
+@EVERY_TARGET
+@pytest.mark.parametrize("kind", sweep(KINDS, 2))
+def test_each_kind_with_padding_bias_and_dropout(target, kind):
+    spec, inputs, q, k, v = call_of(target, kind, dim=64, dtype=torch.float16)
+    padding = (torch.arange(k.shape[2], device=q.device) % 7 == 3)[None]
+    k, v = (x.masked_fill(padding[..., None], torch.nan) for x in (k, v))
+    options = {"key_padding_mask": padding, "dropout_p": 0.2, "return_lse": True}
+    with_inputs.check(target, spec, inputs, q, k, v, bias=[reference.random_like(q[:, :, None, :, 0])], **options)
+
+
+@pytest.mark.parametrize("kind", sweep(KINDS, 0))
+def test_each_kind_with_a_cap_slopes_and_learnt_terms(target, kind):
+    spec, inputs, q, k, v = call_of(target, kind)
+    shapes = (*q.shape[:3], k.shape[2]), (q.shape[1], 1, k.shape[2])
+    bias = [reference.random_like(q.new_empty(shape)).requires_grad_() for shape in shapes]
+    slopes = torch.linspace(0.01, 0.1, q.shape[1], device=q.device)
+    with_inputs.check(target, spec, inputs, q, k, v, bias=bias, softcap=5.0, alibi_slopes=slopes, return_lse=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["flags", "by query"])
+@pytest.mark.parametrize(("dim", "dtype"), [(300, torch.bfloat16), (128, torch.bfloat16), (24, torch.float32)])
+def test_head_sizes_and_dtypes(target, kind, dim, dtype):
+    with_inputs.check(target, *call_of(target, kind, dim=dim, dtype=dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("kind", KINDS)
+@only_on(TRITON_CUDA, HOPPER_CUDA)
+def test_long_calls_give_the_same_bits_twice(target, kind, dim):
+    call = call_of(target, kind, tokens=5000, dim=dim, dtype=torch.bfloat16)
+    reference.assert_same_bits(with_inputs.check(target, *call), with_inputs.check(target, *call))
+
+
+@pytest.mark.long
+@FUSED
+@pytest.mark.parametrize("kind", ["flags", "blocks", "by rank"])
+def test_long_rows_and_columns_are_split(target, kind, monkeypatch):
+    from layoutc.backends.portable.launch import Launch
+
+    combined, combine = [], Launch.combine_splits
+
+    def count_and_combine(launch, *arguments, **keywords):
+        for items in launch.plan.lists[1:] if launch.plan.term else ():
+            combined.append(int(items.records[items.start]))
+        combine(launch, *arguments, **keywords)
+
+    monkeypatch.setattr(Launch, "combine_splits", count_and_combine)
+    with_inputs.check(target, *call_of(target, kind, tokens=1150, dtype=torch.float16))
+    assert any(combined)
+
+
+@EVERY_TARGET
+@pytest.mark.parametrize("kind", sweep(["flags", "groups", "by query"], 0))
+def test_decoding_reads_nothing_past_its_position_under_a_causal_pattern(target, kind):
+    spec, inputs, heads, kv_heads = kinds(100)[kind]
+    spec = {"causal": True, "pattern": spec.get("pattern", spec)}
+    inputs = {"top": inputs["top"][:, :, :3]} if "top" in inputs else inputs
+    q, k, v = target.inputs(1, heads, 3, 16, keys=100, kv_heads=kv_heads)
+    k[:, :, 73:] = v[:, :, 73:] = torch.nan
+    slopes = {} if target.backend == "hopper" else {"alibi_slopes": torch.full((heads,), 0.1, device=q.device)}
+    with_inputs.check(target, spec, inputs, q, k, v, q_offset=70, **slopes)
+    on_device = with_inputs.tensors_of({"q_offset": 70, "starts": [0]}, q.device)
+    with_inputs.check(target, spec, inputs, q, k, v, **on_device, **slopes)
+
+
+@EVERY_TARGET
+@pytest.mark.parametrize("kind", sweep(["flags", "blocks", "by query"], 0))
+def test_what_lies_outside_the_sequences_may_hold_nan(target, kind):
+    spec, inputs, q, k, v = call_of(target, kind, tokens=70, dim=64, dtype=torch.float16)
+    for option, bounds, extents in (("cu_seqlens", [0, 9, 66], [(0, 0, 9), (0, 9, 66)]), ("starts", [5], [(0, 5, 70)])):
+        tokens = torch.arange(70, device=q.device)[:, None]
+        spoilt = [x.masked_fill((tokens < extents[0][1]) | (tokens >= extents[-1][2]), torch.nan) for x in (q, k, v)]
+        mask = with_inputs.mask_of_sequences(spec, inputs, q, k, extents)
+        with_inputs.check(target, spec, inputs, *spoilt, mask, **with_inputs.tensors_of({option: bounds}, q.device))
+
+
+@EVERY_TARGET
+@pytest.mark.parametrize(
+    "late",
+    sweep([{"groups": {"input": "ids"}}, {"not": {"columns": {"input": "g"}}}, {"columns": {"input": "g"}}], 0),
+    ids=str,
+)
+def test_the_planner_s_passes_within_a_term(target, late):
+    strided = {"any": [{"stride": {"every": 16}}, {"chunks": {"size": 64}}]}
+    spec, tokens = {"all": [{"heads": [strided, {"stride": {"every": 4}}]}, late]}, 530
+    inputs = {"ids": np.arange(tokens)[None] // 400} if "groups" in late else flags(1, tokens)
+    assert any(
+        term.orders != (None, None) for term in terms_of(to_pattern(spec), Extent(1024, 1024, 0), 2, False).by_keys
+    )
+    q, k, v = target.inputs(1, 2, 200, 16, keys=tokens, kv_heads=1, dtype=torch.float16)
+    with_inputs.check(target, spec, inputs, q, k, v)
+
+
+def test_inputs_with_any_strides_and_a_negative_at(target):
+    spec = {"all": [{"groups": {"input": "ids"}}, {"any": [{"matrix": {"input": "m"}}, {"global": {"at": [-2]}}]}]}
+    rng, bounds = np.random.default_rng(0), [0, 11, 40]
+    inputs = {"ids": rng.integers(2, size=(80, 1))[::2].T, "m": (rng.random((40, 40)) < 0.3).T[None, None]}
+    q, k, v = target.inputs(1, 1, 40, 16)
+    mask = with_inputs.mask_of_sequences(spec, inputs, q, k, with_inputs.documents(bounds))
+    with_inputs.check(target, spec, inputs, q, k, v, mask, cu_seqlens=torch.tensor(bounds, device=q.device))
+
+
+def test_a_selection_of_no_blocks_gives_zeros(target):
+    for queries in (1, 64):
+        listed = {"top": np.zeros((1, 1, -(-9 // queries), 0), np.int64)}
+        with_inputs.check(target, top(queries, 64), listed, *target.inputs(1, 1, 9, 16))
+
+
+DRAWS = {
+    "blocks": {
+        "block": 16,
+        "any": [{"random": {"per_row": 2, "per_head": True, "seed": 2**64 - 5}}, {"chunks": {"size": 1}}],
+    },
+    "tokens": {"random": {"per_row": 3, "seed": 7}},
+    "most keys": {"block": 4, "random": {"per_row": 7}},
+    "forbidden": {"not": {"block": 5, "random": {"per_row": 2}}},
+}
+
+
+@EVERY_TARGET
+@pytest.mark.parametrize("name", sweep(list(DRAWS), 1))
+def test_each_sequence_has_the_draws_that_it_would_have_alone(target, name):
+    spec, tokens = DRAWS[name], 60 if target.is_interpreted else 600
+    q, k, v = target.inputs(1, 2, tokens, 16, kv_heads=1)
+    bounds = [0, 9, 9, tokens - 20, tokens - 3]
+    for option, given, extents in (
+        ("cu_seqlens", bounds, with_inputs.documents(bounds)),
+        ("starts", [7], [(0, 7, tokens)]),
+    ):
+        mask = with_inputs.mask_of_sequences(spec, {}, q, k, extents)
+        with_inputs.check(target, spec, {}, q, k, v, mask, **with_inputs.tensors_of({option: given}, q.device))
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_new_lengths_of_a_random_pattern_write_no_new_layouts(target, cache_folder):
+    for queries, keys in ((40, 40), (43, 43), (12, 50)):
+        target.check(*target.inputs(1, 1, queries, 16, keys=keys), DRAWS["blocks"])
+    assert len(list(cache_folder.rglob("*.layout"))) == 1
+
+
+@only_on(TORCH_CPU, TRITON_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
+@pytest.mark.parametrize("kind", sweep(KINDS, 1))
+def test_new_data_compiles_nothing_and_is_followed_by_a_replay(target, kind, cache_folder, monkeypatch):
+    spec, inputs, q, k, v = call_of(target, kind, dtype=torch.float16)
+    pattern, tensors = to_pattern(spec), with_inputs.tensors_of(inputs, q.device)
+
+    def run():
+        return reference.differentiate(lambda *qkv: target.attention(*qkv, pattern, inputs=tensors), q, k, v, q)
+
+    run(), run()
+    files = sorted(cache_folder.rglob("*"))
+    inputs = {name: np.roll(array, 1, axis=min(array.ndim - 1, 2)) for name, array in inputs.items()}
+    tensors = with_inputs.tensors_of(inputs, q.device)
+    for launcher in ("fused_forward", "fused_backward"):
+        monkeypatch.setattr(dispatch, launcher, lambda *_: pytest.fail("the launcher ran"))
+    reference.assert_accurate(run(), q, k, v, with_inputs.mask_of(spec, inputs, q, k), q)
+    assert sorted(cache_folder.rglob("*")) == files
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+@pytest.mark.parametrize("blocks", sweep([(16, 16), (1, 16), (1, 4)], 1), ids=str)
+def test_an_index_that_only_the_device_sees_spoils_its_own_queries(target, blocks, monkeypatch):
+    monkeypatch.setattr(dispatch, "check_indices", lambda _: None)
+    q, k, v = (x.requires_grad_() for x in target.inputs(1, 2, 48, 16))
+    listed = torch.zeros(1, 2, 48 // blocks[0], 2, dtype=torch.int64, device=q.device)
+    listed[0, 0, 0, 1], listed[0, 1, 1, 0], listed[0, 1, 2, 1] = 48 // blocks[1], -2, 1 << 32
+    out, lse = target.attention(q, k, v, to_pattern(top(*blocks)), inputs={"top": listed}, return_lse=True)
+    is_bad = (listed != 0).any(-1).repeat_interleave(blocks[0], 2)
+    assert torch.equal(out.isnan(), is_bad[..., None].expand_as(out)) and torch.equal(lse.isnan(), is_bad)
+    assert torch.equal(torch.autograd.grad(out, q, q)[0].isnan().any(-1), is_bad)
+
+
+def tiles_visited(pattern, inputs, tokens, monkeypatch, heads=1, kv_heads=1):
+    """By dK/dV, as the lists on the device have them."""
+    from layoutc.runtime.target import Target
+
+    visited = []
+
+    def launch(kernel, programs, arguments):
+        if not kernel.__name__.startswith(("attention", "combine", "spoil")):
+            kernel[(programs,)](**arguments)
+        if kernel.__name__ == "list_items" and arguments["L"].owns_keys:
+            visited.append(int(arguments["counts"].view(-1, 6)[:, :2].sum()))
+
+    monkeypatch.setattr(dispatch, "target_of", lambda _: Target(90, 1, launch=launch))
+    q, k, v = (
+        x.requires_grad_()
+        for x in reference.random_inputs(1, heads, tokens, 128, kv_heads=kv_heads, dtype=torch.float16)
+    )
+    lc.attention(q, k, v, pattern, inputs=with_inputs.tensors_of(inputs, "cpu"), backend="triton").sum().backward()
+    return sum(visited)
+
+
+@only_on(TRITON_INTERPRETED)
+@pytest.mark.parametrize("kind", sweep(["flags", "groups", "single queries", "a stride in groups"], 1))
+def test_scattered_tokens_are_gathered_into_whole_tiles(target, kind, monkeypatch):
+    tokens, tiles, rng = 1024, 16, np.random.default_rng(0)
+    pattern, inputs, most = {
+        "flags": (lc.global_(input="g"), {"g": np.arange(tokens)[None] % 50 == 0}, 2 * tiles),
+        "groups": (lc.groups(input="ids"), {"ids": rng.permutation(tokens)[None] // 128}, 2 * tiles),
+        "a stride in groups": (lc.groups(input="ids") & lc.stride(8), {"ids": np.arange(tokens)[None] // 512}, tiles),
+        "single queries": (lc.selected(input="top"), {"top": rng.integers(tiles, size=(1, 1, tokens, 2))}, 3 * tiles),
+    }[kind]
+    # Two steps of dK/dV make a tile.
+    assert tiles <= tiles_visited(pattern, inputs, tokens, monkeypatch) / 2 <= most
+
+
+@pytest.mark.parametrize(("size", "unit"), itertools.product([1, 5, 16, 48, 64, 100, 128], [16, 64, 100]))
+def test_the_bound_on_touched_units_holds(size, unit):
+    begins = np.arange(unit) * size
+    assert ((begins + size - 1) // unit - begins // unit + 1).max() <= routes.touched(size, unit)
