@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -125,6 +125,7 @@ class SparseSelfAttention(_Attention):
         k: Tensor,
         v: Tensor,
         *,
+        inputs: Mapping[str, Tensor] | None = None,
         key_padding_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         max_seqlen: int | None = None,
@@ -135,9 +136,8 @@ class SparseSelfAttention(_Attention):
     ) -> Tensor:
         """All arguments are those of `layoutc.attention`: q, k and v are [batch, heads, tokens, dim]."""
         positions = {"cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen, "starts": starts, "q_offset": q_offset}
-        return self._attend(
-            q, k, v, False, key_padding_mask=key_padding_mask, bias=bias, alibi_slopes=alibi_slopes, **positions
-        )
+        masks = {"inputs": inputs, "key_padding_mask": key_padding_mask}
+        return self._attend(q, k, v, False, bias=bias, alibi_slopes=alibi_slopes, **masks, **positions)
 
 
 class MultiheadAttention(_Attention):
@@ -242,6 +242,7 @@ class MultiheadAttention(_Attention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
         *,
+        inputs: Mapping[str, Tensor] | None = None,
         cu_seqlens: Tensor | None = None,
         max_seqlen: int | None = None,
         starts: Tensor | None = None,
@@ -250,14 +251,16 @@ class MultiheadAttention(_Attention):
     ) -> tuple[Tensor, None]:
         """Returns (output, None). The masks and `is_causal` each narrow the pattern, and never widen it.
 
-        The positional arguments are torch's, and the others are those of `layoutc.attention`.
+        The positional arguments are torch's, and the others are those of `layoutc.attention`. So `inputs` begin with a
+        batch axis, whatever `batch_first` is.
         """
         if need_weights or not average_attn_weights:
             name = "need_weights=True" if need_weights else "average_attn_weights=False"
             raise NotImplementedError(f"{name} asks for the queries x keys matrix of weights, which is never built")
         positions = {"cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen, "starts": starts, "q_offset": q_offset}
         if isinstance(query, Tensor) and query.is_nested and query is key is value:
-            for name, given in (positions | {"key_padding_mask": key_padding_mask, "attn_mask": attn_mask}).items():
+            masks = {"key_padding_mask": key_padding_mask, "attn_mask": attn_mask, "inputs": inputs}
+            for name, given in (positions | masks).items():
                 if given is not None:
                     raise ValueError(f"a nested tensor sets its own lengths, so it cannot go with {name}")
             return self._forward_nested(query, is_causal, alibi_slopes), None
@@ -267,7 +270,15 @@ class MultiheadAttention(_Attention):
         q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
         padding, bias = translate_masks(key_padding_mask, attn_mask, q, k, is_batched)
         out = self._attend(
-            q, k, v, is_causal, key_padding_mask=padding, bias=bias, alibi_slopes=alibi_slopes, **positions
+            q,
+            k,
+            v,
+            is_causal,
+            inputs=inputs,
+            key_padding_mask=padding,
+            bias=bias,
+            alibi_slopes=alibi_slopes,
+            **positions,
         )
         out = out.transpose(1, 2).flatten(2)
         return self.out_proj(out[0] if not is_batched else out if self.batch_first else out.transpose(0, 1)), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch.nn.functional import pad
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from layoutc.hf.caches import refuse_lost_keys, span_of
-from layoutc.hf.layers import Layer
+from layoutc.hf.indexers import COUNTS_KEYWORD, checked_indices, outline_counts
+from layoutc.hf.layers import INDICES, MARKS, Layer
 from layoutc.hf.masks import MaskOutline, Reach
 from layoutc.hf.passes import Pass, Rows, Span
 from layoutc.hf.rows import rows_of
@@ -59,10 +61,15 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns [batch, queries, heads, dim] and no weights."""
     layer = getattr(module, TAG, _DENSE)
+    indices = None
+    if (counts := options.pop(COUNTS_KEYWORD, None)) is not None:
+        indices = checked_indices(module, options.pop("indices", None))
+        # The mask that came with the indices holds the same pairs.
+        attention_mask = outline_counts(counts, options.get(PASS_KEYWORD), query, key.shape[2])
     mask = _checked_mask(module, attention_mask, query, is_causal, options.get("sliding_window"))
     forward = options.pop(PASS_KEYWORD, None) or _unannounced_pass(mask, options)
     _refuse_unknown(module, options, forward)
-    reach = Reach(mask.reach.causal or bool(is_causal), mask.reach.window, mask.reach.chunk)
+    reach = Reach(mask.reach.causal or bool(is_causal), *mask.reach[1:])
     span = mask.span if attention_mask is None or layer is None else span_of(mask, forward, key.shape[2])
     padding = _checked_padding(module, mask, span, key)
     scoring: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
@@ -85,7 +92,7 @@ def attend(
     rows = rows_of(forward, mask, query, options)
     if span.kv_offset and layer is not _DENSE:
         refuse_lost_keys(module, layer, reach, span, mask.padding if rows.is_padded else None, query, forward)
-    keys = _Keys(key, value, padding if rows.is_padded else None, position_bias)
+    keys = _Keys(key, value, padding if rows.is_padded else None, position_bias, _marks(mask, span, key), indices)
     if not isinstance(span.q_offset, Tensor):
         # A static cache is longer than what it holds.
         keys.keep_first(span.q_offset - span.kv_offset + query.shape[2])
@@ -93,7 +100,7 @@ def attend(
     if rows.cu_seqlens is not None:
         return _attend_in_documents(query, keys, s_aux, rows, layer, scoring), None
     scoring |= _align(keys, mask, span, rows, layer, is_relative=layer.is_relative and reach.chunk is None)
-    scoring |= {"key_padding_mask": keys.padding, "bias": keys.bias}
+    scoring |= {"key_padding_mask": keys.padding, "bias": keys.bias, "inputs": keys.inputs()}
     return _weighted_values(query, keys.key, keys.value, s_aux, scoring), None
 
 
@@ -105,22 +112,33 @@ def _unannounced_pass(mask: MaskOutline, options: dict[str, Any]) -> Pass:
     return forward
 
 
+@dataclass
 class _Keys:
-    """Everything that has an axis of keys."""
+    """Everything that has an axis of keys, or points into it. A layer with `indices` drops no keys."""
 
-    def __init__(self, key: Tensor, value: Tensor, padding: Tensor | None, bias: Tensor | None) -> None:
-        self.key, self.value, self.padding, self.bias = key, value, padding, bias
+    key: Tensor
+    value: Tensor
+    padding: Tensor | None
+    bias: Tensor | None
+    marks: Tensor | None
+    indices: Tensor | None
+
+    def inputs(self) -> dict[str, Tensor] | None:
+        named = ((MARKS, self.marks), (INDICES, self.indices))
+        return {name: tensor for name, tensor in named if tensor is not None} or None
 
     def keep_first(self, count: int) -> None:
         if count < self.key.shape[2]:
             self.key, self.value = self.key[:, :, :count], self.value[:, :, :count]
             self.padding = None if self.padding is None else self.padding[:, :count]
             self.bias = None if self.bias is None else self.bias[..., :count]
+            self.marks = None if self.marks is None else self.marks[:, :count]
 
     def prepend_zeros(self, count: int) -> None:
         self.key, self.value = pad(self.key, (0, 0, count, 0)), pad(self.value, (0, 0, count, 0))
         self.padding = None if self.padding is None else pad(self.padding, (count, 0), value=True)
         self.bias = None if self.bias is None else pad(self.bias, (count, 0))
+        self.marks = None if self.marks is None else pad(self.marks, (count, 0), value=-1)
 
 
 def _align(keys: _Keys, mask: MaskOutline, span: Span, rows: Rows, layer: Layer, is_relative: bool) -> dict[str, Any]:
@@ -132,11 +150,12 @@ def _align(keys: _Keys, mask: MaskOutline, span: Span, rows: Rows, layer: Layer,
         keys.prepend_zeros(span.kv_offset)
     if mask.starts is None or rows.is_shifted is False:
         return {"q_offset": span.q_offset}
-    if layer.length_dependent_node is None:
+    # With `starts`, a negative `at` takes only some patterns. Rows that may need none must not be refused for that.
+    if layer.obstacle_to_sequences is None and (rows.is_shifted or not layer.counts_from_the_end):
         starts = mask.starts.to(keys.key.device).clamp(max=keys.key.shape[2])
         return {"q_offset": span.q_offset, "starts": starts}
     if rows.is_shifted:
-        raise NotImplementedError(_needs_one_length(layer, "left padding"))
+        raise NotImplementedError(f"layoutc cannot serve left padding: {layer.obstacle_to_sequences}")
     torch._assert_async(~mask.starts.any(), _needs_one_length(layer, "left padding"))
     return {"q_offset": span.q_offset}
 
@@ -145,16 +164,19 @@ def _attend_in_documents(
     query: Tensor, keys: _Keys, sinks: Tensor | None, rows: Rows, layer: Layer, scoring: dict[str, Any]
 ) -> Tensor:
     assert rows.cu_seqlens is not None
-    if layer.length_dependent_node is not None:
-        raise NotImplementedError(_needs_one_length(layer, "packed documents"))
-    if keys.bias is not None and rows.batch > 1:
-        raise NotImplementedError("layoutc can serve position_bias with packed documents only in a batch of 1")
+    if layer.obstacle_to_sequences is not None:
+        raise NotImplementedError(f"layoutc cannot serve packed documents: {layer.obstacle_to_sequences}")
+    for name, tensor in (("position_bias", keys.bias), ("indices", keys.indices)):
+        if tensor is not None and rows.batch > 1:
+            raise NotImplementedError(f"layoutc can serve {name} with packed documents only in a batch of 1")
+    keys.marks = None if keys.marks is None else keys.marks.reshape(1, -1)
     q, k, v = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, keys.key, keys.value))
     packing = {
         "cu_seqlens": rows.cu_seqlens.to(q.device),
         "max_seqlen": rows.max_seqlen,
         "key_padding_mask": None if keys.padding is None else keys.padding.reshape(1, -1),
         "bias": keys.bias,
+        "inputs": keys.inputs(),
     }
     return _weighted_values(q, k, v, sinks, scoring | packing)[0].unflatten(0, (rows.batch, rows.queries))
 
@@ -218,6 +240,15 @@ def _checked_padding(module: nn.Module, mask: MaskOutline, span: Span, key: Tens
         # Static caches differ in the room that they have left.
         padding = pad(padding, (0, span.kv_offset + keys - padding.shape[1]), value=True)
     return padding[:, span.kv_offset :].to(key.device)
+
+
+def _marks(mask: MaskOutline, span: Span, key: Tensor) -> Tensor | None:
+    """[batch, keys], for the keys that this layer holds."""
+    if (marks := mask.marks) is None:
+        return None
+    if (missing := span.kv_offset + span.keys - marks.shape[1]) != 0:
+        marks = pad(marks, (0, missing), value=-1)
+    return marks[:, span.kv_offset :].expand(key.shape[0], -1).to(key.device)
 
 
 def _check_lengths(

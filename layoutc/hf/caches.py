@@ -65,7 +65,8 @@ def refuse_lost_keys(
     for farthest in (reach.window, chunk, layer.farthest):
         if farthest is not None and farthest <= held:
             return
-    digest = layer.within(reach).digest
+    # Inputs add no earlier key that the model's own cache would keep.
+    digest = layer.within(Reach(reach.causal, reach.window, reach.chunk)).digest
     for known, kv_offset in forward.harmless_drops:
         if known == digest and kv_offset == span.kv_offset:
             return

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
+from layoutc.hf.overlays import Overlays, split_overlays
 from layoutc.hf.passes import Pass, Span
 
 _OVERLAY = (
-    "layoutc cannot serve a mask with an overlay (or_mask_function, and_mask_function or block_sequence_ids), "
-    "such as one that lets image tokens see ahead"
+    "layoutc cannot serve a mask with an or_mask_function or and_mask_function of the model's own. "
+    "Of overlays it knows only blocks of tokens that see each other, as Gemma 3's images do"
 )
 
 
@@ -25,6 +26,12 @@ class Reach(NamedTuple):
     causal: bool
     window: int | None = None
     chunk: int | None = None
+    # Tokens of one block, such as an image, also see its later tokens, or all of them whatever the window.
+    blocks: Literal["ahead", "whole"] | None = None
+    # Global tokens are seen from outside the window too, or are the only queries.
+    global_tokens: Literal["columns", "rows"] | None = None
+    # A query sees only the keys that an indexer lists for it.
+    is_indexed: bool = False
 
 
 @dataclass(eq=False)
@@ -42,6 +49,8 @@ class MaskOutline:
     padding: Tensor | None = None
     starts: Tensor | None = None
     cached: Tensor | None = None
+    # With `reach.blocks` each token's block or -1, and with `reach.global_tokens` its flag: [batch, tokens].
+    marks: Tensor | None = None
     # Holds what the first layer found, for a model that does not hand keywords down to its layers.
     forward: Pass | None = None
 
@@ -68,24 +77,37 @@ def outline_mask(
     attention_mask: Tensor | MaskOutline | None,
     device: torch.device,
     **description: Any,
-) -> MaskOutline:
+) -> MaskOutline | Tensor:
     if isinstance(attention_mask, MaskOutline):
         # For a static cache `generate` builds the mask, and the model then asks for it again.
         return attention_mask
+    if description["config"].model_type == "longformer" and attention_mask is not None:
+        # It reads only the first row of an additive mask, and its layers get that row.
+        row = torch.zeros_like(attention_mask, dtype=description["dtype"])
+        return row.masked_fill(~attention_mask, torch.finfo(row.dtype).min)[:, None, None]
     if isinstance(q_offset, Tensor):
         # The cache advances this tensor in place before the first layer attends.
         q_offset = q_offset.clone()
-    if mask_function is causal_mask_function or mask_function is bidirectional_mask_function:
-        reach = Reach(causal=mask_function is causal_mask_function)
+    base, overlays = split_overlays(mask_function)
+    if base is causal_mask_function or base is bidirectional_mask_function:
+        reach = Reach(causal=base is causal_mask_function)
     else:
         reach = _described_reach(description)
         if q_length > 1:
-            _check_direction(mask_function, reach, batch_size, torch.arange(q_length, device=device) + q_offset)
-    shape, span = (batch_size, 1, q_length, kv_length), Span(kv_length, q_offset, kv_offset)
-    if attention_mask is None:
-        return MaskOutline(shape, reach, span)
+            _check_direction(base, reach, batch_size, torch.arange(q_length, device=device) + q_offset)
+    reach = _overlaid(reach, overlays, q_length)
+    marks = None if reach.blocks is None else overlays.block_ids
+    return outline_of(batch_size, q_length, reach, Span(kv_length, q_offset, kv_offset), attention_mask, marks)
 
-    tokens = kv_offset + kv_length
+
+def outline_of(
+    batch_size: int, q_length: int, reach: Reach, span: Span, attention_mask: Tensor | None, marks: Tensor | None = None
+) -> MaskOutline:
+    """`attention_mask` is bool, and True for real tokens."""
+    shape, q_offset, tokens = (batch_size, 1, q_length, span.keys), span.q_offset, span.kv_offset + span.keys
+    if attention_mask is None:
+        return MaskOutline(shape, reach, span, marks=marks)
+
     needed = 0 if isinstance(q_offset, Tensor) or not (reach.causal or q_offset) else q_offset + q_length
     if attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size or attention_mask.shape[1] < needed:
         raise ValueError(
@@ -94,8 +116,20 @@ def outline_mask(
         )
     real = pad(attention_mask, (0, tokens - attention_mask.shape[1]))
     starts = (real.cumsum(1) == 0).sum(1)
-    cached = (real & (torch.arange(tokens, device=device) < q_offset)).sum(1)
-    return MaskOutline(shape, reach, span, ~real, starts, cached)
+    cached = (real & (torch.arange(tokens, device=real.device) < q_offset)).sum(1)
+    return MaskOutline(shape, reach, span, ~real, starts, cached, marks)
+
+
+def _overlaid(reach: Reach, overlays: Overlays, queries: int) -> Reach:
+    if overlays.block_ids is None:
+        return reach
+    if not reach.causal or (overlays.window is not None and reach != Reach(causal=True)):
+        raise NotImplementedError(_OVERLAY)
+    if reach != Reach(causal=True):
+        return Reach(True, reach.window, reach.chunk, blocks="whole")
+    # No key lies ahead of a single query, so decoding keeps its kernels.
+    window = None if overlays.window is None else overlays.window - 1
+    return Reach(True, window, blocks="ahead" if queries > 1 else None)
 
 
 def _described_reach(description: dict[str, Any]) -> Reach:
@@ -114,15 +148,10 @@ def _described_reach(description: dict[str, Any]) -> Reach:
 
 
 def _check_direction(mask_function: Callable[..., Tensor], reach: Reach, batch: int, queries: Tensor) -> None:
-    """Evaluates the mask beside its diagonal, where a block of tokens that see ahead must show."""
+    """Evaluates the mask beside its diagonal, where an unknown overlay that sees ahead would show."""
     rows, head = torch.arange(batch, device=queries.device)[:, None], queries.new_zeros(())
     earlier, later = queries[None, :-1], queries[None, 1:]
     unexpected = mask_function(rows, head, earlier, later)
     if not reach.causal:
         unexpected = unexpected != mask_function(rows, head, later, earlier)
-    # Only a union is likely to see ahead, so no other mask is worth waiting for a GPU.
-    if not torch.compiler.is_compiling() and mask_function.__name__ == "or_mask":
-        if unexpected.any():
-            raise NotImplementedError(_OVERLAY)
-    else:
-        torch._assert_async(~unexpected.any(), _OVERLAY)
+    torch._assert_async(~unexpected.any(), _OVERLAY)

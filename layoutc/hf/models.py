@@ -10,15 +10,19 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.hf.attention import PASS_KEYWORD, TAG, attend
 from layoutc.hf.caches import spans_of
+from layoutc.hf.indexers import has_indexer, send_counts
 from layoutc.hf.layers import Layer
+from layoutc.hf.longformer import RoutedLongformerSelfAttention, is_longformer, refuse_packing
 from layoutc.hf.masks import outline_mask
 from layoutc.hf.passes import Pass
 from layoutc.hf.unused import Site, warn_of_unused_parts
+from layoutc.language.inputs import refuse_inputs
 from layoutc.language.nodes import Pattern
 from layoutc.layout.request import not_a_pattern
 from layoutc.ops import checks
@@ -29,6 +33,8 @@ _NAME = "layoutc"
 # The attribute of a stack that holds its _Routing. A stack is the innermost transformers model around some layers.
 _ROUTING = "_layoutc_routing"
 _CROSS = re.compile(r"cross_?att|encoder_attn|EncDecAttention", re.IGNORECASE)
+# Linear attention is a recurrent layer, and has no pairs.
+_ATTENTION = re.compile(r"(?<!Linear)Attention$")
 _POOLING = re.compile(r"head|pool")
 
 AttentionInterface.register(_NAME, attend)
@@ -40,7 +46,7 @@ _routings: weakref.WeakSet[_Routing] = weakref.WeakSet()
 def apply(model: _Model, pattern: Pattern, *, backend: str = "auto") -> _Model:
     """Makes each self-attention layer of `model` follow `pattern`, in place of any earlier one. Returns the model.
 
-    The pattern only takes pairs away: the model's causality, sliding window and padding still hold. Positions count
+    The pattern only takes pairs away from the model's own mask, so `full()` keeps the model's results. Positions count
     from the first real token of each row or packed document. Cross-attention stays dense.
 
     Args:
@@ -51,6 +57,7 @@ def apply(model: _Model, pattern: Pattern, *, backend: str = "auto") -> _Model:
     _check_module(model)
     if not isinstance(pattern, Pattern):
         raise not_a_pattern(pattern, "a Pattern")
+    refuse_inputs(pattern, "layoutc.hf.apply")
     checks.check_choice("backend", backend, BACKEND_NAMES)
     modules = dict(model.named_modules())
     stacks = _find_stacks(modules)
@@ -90,6 +97,10 @@ def _restore(model: nn.Module) -> bool:
 class _Routing:
     """The changes to one stack. Stacks and even models share configs, so the last to leave one restores it."""
 
+    # Pickles of earlier releases lack these.
+    layer_hooks: tuple[RemovableHandle, ...] = ()
+    classes: tuple[tuple[nn.Module, type[nn.Module]], ...] = ()
+
     def __init__(self, stack: nn.Module, configs: list[Any], tags: dict[nn.Module, Layer | None]) -> None:
         earlier = _earlier_implementations()
         self.configs = [(config, earlier.get(id(config), config._attn_implementation)) for config in configs]
@@ -98,6 +109,11 @@ class _Routing:
         self.parameters = tuple(parameters)
         self.takes_keywords = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self.hook = stack.register_forward_pre_hook(_begin_pass, with_kwargs=True)
+        indexed = filter(has_indexer, tags)
+        self.layer_hooks = tuple(module.register_forward_pre_hook(send_counts, with_kwargs=True) for module in indexed)
+        self.classes = tuple((module, type(module)) for module in tags if is_longformer(module))
+        for module, _ in self.classes:
+            module.__class__ = RoutedLongformerSelfAttention
         for module, tag in tags.items():
             setattr(module, TAG, tag)
         for config in configs:
@@ -111,7 +127,10 @@ class _Routing:
 
     def undo(self) -> None:
         _routings.discard(self)
-        self.hook.remove()
+        for hook in (self.hook, *self.layer_hooks):
+            hook.remove()
+        for module, kind in self.classes:
+            module.__class__ = kind
         for module in self.modules:
             delattr(module, TAG)
         in_use = _earlier_implementations()
@@ -136,6 +155,8 @@ def _begin_pass(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
     wants_weights = given.get("output_attentions")
     if stack.config.output_attentions if wants_weights is None else wants_weights:
         raise NotImplementedError("layoutc cannot serve output_attentions: it never builds the weights")
+    if stack.config.model_type == "longformer":
+        refuse_packing(given)
     if not routing.takes_keywords:
         return args, kwargs
     # torch.compile allows no side effect inside a checkpoint.
@@ -153,12 +174,12 @@ def _has_checkpoints(stack: nn.Module) -> bool:
 def _find_stacks(modules: dict[str, nn.Module]) -> dict[str, list[str]]:
     """The paths of the attention modules, by the path of their stack."""
     name = type(modules[""]).__name__
-    routed = [path for path, module in modules.items() if _uses_interface(type(module))]
+    routed = [path for path, module in modules.items() if _uses_interface(type(module)) or is_longformer(module)]
     around = {outer for path in routed for outer in _paths_around(path)}
     for path, module in modules.items():
         # A pooling head uses torch's own layer, and is cross-attention from a learned query.
         is_pooling = isinstance(module, nn.MultiheadAttention) and _POOLING.search(path)
-        is_attention = type(module).__name__.endswith("Attention") and not is_pooling
+        is_attention = _ATTENTION.search(type(module).__name__) and not is_pooling
         if is_attention and path not in around and not set(routed).intersection(_paths_around(path)):
             raise NotImplementedError(
                 f"layoutc cannot serve {name}: its {type(module).__name__} does not use transformers' "

@@ -37,6 +37,7 @@ class Pass:
     keeps_findings: bool = True
     # One for each layer of a cache in which some layer slides.
     spans: tuple[Span, ...] = ()
-    rows: Rows | None = None
+    # By whether the layer has an indexer, which allows less.
+    rows: dict[bool, Rows] = field(default_factory=dict)
     # The digests of patterns that need no key before an offset, each with that offset.
     harmless_drops: list[tuple[str, int]] = field(default_factory=list)

@@ -26,6 +26,10 @@ _PACKED_CACHE = (
     "layoutc cannot serve packed documents (position_ids that restart) with a cache that holds tokens. "
     "For `generate`, pad on the left"
 )
+_PACKED_INDEXER = (
+    "layoutc cannot serve position_ids that restart in a model with an indexer, which would pick keys of other "
+    "documents. Name the documents with cu_seq_lens_q"
+)
 _UNCLEAR_BOUNDARIES = (
     "cu_seq_lens_q must rise from 0 to batch * tokens, padding included, with a boundary at the end of each row. "
     "cu_seq_lens_k must equal it"
@@ -34,11 +38,11 @@ _UNCLEAR_BOUNDARIES = (
 
 def rows_of(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[str, Any]) -> Rows:
     batch, _, queries, _ = query.shape
-    rows = forward.rows
+    rows = forward.rows.get(mask.reach.is_indexed)
     if rows is None or rows.batch != batch or rows.queries != queries:
         rows = _find_rows(forward, mask, query, options)
         if forward.keeps_findings:
-            forward.rows = rows
+            forward.rows[mask.reach.is_indexed] = rows
     return rows
 
 
@@ -70,11 +74,13 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
         facts["documents"], facts["longest"] = (cu_seqlens.diff() > 0).sum(), cu_seqlens.diff().max()
     elif (positions := _position_ids(forward, options, batch, queries)) is not None:
         positions, real = positions.to(device), _real_queries(mask, query)
-        restarts, faults[_UNCLEAR_POSITIONS] = _restarts(positions, real)
+        restarts, faults[_UNCLEAR_POSITIONS] = find_restarts(positions, real)
         if has_past:
             cached = q_offset if mask.cached is None else mask.cached
             is_behind = positions[:, 0] < (cached.to(device) if isinstance(cached, Tensor) else cached)
             faults[_PACKED_CACHE] = restarts.any() | (is_behind & real[:, 0]).any()
+        elif mask.reach.is_indexed:
+            faults[_PACKED_INDEXER] = restarts.any()
         else:
             index = torch.arange(queries, device=device)
             begins = restarts | (index == 0) | (real & (real.cumsum(1) == 1))
@@ -95,7 +101,7 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
     found = _read(faults | facts, device)
     for message in faults:
         if found[message]:
-            raise NotImplementedError(message) if message == _PACKED_CACHE else ValueError(message)
+            raise NotImplementedError(message) if message in (_PACKED_CACHE, _PACKED_INDEXER) else ValueError(message)
     if begins is not None and found["restarts"]:
         firsts = torch.nonzero_static(begins.flatten(), size=found["documents"])[:, 0]
         cu_seqlens = pad(firsts, (0, 1), value=batch * queries)
@@ -134,7 +140,7 @@ def _real_queries(mask: MaskOutline, query: Tensor) -> Tensor:
     return ~mask.padding[:, keys].to(query.device)
 
 
-def _restarts(positions: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+def find_restarts(positions: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     """Which tokens begin another document, and whether any step is unclear. Padding may have any position."""
     index = torch.arange(positions.shape[1], device=positions.device)
     previous = pad(torch.where(real, index, -1).cummax(1).values, (1, 0), value=-1)[:, :-1]

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import oracle
 from random_specs import to_pattern
@@ -30,6 +31,14 @@ _CAPPED = _MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3}
 _BART = {"layers": 2, "attention_heads": 4, "ffn_dim": 32}
 _LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
 _CHUNKED = {"attention_chunk_size": 6, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 32}
+# With few heads, an indexer's scores tie at zero.
+_INDEXER = {"index_topk": 5, "index_head_dim": 8, "index_n_heads": 32}
+_EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "n_group": 1, "topk_group": 1}
+_INDEXED = _STACK | _LATENT | _INDEXER | _EXPERTS | {"num_key_value_heads": 4}
+_SHARED_INDICES = _INDEXED | {"indexer_types": ["full", "shared"]}
+_POOLED = {"indexer_budget": 4, "indexer_compress_ratio": 2, "indexer_head_dim": 8, "indexer_n_heads": 32}
+_VISION = _STACK | {"num_hidden_layers": 1, "image_size": 12, "patch_size": 4}
+IMAGE_TOKEN, IMAGE_SIZE = 2, 9
 
 _MODELS = {
     "llama": ("LlamaForCausalLM", _GROUPED),
@@ -39,11 +48,21 @@ _MODELS = {
     "gpt_oss": ("GptOssForCausalLM", _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "llama4": ("Llama4ForCausalLM", _GROUPED | _CHUNKED | {"attn_temperature_tuning": False}),
     "deepseek": ("DeepseekV3ForCausalLM", _STACK | _LATENT | {"num_key_value_heads": 4}),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", _INDEXED),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", _SHARED_INDICES),
+    "hy_v4": ("HYV4ForCausalLM", _SHARED_INDICES),
+    "axk2": ("AXK2ForCausalLM", _INDEXED),
+    "qwen4": ("Qwen4ForCausalLM", _GROUPED | _POOLED | {"layer_types": ["indexed_attention"] * 2}),
+    "gemma3": (
+        "Gemma3ForConditionalGeneration",
+        {"text_config": _MIXED | {"query_pre_attn_scalar": 3}, "vision_config": _VISION, "initializer_range": 0.3}
+        | {"image_token_index": IMAGE_TOKEN, "mm_tokens_per_image": IMAGE_SIZE},
+    ),
     "bert": ("BertForMaskedLM", _STACK),
     "modernbert": ("ModernBertForMaskedLM", _STACK | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
     "siglip": ("SiglipVisionModel", _STACK | {"image_size": 16, "patch_size": 4}),
     "albert": ("AlbertForMaskedLM", _STACK),
-    "longformer": ("LongformerModel", _STACK | {"attention_window": 4}),
+    "longformer": ("LongformerForMaskedLM", _STACK | {"attention_window": [4, 8], "sep_token_id": 2}),
     "bigbird": ("BigBirdModel", _STACK | {"sep_token_id": 2}),
     "t5gemma": ("T5GemmaForConditionalGeneration", {"vocab_size": VOCABULARY, "encoder": _CAPPED, "decoder": _CAPPED}),
     "bart": (
@@ -61,7 +80,8 @@ _MODELS = {
 
 def build(name, **settings):
     class_name, defaults = _MODELS[name]
-    kind = getattr(transformers, class_name)
+    if (kind := getattr(transformers, class_name, None)) is None:
+        pytest.skip(f"this release of transformers has no {class_name}")
     torch.manual_seed(0)
     return kind(kind.config_class(**defaults | settings, attn_implementation="eager")).eval()
 
@@ -128,6 +148,38 @@ def packed(*rows):
 def alone(model, rows):
     """The logits of each text on its own, end to end."""
     return torch.cat([model(text[None].to(model.device)).logits[0] for text in rows])
+
+
+def greedy(model, rows, steps=8, **options):
+    """The new tokens and their logits, [batch, steps, ...]."""
+    inputs = {name: ids.to(model.device) for name, ids in padded(rows, "left").items() if name != "position_ids"}
+    result = model.generate(**inputs, max_new_tokens=steps, output_logits=True, return_dict_in_generate=True, **options)
+    return result.sequences[:, -steps:].cpu(), torch.stack(result.logits, 1)
+
+
+def uncached_logits(reference, rows, new_tokens):
+    steps = new_tokens.shape[1]
+    whole = [torch.cat([row, new[:-1]]) for row, new in zip(rows, new_tokens, strict=True)]
+    return torch.stack([alone(reference, [text])[-steps:] for text in whole])
+
+
+def gradients(model, logits):
+    model.zero_grad()
+    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
+    (logits * weights).sum().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
+
+
+class Reads(TorchDispatchMode):
+    """Counts what would wait for a GPU, and finds the largest tensor. It does not see inside layoutc's own op."""
+
+    count = largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        result = function(*args, **kwargs or {})
+        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
 
 
 def assert_same(actual, expected):

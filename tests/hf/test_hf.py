@@ -13,6 +13,8 @@ from hf_models import (
     alone,
     assert_same,
     build,
+    gradients,
+    greedy,
     hf,
     masked,
     packed,
@@ -20,6 +22,7 @@ from hf_models import (
     pair,
     texts,
     transformers,
+    uncached_logits,
 )
 from random_specs import to_pattern
 from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
@@ -29,19 +32,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
 DECODERS = ["llama", "gpt2", "mistral", "gemma2", "gpt_oss", "llama4", "deepseek"]
 ENCODERS = ["bert", "modernbert"]
 SPECS = pytest.mark.parametrize("spec", [SINKS, RELATIVE, PER_LAYER], ids=["sinks", "relative", "per-layer"])
-
-
-def greedy(model, rows, steps=8, **options):
-    """The new tokens and their logits, [batch, steps, ...]."""
-    inputs = {name: ids.to(model.device) for name, ids in padded(rows, "left").items() if name != "position_ids"}
-    result = model.generate(**inputs, max_new_tokens=steps, output_logits=True, return_dict_in_generate=True, **options)
-    return result.sequences[:, -steps:].cpu(), torch.stack(result.logits, 1)
-
-
-def uncached_logits(reference, rows, new_tokens):
-    steps = new_tokens.shape[1]
-    whole = [torch.cat([row, new[:-1]]) for row, new in zip(rows, new_tokens, strict=True)]
-    return torch.stack([alone(reference, [text])[-steps:] for text in whole])
 
 
 @pytest.mark.parametrize("name", DECODERS + ENCODERS)
@@ -93,6 +83,15 @@ def test_a_pattern_that_depends_on_the_length_spans_the_padded_row():
     model, reference = pair("bert", {"any": [SINKS, {"columns": {"at": [-4]}}]})
     inputs = padded(texts(17, 15), "right")
     assert_same(model(**inputs).logits, reference(**inputs).logits)
+
+
+@pytest.mark.parametrize("how", ["left", "packed"])
+@pytest.mark.parametrize("name", ["bert", pytest.param("llama", marks=pytest.mark.long)])
+@pytest.mark.parametrize("node", [{"random": {"per_row": 2}}, {"global": {"at": [-2]}}], ids=["random", "from the end"])
+def test_draws_and_positions_from_the_end_follow_each_text(node, name, how):
+    (model, reference), rows = pair(name, {"any": [SINKS, node]}), texts(17, 10)
+    inputs = packed(rows) if how == "packed" else padded(rows, how)
+    assert_same(model(**inputs).logits[inputs["input_ids"] != 0], alone(reference, rows))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2"])
@@ -250,13 +249,6 @@ def test_dropping_an_argument_would_show(name, argument, monkeypatch):
     assert (model(**inputs).logits - expected).abs().max() > 0.01 * expected.abs().max()
 
 
-def gradients(model, logits):
-    model.zero_grad()
-    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
-    (logits * weights).sum().backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
-
-
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "bert"])
 @pytest.mark.parametrize("how", ["left", "packed"])
 def test_gradients(name, how):
@@ -319,13 +311,6 @@ def test_the_kernels_serve_a_model(target):
     for cache in ("dynamic", "static"):
         tokens, logits = greedy(model, rows, 3, cache_implementation=cache, disable_compile=True)
         assert_same(logits, uncached_logits(reference, rows, tokens))
-
-
-@pytest.fixture
-def compiled():
-    torch.compiler.reset()
-    yield lambda model, **options: torch.compile(model, fullgraph=True, backend="eager", **options)
-    torch.compiler.reset()
 
 
 @pytest.mark.parametrize(

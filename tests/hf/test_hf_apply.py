@@ -1,16 +1,16 @@
 """What `apply` and `remove` do to a model, and what is refused."""
 
 import copy
+import itertools
 import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import layoutc as lc
-from hf_models import SINKS, alone, assert_same, build, hf, packed, padded, pair, texts, transformers
+from hf_models import SINKS, Reads, alone, assert_same, build, hf, packed, padded, pair, texts, transformers
 from processes import ROOT
 from random_specs import to_pattern
 
@@ -23,19 +23,26 @@ ROWS = texts(14, 9)
 def snapshot(model):
     """Every attribute and hook of every module, and every config."""
     return [
-        (sorted(vars(module)), len(module._forward_pre_hooks), len(module._forward_pre_hooks_with_kwargs))
+        (type(module), sorted(vars(module)), len(module._forward_pre_hooks), len(module._forward_pre_hooks_with_kwargs))
         + ((module.config._attn_implementation, module.config.to_dict()) if hasattr(module, "config") else ())
         for module in model.modules()
     ]
 
 
-@pytest.mark.parametrize("name", ["llama", "bart", "t5"])
-@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [
+        *itertools.product(["llama", "bart", "t5"], ["eager", "sdpa"]),
+        ("longformer", "eager"),
+        ("deepseek_v32", "eager"),
+    ],
+)
 def test_remove_restores_the_model(name, implementation):
     model, inputs = build(name), {"input_ids": ROWS[0][None], "labels": ROWS[0][None]}
     model.set_attn_implementation(implementation)
-    expected, before = model(**inputs).logits, snapshot(model)
+    expected, before, weights = model(**inputs).logits, snapshot(model), list(model.state_dict())
     assert hf.apply(hf.apply(model, lc.full()), PATTERN) is model
+    assert list(model.state_dict()) == weights
     assert not torch.allclose(model(**inputs).logits, expected, atol=0.01)
     assert hf.remove(model) is model
     assert snapshot(model) == before
@@ -96,18 +103,6 @@ def test_the_backend_is_the_one_asked_for():
         alone(model, ROWS)
 
 
-class Reads(TorchDispatchMode):
-    """Counts what would wait for a GPU, and finds the largest tensor. It does not see inside layoutc's own op."""
-
-    count = largest = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-        result = function(*args, **kwargs or {})
-        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
-        return result
-
-
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 @pytest.mark.parametrize("how", ["plain", "left", "packed", "packed, without hooks"])
 def test_a_forward_pass_reads_the_device_at_most_once_and_builds_no_square(name, how, monkeypatch):
@@ -127,9 +122,8 @@ def test_a_forward_pass_reads_the_device_at_most_once_and_builds_no_square(name,
     assert reads.largest < 300 * 300
 
 
-@pytest.mark.parametrize("name", ["longformer", "bigbird"])
-def test_a_model_with_its_own_attention_is_refused_and_left_alone(name):
-    model = build(name)
+def test_a_model_with_its_own_attention_is_refused_and_left_alone():
+    model = build("bigbird")
     before = snapshot(model)
     with pytest.raises(NotImplementedError, match=f"{type(model).__name__}.*AttentionInterface"):
         hf.apply(model, PATTERN)
@@ -154,6 +148,8 @@ def test_bad_arguments():
         hf.apply(model.lm_head, PATTERN)
     with pytest.raises(TypeError, match="expected a Pattern, got Layout"):
         hf.apply(model, lc.compile(PATTERN, 16))
+    with pytest.raises(ValueError, match=r"hf\.apply takes no pattern with inputs, but this one has 'mine'"):
+        hf.apply(model, lc.layers(PATTERN, lc.global_(input="mine")))
     with pytest.raises(ValueError, match="backend must be one of"):
         hf.apply(model, PATTERN, backend="flash")
     with pytest.raises(NotImplementedError, match="`layers` on AlbertModel"):
@@ -223,15 +219,14 @@ def test_a_model_that_computes_with_its_mask_is_refused():
         hf.apply(transformers.DogeModel(config), PATTERN)(row(5, 6, 7))
 
 
-def test_an_overlay_on_the_mask_is_refused():
+def test_an_unknown_overlay_on_the_mask_is_refused():
     config = pair("llama")[0].config
 
     def create(**overlay):
         return transformers.masking_utils.create_causal_mask(config, torch.zeros(1, 4, 8), None, None, **overlay)
 
-    assert create(block_sequence_ids=row(-1, -1, -1, -1)).reach == create().reach
     for overlay in (
-        {"block_sequence_ids": row(-1, 0, 0, -1)},
+        {"or_mask_function": lambda batch, head, query, key: key == 3, "block_sequence_ids": row(-1, 0, 0, -1)},
         {"or_mask_function": lambda batch, head, query, key: key == 3},
         {"and_mask_function": lambda batch, head, query, key: key != 1},
     ):
@@ -259,14 +254,12 @@ def test_packing_is_refused_in_cross_attention():
 
 
 def test_a_pattern_that_depends_on_the_length_needs_one_length():
-    model = hf.apply(build("llama"), PATTERN | lc.random(2))
-    for feature, call in {
-        "left padding": lambda: model(**padded(ROWS, "left")),
-        "packed documents": lambda: model(**packed(ROWS)),
-        "a cache": lambda: model.generate(ROWS[0][None], max_new_tokens=2),
-    }.items():
-        with pytest.raises(NotImplementedError, match=f"{feature}.*`random` among all keys"):
-            call()
+    model = hf.apply(build("llama"), to_pattern({"neighborhood": {"grid": [14], "size": [3]}}))
+    for feature, inputs in {"left padding": padded(ROWS, "left"), "packed documents": packed(ROWS)}.items():
+        with pytest.raises(NotImplementedError, match=f"{feature}.*`neighborhood`"):
+            model(**inputs)
+    with pytest.raises(NotImplementedError, match=r"a cache.*`random` among all keys"):
+        hf.apply(model, PATTERN | lc.random(2)).generate(ROWS[0][None], max_new_tokens=2)
 
 
 def test_without_transformers_the_import_names_the_extra():

@@ -219,6 +219,28 @@ def test_an_encoder_that_drops_the_padded_length_is_refused_if_the_pattern_needs
     assert_close(sparse(x, None, padding), dense(x, forbidden(spec), padding))
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_inputs_reach_the_pattern_with_their_batch_axis_first(is_causal):
+    dense, sparse = dense_and_sparse(lc.groups(input="ids"))
+    x, ids = torch.randn(TOKENS, BATCH, WIDTH, requires_grad=True), torch.randint(4, (BATCH, TOKENS))
+    apart = (ids[:, :, None] != ids[:, None]) | (forbidden("causal") & is_causal)
+    expected = output_and_gradients(dense, x, x, x, attn_mask=apart.repeat_interleave(HEADS, 0))
+    assert_close(output_and_gradients(sparse, x, x, x, is_causal=is_causal, inputs={"ids": ids}), expected)
+    nested = torch.nested.nested_tensor(list(x.detach().unbind(1)))
+    with pytest.raises(ValueError, match="cannot go with inputs"):
+        sparse(nested, nested, nested, inputs={"ids": ids})
+
+
+def test_the_plain_module_takes_inputs_and_draws_for_each_document():
+    (q, k, v), pattern = torch.randn(3, 1, HEADS, 30, 8), lc.random(2) | lc.global_(input="g")
+    flags, module = torch.arange(30)[None] % 11 == 3, SparseSelfAttention(pattern)
+    alone = [
+        lc.attention(q[:, :, part], k[:, :, part], v[:, :, part], pattern, inputs={"g": flags[:, part]})
+        for part in (slice(12), slice(12, 30))
+    ]
+    assert_close(module(q, k, v, inputs={"g": flags}, cu_seqlens=torch.tensor([0, 12, 30])), torch.cat(alone, 2))
+
+
 def test_inside_torch_s_decoder():
     dense = nn.TransformerDecoder(nn.TransformerDecoderLayer(WIDTH, HEADS, 32, dropout=0.0), 1)
     sparse = made_sparse(dense)
