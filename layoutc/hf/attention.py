@@ -34,6 +34,7 @@ _IN_TRANSIT = {
     "deterministic",
     "encoder_attention_mask",
     "encoder_hidden_states",
+    "input_ids",
     "logits_to_keep",
     "num_items_in_batch",
     "output_hidden_states",

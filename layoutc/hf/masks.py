@@ -16,7 +16,8 @@ from layoutc.hf.passes import Pass, Span
 
 _OVERLAY = (
     "layoutc cannot serve a mask with an or_mask_function or and_mask_function of the model's own. "
-    "Of overlays it knows only blocks of tokens that see each other, as Gemma 3's images do"
+    "It serves block_sequence_ids, such as Gemma 3's images, if the mask is made outside torch.compile: "
+    "compile only the language model, or its layers"
 )
 
 

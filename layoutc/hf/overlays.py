@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 MaskFunction = Callable[..., Tensor]
@@ -22,6 +23,9 @@ class Overlays(NamedTuple):
 
 def split_overlays(function: MaskFunction) -> tuple[MaskFunction, Overlays]:
     """The function that lies under the blocks. One without blocks comes back as it is."""
+    if torch.compiler.is_compiling():
+        # It cannot trace into a closure. The caller then takes the blocks for an unknown overlay.
+        return function, Overlays()
     rest, window = _peeled(_unpacked(function), "and_masks", "sliding_window_overlay", "sliding_window")
     rest, block_ids = _peeled(rest, "or_masks", "blockwise_overlay", "block_sequence_ids")
     return (function, Overlays()) if block_ids is None else (_unpacked(rest), Overlays(block_ids, window))

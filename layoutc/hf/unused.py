@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -42,10 +43,14 @@ def warn_of_unused_parts(pattern: Pattern, sites: list[Site]) -> None:
 
 def _heads_of(site: Site) -> int | None:
     """The module comes first: BART's config gives the encoder's heads for the decoder too."""
-    counts = [getattr(site.module, name, None) for name in ("num_heads", "n_heads", "num_attention_heads")]
-    counts.append(getattr(site.config, "num_attention_heads", None))
+    places = [(site.module, name) for name in ("num_heads", "n_heads", "num_attention_heads")]
+    # A config whose layers differ raises if it is asked.
+    counts = (getattr(owner, name, None) for owner, name in (*places, (site.config, "num_attention_heads")))
     return next((count for count in counts if isinstance(count, int)), None)
 
 
 def _is_causal(site: Site) -> bool:
+    """Gemma 3's layers say that they are, and only the code beside them shows that images see ahead."""
+    if hasattr(sys.modules.get(type(site.module).__module__), "blockwise_overlay"):
+        return False
     return bool(getattr(site.module, "is_causal", False) and getattr(site.config, "is_causal", True))

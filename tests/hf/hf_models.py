@@ -1,6 +1,7 @@
 """Tiny random transformers models, and a reference that runs them on one plain sequence under the oracle's mask."""
 
 import copy
+import inspect
 import sys
 
 import pytest
@@ -21,6 +22,9 @@ SINKS = {"any": [{"window": {"before": 3, "after": 2}}, {"columns": {"first": 2}
 RELATIVE = {"any": [{"window": {"before": 1, "after": 1}}, {"stride": {"every": 3}}]}
 PER_LAYER = {"layers": [SINKS, {"chunks": {"size": 5}}]}
 
+# Releases of transformers differ in this keyword.
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+
 VOCABULARY = 50
 # Weights this large make attention sharp, so that a wrong key or a dropped soft cap shows in the output.
 _BASE = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.3}
@@ -36,7 +40,17 @@ _INDEXER = {"index_topk": 5, "index_head_dim": 8, "index_n_heads": 32}
 _EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "n_group": 1, "topk_group": 1}
 _INDEXED = _STACK | _LATENT | _INDEXER | _EXPERTS | {"num_key_value_heads": 4}
 _SHARED_INDICES = _INDEXED | {"indexer_types": ["full", "shared"]}
+_BESIDE_A_WINDOW = {"layer_types": ["sliding_attention", "indexed_attention"], "sliding_window": 6}
+_BESIDE_A_RECURRENCE = {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "linear_head_dim": 8,
+    "linear_num_heads": 2,
+    "qk_rope_head_dim": 0,
+    "index_kpool": 2,
+    "index_topk": 4,
+}
 _POOLED = {"indexer_budget": 4, "indexer_compress_ratio": 2, "indexer_head_dim": 8, "indexer_n_heads": 32}
+_MINIMAX = {"layer_types": ["indexed_attention"] * 2, "num_local_experts": 2, "num_experts_per_tok": 2}
 _VISION = _STACK | {"num_hidden_layers": 1, "image_size": 12, "patch_size": 4}
 IMAGE_TOKEN, IMAGE_SIZE = 2, 9
 
@@ -53,6 +67,10 @@ _MODELS = {
     "hy_v4": ("HYV4ForCausalLM", _SHARED_INDICES),
     "axk2": ("AXK2ForCausalLM", _INDEXED),
     "qwen4": ("Qwen4ForCausalLM", _GROUPED | _POOLED | {"layer_types": ["indexed_attention"] * 2}),
+    "mistral_large4": ("MistralLarge4TextModel", _SHARED_INDICES),
+    "dots3": ("Dots3NoteTextModel", _INDEXED | _BESIDE_A_WINDOW),
+    "glm5": ("Glm5NextTextModel", _INDEXED | _BESIDE_A_RECURRENCE),
+    "minimax": ("MiniMaxM3VLForCausalLM", _GROUPED | _MINIMAX),
     "gemma3": (
         "Gemma3ForConditionalGeneration",
         {"text_config": _MIXED | {"query_pre_attn_scalar": 3}, "vision_config": _VISION, "initializer_range": 0.3}

@@ -1,6 +1,5 @@
 """A cache that slides gives the right logits for as long as it holds every key that is needed, and then raises."""
 
-import inspect
 import pickle
 import re
 
@@ -9,14 +8,12 @@ import pytest
 import torch
 
 import oracle
-from hf_models import alone, assert_same, hf, padded, pair, texts, transformers
+from hf_models import CACHE, alone, assert_same, hf, padded, pair, texts, transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
 
 caches = transformers.cache_utils
 LENGTH = 16
-# Releases of transformers differ in this keyword.
-CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 
 
 def window(last):

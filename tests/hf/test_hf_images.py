@@ -1,9 +1,13 @@
 """Blocks of tokens that see each other: Gemma 3's images."""
 
+import warnings
+
 import pytest
 import torch
 
+import layoutc as lc
 from hf_models import (
+    CACHE,
     IMAGE_SIZE,
     IMAGE_TOKEN,
     PER_LAYER,
@@ -23,8 +27,7 @@ from hf_models import (
 )
 from random_specs import to_pattern
 from sweeps import sweep
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
+from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 
 def gemma(spec):
@@ -47,7 +50,7 @@ ROWS = [illustrated(3, 1, 4), illustrated(2, 5)]
 
 def with_images(inputs):
     is_image = inputs["input_ids"] == IMAGE_TOKEN
-    pixels = torch.randn(1, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+    pixels = torch.randn(1, 3, 12, 12, generator=torch.Generator().manual_seed(0)).to(is_image.device)
     return inputs | {
         "token_type_ids": is_image.long(),
         "pixel_values": pixels.repeat(is_image.sum() // IMAGE_SIZE, 1, 1, 1),
@@ -55,7 +58,7 @@ def with_images(inputs):
 
 
 def alone(model, rows):
-    return torch.cat([model(**with_images({"input_ids": row[None]})).logits[0] for row in rows])
+    return torch.cat([model(**with_images({"input_ids": row[None].to(model.device)})).logits[0] for row in rows])
 
 
 @pytest.mark.parametrize(
@@ -109,11 +112,12 @@ def test_an_image_may_follow_cached_tokens(cache):
     (model, reference), row = gemma(SINKS), illustrated(10, 2)
     config = model.config.text_config
     kept = transformers.DynamicCache(config=config) if cache == "dynamic" else transformers.StaticCache(config, 30)
-    model(row[None, :8], past_key_values=kept)
+    model(row[None, :8], **{CACHE: kept})
     inputs = with_images({"input_ids": row[None]}) | {"input_ids": row[None, 8:]}
-    assert_same(model(**inputs, past_key_values=kept).logits[0], alone(reference, [row])[8:])
+    assert_same(model(**inputs, **{CACHE: kept}).logits[0], alone(reference, [row])[8:])
 
 
+@pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
 def test_blocks_may_reach_beyond_a_window_and_be_scattered():
     ids, blocks = texts(16)[0][None], torch.tensor([[0, 0, -1, 1, 1, -1, -1, -1, -1, -1, 0, 0, -1, 1, -1, -1]])
     logits = []
@@ -122,6 +126,20 @@ def test_blocks_may_reach_beyond_a_window_and_be_scattered():
         mask = create(model.config, torch.zeros(1, 16, 32), None, None, block_sequence_ids=blocks)
         logits.append(model(ids, mask).logits)
     assert_same(*logits)
+
+
+def test_a_pattern_may_look_ahead_without_a_warning():
+    with warnings.catch_warnings(action="error"):
+        hf.apply(build("gemma3").model.language_model, lc.window(last=7) | ~lc.causal())
+
+
+@pytest.mark.long
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_the_kernels_serve_it(target):
+    model, reference = (each.to(target.device) for each in gemma(SINKS))
+    hf.apply(model.model.language_model, to_pattern(SINKS), backend=target.backend)
+    inputs = {name: tensor.to(target.device) for name, tensor in with_images(packed(ROWS)).items()}
+    assert_same(gradients(model, model(**inputs).logits[0]), gradients(reference, alone(reference, ROWS)))
 
 
 def test_nothing_is_read_and_no_square_is_built():
@@ -133,7 +151,10 @@ def test_nothing_is_read_and_no_square_is_built():
 
 
 @pytest.mark.long
-def test_compiles_to_one_graph(compiled):
-    (model, reference), ids = gemma(SINKS), padded(ROWS, "left")["input_ids"]
-    inputs = {"input_ids": ids, "attention_mask": ids != 0, "token_type_ids": (ids == IMAGE_TOKEN).long()}
-    assert_same(compiled(model)(**inputs, use_cache=False).logits[ids != 0], model(**inputs).logits[ids != 0])
+def test_the_language_model_compiles_to_one_graph_and_the_making_of_its_mask_does_not(compiled):
+    (model, reference), inputs = gemma(SINKS), with_images(padded(ROWS, "left"))
+    del inputs["position_ids"]
+    with pytest.raises(RuntimeError, match="compile only the language model"):
+        compiled(model)(inputs["input_ids"], token_type_ids=inputs["token_type_ids"])
+    model.model.language_model = compiled(model.model.language_model)
+    assert_same(model(**inputs, use_cache=False).logits[inputs["input_ids"] != 0], alone(reference, ROWS))

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from hf_models import alone, assert_same, gradients, greedy, packed, padded, pair, texts, uncached_logits
+from hf_models import alone, assert_same, build, gradients, greedy, hf, packed, padded, pair, texts, uncached_logits
+from random_specs import to_pattern
 from sweeps import sweep
+from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
 
@@ -39,6 +41,24 @@ def test_generate_with_left_padding(case):
     assert_same(logits, uncached_logits(reference, ROWS, tokens))
 
 
+@pytest.mark.parametrize("name", sweep(["glm5", "dots3", "mistral_large4"], 1))
+def test_a_full_pattern_changes_nothing_beside_layers_of_other_kinds(name):
+    inputs = padded(ROWS, "left")
+    models = hf.apply(build(name), to_pattern("full")), build(name)
+    assert_same(*(model(**inputs).last_hidden_state[inputs["input_ids"] != 0] for model in models))
+
+
+@pytest.mark.long
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_the_kernels_serve_it(target):
+    model, reference = (each.to(target.device) for each in pair("deepseek_v32", WIDE, num_hidden_layers=1))
+    hf.apply(model, to_pattern(WIDE), backend=target.backend)
+    assert_same(gradients(model, alone(model, ROWS[:1])), gradients(reference, alone(reference, ROWS[:1])))
+    for cache in ("dynamic", "static"):
+        tokens, logits = greedy(model, ROWS, 2, cache_implementation=cache, disable_compile=True)
+        assert_same(logits, uncached_logits(reference, ROWS, tokens))
+
+
 def test_both_the_indices_and_the_pattern_show_in_the_reference():
     expected = alone(pair("deepseek_v32", WIDE)[1], ROWS)
     for _, other in (pair("deepseek_v32", "full"), pair("deepseek_v32", WIDE, index_topk=20)):
@@ -49,8 +69,11 @@ def test_documents_that_the_indexer_cannot_see_are_refused():
     model, _ = pair("deepseek_v32")
     with pytest.raises(NotImplementedError, match="position_ids that restart in a model with an indexer"):
         model(**packed(ROWS))
-    with pytest.raises(NotImplementedError, match="indices with packed documents only in a batch of 1"):
-        model(torch.stack(texts(4, 4)), cu_seq_lens_q=torch.tensor([0, 1, 4, 8]), use_cache=False)
+
+
+def test_an_indexer_that_gives_attention_no_indices_is_refused():
+    with pytest.raises(NotImplementedError, match="MiniMaxM3VLAttention, whose indexer gives attention no `indices`"):
+        pair("minimax")[0](ROWS[0][None])
 
 
 @pytest.mark.long

@@ -12,6 +12,7 @@ import oracle
 from hf_models import PER_LAYER, SINKS, Reads, assert_same, build, gradients, hf, padded, texts
 from random_specs import to_pattern
 from sweeps import sweep
+from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 ROWS = texts(21, 13, 9)
 
@@ -65,6 +66,14 @@ def test_the_pattern_narrows_local_and_global_attention(case):
     for layer in reference.longformer.encoder.layer:
         layer.attention.self.forward = functools.partial(dense_attention, layer.attention.self, spec)
     assert_alike(hf.apply(build("longformer"), to_pattern(spec)), reference, batch(side))
+
+
+@pytest.mark.long
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_the_kernels_serve_it(target):
+    model, reference = (build("longformer").to(target.device) for _ in range(2))
+    inputs = {name: tensor.to(target.device) for name, tensor in batch("left").items()}
+    assert_alike(hf.apply(model, lc.full(), backend=target.backend), reference, inputs)
 
 
 def test_dropout_is_drawn_in_training_only():
