@@ -151,8 +151,8 @@ def _align(keys: _Keys, mask: MaskOutline, span: Span, rows: Rows, layer: Layer,
         keys.prepend_zeros(span.kv_offset)
     if mask.starts is None or rows.is_shifted is False:
         return {"q_offset": span.q_offset}
-    # With `starts`, a negative `at` takes only some patterns. Rows that may need none must not be refused for that.
-    if layer.obstacle_to_sequences is None and (rows.is_shifted or not layer.counts_from_the_end):
+    # Rows that may turn out to need no `starts` must not be refused for them.
+    if layer.obstacle_to_sequences is None and (rows.is_shifted or not layer.may_refuse_starts):
         starts = mask.starts.to(keys.key.device).clamp(max=keys.key.shape[2])
         return {"q_offset": span.q_offset, "starts": starts}
     if rows.is_shifted:

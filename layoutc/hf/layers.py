@@ -37,7 +37,9 @@ class Layer:
     def _study_pattern(self) -> None:
         self.length_dependent_node = length_dependent_node(self.pattern)
         self.obstacle_to_sequences = obstacle_to_sequences(self.pattern)
-        self.counts_from_the_end = tail_of(self.pattern) is not None
+        # With `starts`, a negative `at` needs a last query that sees itself, and "staged" takes none at all.
+        is_staged = self.backend == "staged" and self.length_dependent_node is not None
+        self.may_refuse_starts = is_staged or tail_of(self.pattern) is not None
         self.is_relative = _is_relative(self.pattern)
         self.farthest = _farthest(self.pattern)
 

@@ -19,7 +19,7 @@ _PACKED = "layoutc cannot serve packed documents (cu_seq_lens_q, or position_ids
 class RoutedLongformerSelfAttention(LongformerSelfAttention):
     """The class that a layer has while it has a pattern."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         hidden_states: Tensor,
         *,

@@ -335,6 +335,16 @@ def test_compiles_to_one_graph(name, how, compiled):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("spec", "backend"), [({"columns": {"at": [-9]}}, "auto"), ({"random": {"per_row": 9}}, "staged")]
+)
+def test_compiled_right_padding_needs_no_starts(spec, backend, compiled):
+    model, inputs = hf.apply(build("bert"), to_pattern(spec), backend=backend), padded(texts(14, 8), "right")
+    del inputs["position_ids"]
+    assert_same(compiled(model)(**inputs).logits, model(**inputs).logits)
+
+
+@pytest.mark.long
 def test_compiles_with_checkpointing(compiled):
     (model, reference), rows = pair("gpt2", attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0), texts(14, 8)
     model.train().gradient_checkpointing_enable()
