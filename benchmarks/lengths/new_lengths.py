@@ -48,12 +48,12 @@ def prepare(case: Case, sizes: Sizes, cache: Path, device: torch.device, ready_b
     steady = timed[len(timed) // 2]
     # Lengths just below the timed ones compile the kernels, for whole tiles and for ragged ones.
     for length in (*warm_up, steady):
-        calls.plain(_shortened(memory, length))
+        calls.plain(shortened(memory, length))
     torch.cuda.empty_cache()
     gc.freeze()
 
     def call_at(length: int) -> Contender:
-        return Contender(calls.attend, _shortened(memory, length))
+        return Contender(calls.attend, shortened(memory, length))
 
     def steps(lengths: Iterable[int], stop_at: float) -> Iterator[Callable[[], None]]:
         for taken, length in enumerate(lengths):
@@ -71,7 +71,7 @@ def prepare(case: Case, sizes: Sizes, cache: Path, device: torch.device, ready_b
             probe = partial(forward_and_backward, *map(call_at, probed))
             delay = _LEAST_DELAY_MILLISECONDS + 2 * len(probed) * fmean(new)
             row[WAITS] = "yes" if waits_for_gpu(probe, delay) else "no"
-        calls.plain(_shortened(memory, timed[len(new) - 1]))
+        calls.plain(shortened(memory, timed[len(new) - 1]))
         torch.cuda.empty_cache()
         findings.add(sizes.title, {"pattern": case.name} | ({RATIO: WRONG} if calls.is_wrong else row))
         return findings
@@ -79,7 +79,7 @@ def prepare(case: Case, sizes: Sizes, cache: Path, device: torch.device, ready_b
     return measure
 
 
-def _shortened(memory: Inputs, tokens: int) -> Inputs:
+def shortened(memory: Inputs, tokens: int) -> Inputs:
     """New contiguous tensors on the start of that memory."""
     rows, heads, _, head_dim = memory.q.shape
     size = rows * heads * tokens * head_dim

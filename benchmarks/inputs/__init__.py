@@ -1,0 +1,1 @@
+"""Attention whose mask is known only at run time, with new data at every step."""
