@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,15 +46,15 @@ class PackedDocuments:
     def _packed(self, lengths: list[int], device: torch.device) -> Side:
         inputs = replace(self.shape, batch=1, tokens=sum(lengths)).random(device)
 
-        def call(shift: int) -> Contender:
-            order = lengths[shift:] + lengths[:shift]
+        def call(order: list[int]) -> Contender:
+
             bounds = torch.tensor([0, *itertools.accumulate(order)], dtype=torch.int32, device=device)
             return Contender(partial(lc.attention, pattern=PATTERN, cu_seqlens=bounds, max_seqlen=max(order)), inputs)
 
-        turns = itertools.cycle([call(shift % len(lengths)) for shift in range(1, SAMPLES + 1)])
+        turns = itertools.cycle([call(np.roll(lengths[::-1], shift).tolist()) for shift in range(SAMPLES)])
 
         def check() -> list[Check]:
-            results = call(0).results()
+            results = call(lengths).results()
             return [_check(Inputs(*map(span.of, inputs)), [*map(span.of, results)]) for span in packed_spans(lengths)]
 
         return Side(lambda: forward_and_backward(next(turns)), check)

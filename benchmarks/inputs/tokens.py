@@ -54,7 +54,7 @@ class SortedGroups:
 
     def entries(self, device: torch.device) -> list[Entry]:
         inputs, lengths = self.shape.random(device), np.diff(document_bounds(self.shape.tokens))
-        orders = [np.roll(lengths, shift).tolist() for shift in range(SAMPLES)]
+        orders = [lengths.tolist(), *(np.roll(lengths[::-1], shift).tolist() for shift in range(SAMPLES - 1))]
         judge = partial(check_sequences, inputs, expected.causal, packed_spans(orders[0]))
         ids = [torch.repeat_interleave(torch.tensor(order))[None].to(device, torch.int32) for order in orders]
         bounds = [torch.tensor([0, *itertools.accumulate(order)], dtype=torch.int32, device=device) for order in orders]
