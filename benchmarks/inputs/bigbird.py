@@ -47,7 +47,6 @@ class PackedDocuments:
         inputs = replace(self.shape, batch=1, tokens=sum(lengths)).random(device)
 
         def call(order: list[int]) -> Contender:
-
             bounds = torch.tensor([0, *itertools.accumulate(order)], dtype=torch.int32, device=device)
             return Contender(partial(lc.attention, pattern=PATTERN, cu_seqlens=bounds, max_seqlen=max(order)), inputs)
 
