@@ -23,9 +23,9 @@ from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.language.unused import warn_of_unused_entries
 from layoutc.layout.build import compile_for
-from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for, length_dependent_node
+from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for
 from layoutc.layout.layout import Layout
-from layoutc.layout.regions import Regions, tail_of
+from layoutc.layout.regions import Regions, obstacle_to_any_length, tail_of
 from layoutc.layout.terms import Terms, terms_of
 from layoutc.lru import LruCache
 from layoutc.runtime.target import target_of
@@ -250,4 +250,4 @@ def obstacle_to_sequences(source: Pattern | Layout) -> str | None:
 def _length_dependent_node(reference: weakref.ref[Pattern]) -> str | None:
     pattern = reference()
     assert pattern is not None
-    return length_dependent_node(pattern) if (tail := tail_of(pattern)) is None else tail.obstacle
+    return obstacle_to_any_length(pattern)

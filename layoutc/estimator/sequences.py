@@ -14,8 +14,9 @@ from layoutc.compiler.cost import TileCounts
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census, CountedWork
 from layoutc.estimator.cutting import cut_work
+from layoutc.language.drawing import drawn_on_device
 from layoutc.layout.capacity import capacity_for, length_dependent_node
-from layoutc.layout.regions import tail_of
+from layoutc.layout.regions import obstacle_to_any_length
 from layoutc.layout.request import Request
 from layoutc.schedule.policy import MOST_DECODING_QUERIES
 
@@ -41,8 +42,8 @@ class PackedCensus(Census):
     def __init__(self, request: Request, documents: Sequence[int]) -> None:
         super().__init__(replace(request, seq_len=max(documents), kv_len=max(documents)), request.heads)
         pattern = request.without_layer().pattern
-        self._tail = tail_of(pattern)
-        if node := length_dependent_node(pattern) if self._tail is None else self._tail.obstacle:
+        self._has_corners = length_dependent_node(pattern) is None
+        if node := obstacle_to_any_length(drawn_on_device(pattern)):
             raise ValueError(
                 f"documents have their own lengths, but the pattern has {node}, which depends on the length"
             )
@@ -58,7 +59,7 @@ class PackedCensus(Census):
             capacity = census.request.kv_len
             chosen = (self._lengths <= capacity) & ((self._lengths > capacity // 2) | (capacity == TILE))
             if chosen.any():
-                count = self._count_cut if self._tail is None else self._count_apart
+                count = self._count_cut if self._has_corners else self._count_apart
                 parts += count(census, self._lengths[chosen], self._copies[chosen])
         by_head = list(zip(*parts, strict=True))
         joined = {plans: _join(plans) for plans in set(by_head)}
@@ -90,7 +91,7 @@ class PackedCensus(Census):
         yield [counted[plan] for plan in census.plans]
 
     def _count_apart(self, census: Census, lengths: np.ndarray, copies: np.ndarray) -> Iterator[list[CountedWork]]:
-        """A negative `at` makes no length a corner of another."""
+        """A negative `at`, or `random` among all keys, makes no length a corner of another."""
         for alike in np.array_split(np.arange(len(lengths)), min(len(lengths), _MOST_LENGTHS)):
             tokens = int(lengths[alike] @ copies[alike])
             typical = round(tokens / copies[alike].sum())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from layoutc import limits
 from layoutc.compiler.cost import Kernels
 from layoutc.compiler.predicate import Predicate
 from layoutc.compiler.table import TILE
@@ -66,7 +67,8 @@ def length_dependent_node(node: nodes.Pattern) -> str | None:
         case nodes.Selected(axis, nodes.At(listed)) if min(listed, default=0) < 0:
             return f"`{axis}` with a negative `at`"
         case nodes.Random() if node.among != "past":
-            return "`random` among all keys"
+            many = f" with over {limits.MAX_DRAWS_ON_DEVICE:,} draws" * (node.per_row > limits.MAX_DRAWS_ON_DEVICE)
+            return f"`random` among all keys{many}"
         case nodes.Neighborhood():
             return "`neighborhood`"
         case nodes.Matrix():

@@ -111,6 +111,11 @@ def tail_of(pattern: Pattern) -> Tail | None:
     return vars(pattern)["_tail"]
 
 
+def obstacle_to_any_length(pattern: Pattern) -> str | None:
+    """What keeps a pattern without `layers` from the layouts of a capacity, even in regions."""
+    return length_dependent_node(pattern) if (tail := tail_of(pattern)) is None else tail.obstacle
+
+
 def _counted_from_the_end(node: Pattern, block: int) -> Iterator[tuple[int, set[int]]]:
     match node:
         case nodes.Selected(positions=nodes.At(listed)) if min(listed, default=0) < 0:

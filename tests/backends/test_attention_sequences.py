@@ -276,10 +276,10 @@ def test_bad_bounds_that_only_the_kernels_see_give_nan(target, options, monkeypa
 @pytest.mark.parametrize(
     ("pattern", "options", "error", "message"),
     [
-        (lc.global_(at=[-1]) | lc.random(1), {"cu_seqlens": [0, 8]}, ValueError, "`random` among all keys"),
+        (lc.global_(at=[-1]) | lc.random(1025), {"cu_seqlens": [0, 8]}, ValueError, "`random` among all keys"),
         (lc.global_(at=[-1, -3, -5, -7]), {"cu_seqlens": [0, 8]}, ValueError, "more than 6 segments"),
         (lc.rows(at=[-1]) | lc.block(2, lc.rows(at=[-2])), {"cu_seqlens": [0, 8]}, ValueError, "different sizes"),
-        (lc.causal() & ~lc.block(2, lc.random(1)), {"starts": [0]}, ValueError, "starts .* `random` among all"),
+        (lc.causal() & ~lc.block(2, lc.random(1025)), {"starts": [0]}, ValueError, "starts .* `random` among all"),
         (lc.neighborhood([8], [3]), {"cu_seqlens": [0, 8]}, ValueError, "`neighborhood`"),
         (lc.matrix(np.eye(8)), {"cu_seqlens": [0, 8]}, ValueError, "`matrix`"),
         (lc.compile(lc.causal(), 8), {"cu_seqlens": [0, 8]}, ValueError, "Pass its pattern"),

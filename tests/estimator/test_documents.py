@@ -110,7 +110,7 @@ def test_a_negative_at_counts_from_each_document_s_end(monkeypatch):
 
 
 def test_lengths_come_in_any_sequence_and_go_with_layers():
-    pattern, expected = lc.layers(lc.random(3), lc.causal()), lc.estimate(lc.causal(), documents=[100, 30])
+    pattern, expected = lc.layers(lc.random(1025), lc.causal()), lc.estimate(lc.causal(), documents=[100, 30])
     for lengths in ((100, 30), np.array([100, 30]), torch.tensor([0, 100, 130]).diff(), iter([100, 30])):
         assert lc.estimate(pattern, documents=lengths, layer=1) == expected
 
@@ -125,10 +125,10 @@ def test_a_report_has_no_staged_figures():
 @pytest.mark.parametrize(
     "pattern",
     [
-        lc.random(3),
+        lc.random(1025),
         lc.neighborhood([8, 8], [3, 3]),
         lc.matrix(np.eye(64)),
-        lc.rows(at=[-1]) | lc.random(3),
+        lc.rows(at=[-1]) | lc.random(1025),
         lc.rows(at=[-1]) | lc.block(4, lc.columns(at=[-1])),
     ],
 )

@@ -115,7 +115,7 @@ FITTED = {
     "three passes": (THREE_PASSES, {"tokens": 12000, "heads": 2, "head_dim": 32}),
     "a mask for each tile of the class": (lc.random(40, among="past"), {"tokens": 2100, "heads": 1}),
     "a cache": (lc.causal(), {"tokens": 200, "kv_len": 5000, "kv_heads": 2}),
-    "exact, as the pattern depends on the length": (lc.random(40), {"tokens": 2100, "heads": 1}),
+    "exact, as the pattern depends on the length": (lc.neighborhood([42, 50], [7, 9]), {"tokens": 2100, "heads": 1}),
     "exact, as the last query skips its key": (LONGFORMER - lc.window(last=1), {"tokens": 9000}),
 }
 

@@ -52,6 +52,12 @@ class TestEachRelease:
         for report in compile_and_check(release, layout="window", dtype="bfloat16", head_dim=128):
             assert report["opcodes"][TMA_COPY]
 
+    @pytest.mark.long
+    @pytest.mark.parametrize(("inputs", "head_dim"), [("blocks", 128), ("flags", 64)])
+    def test_a_term_compiles(self, release, inputs, head_dim):
+        forward, *_ = compile_and_check(release, inputs=inputs, head_dim=head_dim)
+        assert bool(forward["opcodes"][TMA_COPY]) == (inputs == "blocks")
+
     def test_every_feature_compiles_together(self, release):
         features = {"kv_heads": 2, "padded": True, "features": ["dropout", "key bias"]}
         for report in compile_and_check(release, layout="passes", dtype="float16", head_dim=64, **features):
@@ -74,6 +80,12 @@ def test_runs_and_regions_compile(head_dim):
     compile_and_check(
         "3.6.0", layout="long causal", dtype="bfloat16", head_dim=head_dim, features=["starts", "regions"]
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("inputs", "head_dim"), [("every option", 128), ("every option", 64), ("by rank", 128)])
+def test_terms_compile_with_the_fullest_shared_memory_and_sorted_queries(inputs, head_dim):
+    compile_and_check("3.6.0", inputs=inputs, head_dim=head_dim)
 
 
 LOOP = """

@@ -175,7 +175,7 @@ NEEDING_THE_HOST = {
     "torch, left padding": lambda: ({"backend": "torch", "starts": on_gpu(7)[None]}, STREAMING, 256),
     "staged, an offset": lambda: ({"backend": "staged", "q_offset": on_gpu(100)}, STREAMING, 20),
     "an offset on the CPU": lambda: ({"q_offset": torch.tensor(100)}, STREAMING, 20),
-    "an offset, and one length": lambda: ({"q_offset": on_gpu(100)}, STREAMING | lc.random(2), 20),
+    "an offset, and one length": lambda: ({"q_offset": on_gpu(100)}, STREAMING | lc.neighborhood([256], [3]), 20),
 }
 CAPTURABLE = {
     "torch": lambda: ({"backend": "torch"}, STREAMING, 256),
@@ -223,7 +223,9 @@ def test_exactly_the_calls_that_read_on_the_host_are_kept_out_of_graphs(target, 
     bounds, offset = torch.tensor([0, 5, 20]), {"q_offset_tensor": torch.tensor(3)}
     calls = [(20, {}), (1, {}), (9, {}), (1, offset), (9, offset), (20, {"starts": bounds[1:2]})]
     calls += [(20, {"cu_seqlens": bounds}), (20, {"cu_seqlens": bounds, "max_seqlen": 20})]
-    with_offsets = itertools.product([STREAMING | lc.columns(at=[-1]), STREAMING | lc.random(2)], [(9, offset)])
+    with_offsets = itertools.product(
+        [STREAMING | lc.columns(at=[-1]), STREAMING | lc.neighborhood([20], [3])], [(9, offset)]
+    )
     for pattern, (queries, options) in [*itertools.product([STREAMING], calls), *with_offsets]:
         given = Arguments(q[:, :, :queries], k, v, digest=pattern.digest, backend=target.backend, **options)
         reads.clear()

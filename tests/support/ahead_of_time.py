@@ -1,5 +1,6 @@
 """Compiles the launches of a call for a card that is not there. Needs a process without TRITON_INTERPRET."""
 
+import importlib
 import re
 import subprocess
 import tempfile
@@ -175,7 +176,10 @@ def compile_call(*call, **keywords):
 
 def compile_hopper_call(kernels, **call):
     """One report for each of `kernels`, by name."""
-    launches = _launches(90, backend="hopper", **call)
+    if "inputs" in call:
+        launches = importlib.import_module("input_calls").launches_of(call.pop("inputs"), "hopper", **call)
+    else:
+        launches = _launches(90, backend="hopper", **call)
     return {
         name: _hopper_report(_combined([each for each in launches if each.kernel.__name__ == name])) for name in kernels
     }

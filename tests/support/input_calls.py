@@ -35,7 +35,7 @@ def _calls(tokens):
         "starts": torch.tensor([3]),
         "key_padding_mask": flags["g"],
         "dropout_p": 0.1,
-        "bias_0": torch.zeros(tokens),
+        "bias_0": [torch.zeros(tokens)] * 4,
     }
     return {
         "blocks": (*top(128, 128, 4, 8), 4, 4, {}),
@@ -45,6 +45,7 @@ def _calls(tokens):
         "by query": (*top(1, 64, 1, 16), 16, 1, {}),
         "by rank": (*top(1, 128, 4, 2), 4, 4, {}),
         "single keys": (*top(1, 1, 1, 256), 32, 1, {}),
+        "every option": (lc.matrix(input="m") & lc.groups(input="ids"), ids | matrix, 2, 1, every_option),
         "draws": (lc.load("bigbird"), None, 4, 4, packed),
         "everything": (
             lc.heads(everything, causal & lc.groups(input="ids")),
@@ -59,12 +60,12 @@ def _calls(tokens):
 NAMES = list(_calls(128))
 
 
-def launches_of(name, backend, head_dim=64, dtype="bfloat16", tokens=TOKENS, capability=90):
+def launches_of(name, backend, head_dim=64, dtype="bfloat16", tokens=TOKENS, capability=90, **changes):
     pattern, inputs, heads, kv_heads, options = _calls(tokens)[name]
     q, k = (torch.empty(1, each, tokens, head_dim, dtype=getattr(torch, dtype)) for each in (heads, kv_heads))
     given = checked(Arguments(q, k, k, digest=pattern.digest, backend=backend, **options), pattern, inputs)
     launches, call = [], prepare(given, may_decode=False, is_fused=True)
-    target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)))
+    target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)), **changes)
     out, lse = dispatch.fused_forward(call, target)
     dispatch.fused_backward(call, Upstream(out, None, lse, out), target)
     return launches
