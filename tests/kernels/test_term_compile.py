@@ -59,13 +59,14 @@ def test_kernels_that_differ_only_in_their_predicate_have_their_own_builds(relea
 
 def test_new_lengths_need_few_builds_and_a_call_can_be_rehearsed_without_memory():
     source = """
-        import collections, json
+        import json
         from input_calls import NAMES, launches_of
         from layoutc.runtime.building import _make_without_memory as hollow
         for name in NAMES:
             assert len(launches_of(name, "triton", tokens=200, make=hollow, allocate=hollow)) > 4
         lengths = range(2100, 4000, 173)
-        builds = {each.identity() for n in lengths for each in launches_of("blocks", "hopper", tokens=n)}
-        print(max(collections.Counter(name for name, *_ in builds).values()))
+        builds = [{each.identity() for each in launches_of("blocks", "hopper", tokens=n)} for n in lengths]
+        print(json.dumps([name for name, *_ in set.union(*builds) - builds[0]]))
     """
-    assert run_compiling(source) <= 2
+    # It takes the strides of the caller's lists.
+    assert run_compiling(source) == ["spoil_bad_rows"]

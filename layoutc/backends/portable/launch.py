@@ -85,6 +85,8 @@ class Launch:
         variant = self._amended(variant)
         self.slice_dim, self.slices = variant["slice_dim"], variant["slices"]
         self.arguments["V"] = constants(Variant, **variant)
+        # Combining masks nothing, so all predicates share its build.
+        self._combining_variant = constants(Variant, **variant | {"allowed": None}) if plan.splits else None
         walked = {name: tensors[name] for name in (("q", "d_out") if kernel == "dkv" else ("k", "v"))}
         descriptors = zip(walked, self._descriptors(list(walked.values())), strict=True)
         self.arguments.update({f"{name}_descriptor": descriptor for name, descriptor in descriptors})
@@ -177,7 +179,7 @@ class Launch:
 
     def combine_splits(self, kernel: Any, **arguments: Any) -> None:
         for combines in self.plan.lists[1:]:
-            self._start(kernel, combines, self.arguments | arguments, num_warps=8)
+            self._start(kernel, combines, self.arguments | arguments | {"V": self._combining_variant}, num_warps=8)
 
     def _start(
         self, kernel: Any, items: Items, arguments: dict[str, Any], most_programs: int | None = None, **options: Any
