@@ -7,11 +7,11 @@ are the heads. The first set of lists in `Tables` holds the blocks of keys, in a
 import triton
 import triton.language as tl
 
-from layoutc.kernels import terms
 from layoutc.kernels.records import Tables
+from layoutc.kernels.terms import BEGIN, END, FIRST_BLOCKS, KEYS, ORDER_START, QUERIES, SLOTS, header_of, row_of_blocks
 from layoutc.kernels.tiles import Place, Span, Tokens, tokens_at
 
-_K = tl.constexpr(terms.FIRST_BLOCKS + 4)
+_K = tl.constexpr(FIRST_BLOCKS + 4)
 
 
 @triton.jit
@@ -21,8 +21,8 @@ def list_of(batch: tl.tensor, bundle: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def place_of(side: tl.tensor, padding_start: tl.tensor) -> Place:
-    span = Span(0, tl.load(side + terms.BEGIN), tl.load(side + terms.END))
-    return Place(tl.load(side + terms.ORDER_START), padding_start, span)
+    span = Span(0, tl.load(side + BEGIN), tl.load(side + END))
+    return Place(tl.load(side + ORDER_START), padding_start, span)
 
 
 @triton.jit
@@ -30,15 +30,17 @@ def find_query(tables: Tables, program: tl.tensor, items: tl.tensor, V: tl.const
     """Its list's header, its batch row, the query and the heads. Neighbouring programs share their keys."""
     batch, slots = program // items, items // V.bundles
     bundle, slot = program % items // slots, program % slots
-    header = terms.header_of(tables.features, list_of(batch, bundle, V))
-    query, lanes = tokens_at(tables, place_of(header + terms.QUERIES, 0), slot, 0, V, True), tl.arange(0, V.height)
+    header = header_of(tables.features, list_of(batch, bundle, V))
+    query, lanes = tokens_at(tables, place_of(header + QUERIES, 0), slot, 0, V, True), tl.arange(0, V.height)
     heads = Tokens(slot, bundle * V.bundle + tl.minimum(lanes, V.bundle - 1), (lanes < V.bundle) & query.is_real, lanes)
     return header, batch, tl.where(query.is_real, query.index, 0), heads
 
 
 @triton.jit
-def count_steps(tables: Tables, V: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(tl.cast(tables[_K], tl.int64) * V.key_block, V.width).to(tl.int32)
+def count_listed_steps(tables: Tables, heads: Tokens, V: tl.constexpr) -> tl.tensor:
+    """None for a slot without a query."""
+    steps = tl.cdiv(tl.cast(tables[_K], tl.int64) * V.key_block, V.width).to(tl.int32)
+    return steps * tl.max(heads.is_real.to(tl.int32))
 
 
 @triton.jit
@@ -46,7 +48,7 @@ def listed_keys(
     tables: Tables, header: tl.tensor, query_slot: tl.tensor, place: Place, step: tl.tensor, V: tl.constexpr
 ) -> Tokens:
     """Their `first_slot` holds each one's own slot. A repeated block counts only where it first stands."""
-    listed = terms.row_of_blocks(tables, terms.FIRST_BLOCKS, header, query_slot // V.query_block)
+    listed = row_of_blocks(tables, FIRST_BLOCKS, header, query_slot // V.query_block)
     if V.key_block % V.width == 0:
         entry = tl.cast(step, tl.int32) // (V.key_block // V.width)
         within = step % (V.key_block // V.width) * V.width + tl.arange(0, V.width)
@@ -57,7 +59,7 @@ def listed_keys(
     block = tl.load(listed + entry, exists, other=-1)
     slot = block * V.key_block + within
     is_new = block > tl.load(listed + entry - 1, exists & (entry > 0), other=-1)
-    is_new &= slot < tl.load(header + terms.KEYS + terms.SLOTS)
+    is_new &= slot < tl.load(header + KEYS + SLOTS)
     slot = tl.where(is_new, slot, 0)
     keys = tokens_at(tables, place, 0, slot, V, False)
     return Tokens(slot, keys.index, keys.is_real & is_new, keys.position)

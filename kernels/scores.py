@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Strided
-from layoutc.kernels.terms import Q_OFFSET
+from layoutc.kernels.terms import Q_OFFSET, header_of
 from layoutc.kernels.tiles import INTERPRETED, Tokens, load_across, narrow
 from layoutc.kernels.work import Row
 
@@ -66,8 +66,8 @@ def side_of(tokens: Tokens, offset: tl.tensor, NEW_AXIS: tl.constexpr, ALL_REAL:
 
 @triton.jit
 def pairs_of(row: Row, walked: Tokens, V: tl.constexpr, ALL_REAL: tl.constexpr) -> Pairs:
-    # A term counts along the call's own axes, and its first header has an offset that only the device may know.
-    q_offset = tl.load(row.tables.features + Q_OFFSET) if V.is_term else row.q_offset
+    # A term counts along the call's own axes, and its header has an offset that only the device may know.
+    q_offset = tl.load(header_of(row.tables.features, row.walk.nth_pass) + Q_OFFSET) if V.is_term else row.q_offset
     own = side_of(row.item.tokens, 0 if V.owns_keys else q_offset, 1, V.own_all_real)
     other = side_of(walked, q_offset if V.owns_keys else 0, 0, ALL_REAL)
     if V.bundle:

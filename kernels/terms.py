@@ -13,10 +13,19 @@ import triton.language as tl
 
 from layoutc.kernels.records import Tables
 
-Q_OFFSET, VARIANT, BATCH, HEAD = map(tl.constexpr, range(4))
-# Where each side's part of a header begins.
-QUERIES, KEYS = tl.constexpr(4), tl.constexpr(10)
-BEGIN, END, ORDER_START, FEATURES_START, EXTREMES_START, SLOTS = map(tl.constexpr, range(6))
+Q_OFFSET = tl.constexpr(0)
+VARIANT = tl.constexpr(1)
+BATCH = tl.constexpr(2)
+HEAD = tl.constexpr(3)
+# Where each side's part of a header begins, and its fields.
+QUERIES = tl.constexpr(4)
+KEYS = tl.constexpr(10)
+BEGIN = tl.constexpr(0)
+END = tl.constexpr(1)
+ORDER_START = tl.constexpr(2)
+FEATURES_START = tl.constexpr(3)
+EXTREMES_START = tl.constexpr(4)
+SLOTS = tl.constexpr(5)
 HEADER_FIELDS = tl.constexpr(16)
 SMALLEST_TILE = tl.constexpr(16)
 # What is known of a tile's pairs.
@@ -24,7 +33,8 @@ NONE, SOME, ALL = map(tl.constexpr, range(3))
 
 # Each map or set of lists adds these to `Tables`. For lists, `column_stride` is their length.
 _BLOCK_FIELDS = ("pointer", "batch_stride", "head_stride", "row_stride", "column_stride", "heads_each", "halvings")
-FIRST_BLOCKS, FIELDS_PER_BLOCKS = tl.constexpr(len(Tables._fields)), tl.constexpr(len(_BLOCK_FIELDS))
+FIRST_BLOCKS = tl.constexpr(len(Tables._fields))
+FIELDS_PER_BLOCKS = tl.constexpr(len(_BLOCK_FIELDS))
 
 
 @functools.cache

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.kernels import by_query, terms
+from layoutc.kernels.by_query import count_listed_steps, find_query, list_of, listed_keys, place_of
 from layoutc.kernels.records import Tables
+from layoutc.kernels.terms import KEYS, header_of
 from layoutc.kernels.tiles import INTERPRETED, Place, Span, Tokens, is_within, load_across, tokens_at
 from layoutc.schedule import fitting, lookups, portable
 
@@ -107,7 +108,7 @@ def find_item(
     program = tl.program_id(0) // V.slices
     first_dim = 0 if V.slices == 1 else tl.program_id(0) % V.slices * V.slice_dim
     if V.bundle:
-        header, batch, query, heads = by_query.find_query(tables, program, items, V)
+        header, batch, query, heads = find_query(tables, program, items, V)
         item = Item(header, batch, query, first_dim, -1, heads)
     else:
         item = _listed_item(
@@ -205,8 +206,8 @@ def find_place(
 def find_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Walk:
     if V.bundle:
         bundle = tl.min(item.tokens.index) // V.bundle
-        place = by_query.place_of(item.record + terms.KEYS, item.batch.to(tl.int64) * order_batch_stride)
-        nth_list, no_edges = by_query.list_of(item.batch, bundle, V), Edges(0, Loop(0, 0, 0, 0, 0, 0, 0), 0, 0)
+        place = place_of(item.record + KEYS, item.batch.to(tl.int64) * order_batch_stride)
+        nth_list, no_edges = list_of(item.batch, bundle, V), Edges(0, Loop(0, 0, 0, 0, 0, 0, 0), 0, 0)
         walk = Walk(item.record, bundle // V.bundles_per_kv_head, nth_list, place, no_edges)
     else:
         walk = _listed_walk(item, nth, order_batch_stride, length, V)
@@ -231,7 +232,7 @@ def _listed_walk(item: Item, nth: tl.tensor, order_batch_stride: tl.tensor, leng
 def steps_of(row: Row, loop: Loop, V: tl.constexpr, PARTIAL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     begin, end, edges = loop.begin, loop.end, row.walk.edges
     if V.bundle:
-        begin, end = 0, by_query.count_steps(row.tables, V)
+        begin, end = 0, count_listed_steps(row.tables, row.item.tokens, V)
     elif V.has_sequences and not V.is_term:
         if PARTIAL:
             end += (edges.full.end - edges.full.begin) - (edges.uncut_end - edges.uncut_begin)
@@ -277,7 +278,7 @@ def column_at(tables: Tables, loop: Loop, step: tl.tensor, is_listed: tl.tensor,
 @triton.jit
 def walked_tokens(row: Row, loop: Loop, step: tl.tensor, V: tl.constexpr, PARTIAL: tl.constexpr) -> Tokens:
     if V.bundle:
-        tokens = by_query.listed_keys(row.tables, row.item.record, row.item.tokens.first_slot, row.walk.place, step, V)
+        tokens = listed_keys(row.tables, row.item.record, row.item.tokens.first_slot, row.walk.place, step, V)
     else:
         tokens = _tile_of_tokens(row, loop, step, V, PARTIAL)
     return tokens
@@ -353,7 +354,7 @@ def allowed_in_term(
     tables: Tables, nth_list: tl.tensor, down: tl.tensor, across: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
     """For a column of owned slots and a row of walked ones. A term's walks name their list in place of a pass."""
-    header = terms.header_of(tables.features, nth_list)
+    header = header_of(tables.features, nth_list)
     return V.allowed(tables, header, across, down) if V.owns_keys else V.allowed(tables, header, down, across)
 
 

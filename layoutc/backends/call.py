@@ -183,7 +183,8 @@ class Call:
     @property
     def has_static_pairs(self) -> bool:
         """Otherwise the first launch of the terms writes every result."""
-        return self.terms is None or not self.terms.by_queries or (self.regions or self.layout).pattern != NOTHING
+        has_launches = self.terms is not None and self.terms.by_queries and self.terms.by_keys
+        return not has_launches or (self.regions or self.layout).pattern != NOTHING
 
     @property
     def has_size_classes(self) -> bool:

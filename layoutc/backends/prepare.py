@@ -26,7 +26,7 @@ from layoutc.layout.build import compile_for
 from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for
 from layoutc.layout.layout import Layout
 from layoutc.layout.regions import Regions, obstacle_to_any_length, tail_of
-from layoutc.layout.terms import Terms, terms_of
+from layoutc.layout.terms import Terms, bytes_of_draws, terms_of
 from layoutc.lru import LruCache
 from layoutc.runtime.target import target_of
 from layoutc.schedule import policy
@@ -36,6 +36,8 @@ _NEEDS_THE_LAST_KEY = (
     "Leave out q_offset, and pass only the keys that are filled."
 )
 _MOST_EXTENTS = 16
+# Beyond these, a call takes so long that a layout of its own costs little.
+_MOST_BYTES_OF_DRAWS = 1 << 28
 
 _over_the_table_limit: set[tuple[str, int, int]] = set()
 
@@ -46,23 +48,26 @@ def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
         check_inputs(given, source)
     if has_no_pairs(given):
         return None
+    if isinstance(source, Pattern) and _draws_on_device(given, source, is_fused):
+        source = drawn_on_device(source)
     sequences = _sequences(given, source)
     kernels = _fused_kernels(given) if is_fused else None
     if isinstance(source, Layout):
         return Call(given, exact_layout(given))
-    if sequences is not None and _draws_on_device(given, sequences, is_fused):
-        source = drawn_on_device(source)
-    elif drawn_on_device(source) is not source:
-        sequences = None
     static, may_decode = static_part(source), may_decode and not source.has_terms
     call = sequences and _on_a_capacity(given, static, sequences, may_decode, kernels)
     call = call or Call(given, exact_layout(given, kernels, static))
     return replace(call, terms=_terms(call, source)) if source.has_terms else call
 
 
-def _draws_on_device(given: Arguments, sequences: Sequences, is_fused: bool) -> bool:
-    """A plain call whose length is its class's has a layout to itself, as has any on the `torch` backend."""
-    return not _is_plain(sequences) or (is_fused and given.q.shape[2] != capacity_for(given.k.shape[2]))
+def _draws_on_device(given: Arguments, pattern: Pattern, is_fused: bool) -> bool:
+    """It must for sequences with their own lengths. For a whole plain sequence, it saves a layout for each length."""
+    if (drawn := drawn_on_device(pattern)) is pattern or given.cu_seqlens is not None or given.starts is not None:
+        return True
+    batch, heads, _, queries, keys = sizes_of(given)
+    is_whole = queries == keys and given.q_offset_tensor is None and not given.q_offset
+    is_small = batch * heads * bytes_of_draws(drawn, keys) <= min(_MOST_BYTES_OF_DRAWS, limits.max_table_bytes() // 16)
+    return is_fused and is_whole and keys != capacity_for(keys) and is_small and obstacle_to_sequences(drawn) is None
 
 
 def _is_plain(sequences: Sequences) -> bool:
@@ -242,7 +247,7 @@ def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
 def obstacle_to_sequences(source: Pattern | Layout) -> str | None:
     if isinstance(source, Layout):
         return "a Layout is compiled for one length. Pass its pattern instead."
-    node = _length_dependent_node(weakref.ref(drawn_on_device(source)))
+    node = _length_dependent_node(weakref.ref(source))
     return node and f"the pattern has {node}, which depends on the length"
 
 

@@ -8,6 +8,7 @@ from layoutc.backends.prepare import obstacle_to_sequences
 from layoutc.hf.indexers import INDEXED
 from layoutc.hf.masks import Reach
 from layoutc.language import constructors, nodes
+from layoutc.language.drawing import drawn_on_device
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import length_dependent_node
@@ -36,7 +37,7 @@ class Layer:
 
     def _study_pattern(self) -> None:
         self.length_dependent_node = length_dependent_node(self.pattern)
-        self.obstacle_to_sequences = obstacle_to_sequences(self.pattern)
+        self.obstacle_to_sequences = obstacle_to_sequences(drawn_on_device(self.pattern))
         # With `starts`, a negative `at` needs a last query that sees itself, and "staged" takes none at all.
         is_staged = self.backend == "staged" and self.length_dependent_node is not None
         self.may_refuse_starts = is_staged or tail_of(self.pattern) is not None

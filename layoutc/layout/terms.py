@@ -35,13 +35,15 @@ from layoutc.compiler.predicate import (
     disjoin,
     negate,
 )
-from layoutc.compiler.table import HOLE
+from layoutc.compiler.table import HOLE, TILE
 from layoutc.language import nodes
 from layoutc.language.inputs import Use, static_part, uses_in
 from layoutc.layout.capacity import capacity_for
 
 # From this size on each side, a map of all blocks takes less room than the tensors, and a tile is mostly useful.
 _SMALLEST_MAPPED_BLOCK = 16
+# A slot's token, its block and a few features.
+_BYTES_PER_CHOICE = 24
 
 
 class Source(enum.IntEnum):
@@ -152,6 +154,15 @@ def _no_matrix() -> NoReturn:
 
 def source_of(feature: Feature) -> Source:
     return feature.source if isinstance(feature, Read) else Source.POSITION
+
+
+def bytes_of_draws(node: nodes.Pattern, tokens: int, block: int = 1) -> int:
+    """About how large the device's tables are for one head."""
+    if isinstance(node, nodes.Drawn):
+        is_mapped = block >= _SMALLEST_MAPPED_BLOCK
+        return (tokens // min(block, TILE)) ** 2 if is_mapped else tokens * node.random.per_row * _BYTES_PER_CHOICE
+    block *= node.size if isinstance(node, nodes.Block) else 1
+    return sum(bytes_of_draws(part, tokens, block) for part in node._children())
 
 
 def terms_of(pattern: nodes.Pattern, extent: Extent, heads: int, is_packed: bool) -> Terms:

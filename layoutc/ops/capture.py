@@ -11,6 +11,8 @@ from layoutc import registry
 from layoutc.backends.availability import runs_kernels
 from layoutc.backends.call import Arguments
 from layoutc.backends.prepare import obstacle_to_sequences
+from layoutc.language.drawing import drawn_on_device
+from layoutc.language.nodes import Pattern
 from layoutc.schedule.policy import MOST_DECODING_QUERIES
 
 
@@ -20,7 +22,9 @@ def needs_the_host(given: Arguments) -> bool:
     if given.cu_seqlens is not None and given.max_seqlen is None:
         return True
     if offset is not None and (
-        offset.is_cpu or not statically_known_true(queries <= keys) or _is_for_one_length(given.digest)
+        offset.is_cpu
+        or not statically_known_true(queries <= keys)
+        or _is_for_one_length(given.digest, given.starts is not None)
     ):
         return True
     if not _is_plain_torch(given.backend, given.q.device, given.q.dtype):
@@ -30,8 +34,10 @@ def needs_the_host(given: Arguments) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _is_for_one_length(digest: str) -> bool:
+def _is_for_one_length(digest: str, draws_on_device: bool) -> bool:
     source: Any = registry.lookup(digest)
+    if draws_on_device and isinstance(source, Pattern):
+        source = drawn_on_device(source)
     return obstacle_to_sequences(source) is not None
 
 

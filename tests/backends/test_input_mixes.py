@@ -9,9 +9,9 @@ import torch
 import with_inputs
 from random_inputs import random_mix
 from sweeps import sweep
-from targets import HOPPER_INTERPRETED, TARGETS, only_on
+from targets import QUICK_OR_LONG, only_on
 
-pytestmark = [pytest.mark.usefixtures("poisoned_memory"), only_on(*TARGETS, HOPPER_INTERPRETED)]
+pytestmark = [pytest.mark.usefixtures("poisoned_memory"), only_on(*QUICK_OR_LONG)]
 
 
 def sizes_for(target, rng):
@@ -26,7 +26,7 @@ def run(target, mix, mask=None, **options):
     with_inputs.check(target, case.spec, mix.inputs, q, k, v, mask, layer=case.layer, **options)
 
 
-@pytest.mark.parametrize("seed", sweep(range(16), 1))
+@pytest.mark.parametrize("seed", sweep(range(16), 4))
 def test_plain_calls(target, seed, tmp_path):
     sizes = sizes_for(target, rng := random.Random(seed))
     queries = rng.choice([sizes["keys"]] * 3 + [rng.randint(9, sizes["keys"] + 30)])

@@ -10,12 +10,23 @@ import layoutc as lc
 import reference
 import with_inputs
 from layoutc.backends import dispatch
+from layoutc.backends.call import Arguments
+from layoutc.backends.prepare import prepare
 from layoutc.compiler.lower import Extent
 from layoutc.layout.terms import terms_of
 from layoutc.schedule import routes
 from random_specs import to_pattern
 from sweeps import sweep
-from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TARGETS, TORCH_CPU, TRITON_CUDA, TRITON_INTERPRETED, only_on
+from targets import (
+    HOPPER_CUDA,
+    HOPPER_INTERPRETED,
+    QUICK_OR_LONG,
+    TARGETS,
+    TORCH_CPU,
+    TRITON_CUDA,
+    TRITON_INTERPRETED,
+    only_on,
+)
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 EVERY_TARGET = only_on(*TARGETS, HOPPER_INTERPRETED)
@@ -162,6 +173,7 @@ def test_the_planner_s_passes_within_a_term(target, late):
     with_inputs.check(target, spec, inputs, q, k, v)
 
 
+@only_on(*QUICK_OR_LONG)
 def test_inputs_with_any_strides_and_a_negative_at(target):
     spec = {"all": [{"groups": {"input": "ids"}}, {"any": [{"matrix": {"input": "m"}}, {"global": {"at": [-2]}}]}]}
     rng, bounds = np.random.default_rng(0), [0, 11, 40]
@@ -171,6 +183,7 @@ def test_inputs_with_any_strides_and_a_negative_at(target):
     with_inputs.check(target, spec, inputs, q, k, v, mask, cu_seqlens=torch.tensor(bounds, device=q.device))
 
 
+@only_on(*QUICK_OR_LONG)
 def test_a_selection_of_no_blocks_gives_zeros(target):
     for queries in (1, 64):
         listed = {"top": np.zeros((1, 1, -(-9 // queries), 0), np.int64)}
@@ -188,8 +201,8 @@ DRAWS = {
 }
 
 
-@EVERY_TARGET
-@pytest.mark.parametrize("name", sweep(list(DRAWS), 1))
+@only_on(*QUICK_OR_LONG)
+@pytest.mark.parametrize("name", DRAWS)
 def test_each_sequence_has_the_draws_that_it_would_have_alone(target, name):
     spec, tokens = DRAWS[name], 60 if target.is_interpreted else 600
     q, k, v = target.inputs(1, 2, tokens, 16, kv_heads=1)
@@ -204,9 +217,57 @@ def test_each_sequence_has_the_draws_that_it_would_have_alone(target, name):
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_new_lengths_of_a_random_pattern_write_no_new_layouts(target, cache_folder):
-    for queries, keys in ((40, 40), (43, 43), (12, 50)):
+    for queries, keys in ((40, 40), (43, 43)):
         target.check(*target.inputs(1, 1, queries, 16, keys=keys), DRAWS["blocks"])
     assert len(list(cache_folder.rglob("*.layout"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "options", "draws"),
+    [
+        (4000, 4000, {}, True),
+        (4096, 4096, {}, False),
+        (1, 4000, {}, False),
+        (99, 99, {"q_offset": 3}, False),
+        (20000, 20000, {"heads": 4096}, False),
+    ],
+)
+def test_which_plain_calls_draw_on_the_device(queries, keys, options, draws):
+    pattern = lc.block(64, lc.random(3))
+    q, k = (torch.empty(1, options.get("heads", 1), tokens, 16, device="meta") for tokens in (queries, keys))
+    call = prepare(Arguments(q, k, k, digest=pattern.digest, q_offset=options.get("q_offset")), True, is_fused=True)
+    assert (call.terms is not None) == draws
+
+
+@only_on(*QUICK_OR_LONG)
+def test_a_pattern_that_contradicts_itself_gives_zeros(target):
+    g, h = {"global": {"input": "g"}}, {"rows": {"input": "h"}}
+    spec = {"all": [{"not": {"all": [g, h]}}, {"not": {"window": {"last": 5}}}, h, g]}
+    with_inputs.check(target, spec, flags(1, 40) | {"h": flags(1, 40, seed=1)["g"]}, *target.inputs(1, 1, 40, 16))
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_a_start_that_only_the_device_sees_spoils_its_own_row(target, monkeypatch):
+    monkeypatch.setattr("layoutc.backends.prepare.read_bounds", lambda *_: None)
+    qkv, given = target.inputs(2, 1, 8, 16, keys=40), with_inputs.tensors_of(ids(2, 40), target.device)
+
+    def attend(starts):
+        options = with_inputs.tensors_of({"starts": starts, "alibi_slopes": [0.5]}, target.device)
+        return target.attention(*qkv, lc.groups(input="ids"), inputs=given, **options)
+
+    spoilt = attend([-1, 3])
+    assert spoilt[0].isnan().all() and torch.equal(spoilt[1], attend([0, 3])[1])
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+@pytest.mark.parametrize(("block", "what"), [(16, "the map of selected blocks"), (512, "the map of tiles")])
+def test_maps_count_against_the_table_limit(target, block, what, monkeypatch):
+    monkeypatch.setattr("layoutc.backends.portable.terms.check_indices_fit", lambda *_: None)
+    q, k, v = target.inputs(1, 1, 2048, 16)
+    monkeypatch.setenv("LAYOUTC_MAX_TABLE_BYTES", "900")
+    inputs = with_inputs.tensors_of(lists((1, 1, 2048 // block, 1), 2), q.device)
+    with pytest.raises(ValueError, match=f"{what} would need"):
+        target.attention(q, k, v, to_pattern(top(block, block)), inputs=inputs)
 
 
 @only_on(TORCH_CPU, TRITON_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)

@@ -83,6 +83,10 @@ def test_keys_that_only_a_longer_cache_would_show_do_not_count(target, queries, 
     check(target, {"any": [{"window": {"last": 8}}, {"columns": {"every": 48}}]}, queries, offset, keys=80)
 
 
+def test_random_draws_within_a_window(target):
+    check(target, {"all": [{"random": {"per_row": 50}}, SPECS["ahead"]]}, 9, 10)
+
+
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 @pytest.mark.usefixtures("cache_folder")
 def test_a_full_cache_leaves_no_recording_for_a_traced_offset_that_ends_sooner(target):

@@ -80,7 +80,7 @@ STRUCTURED = {
 }
 
 
-@pytest.fixture(params=[*STRUCTURED, *sweep(range(200, 260))])
+@pytest.fixture(params=[*STRUCTURED, *sweep(range(200, 260), 4)])
 def case(request, tmp_path):
     return STRUCTURED.get(request.param) or random_case(request.param, tmp_path)
 

@@ -108,6 +108,7 @@ def test_the_benchmark_measures_every_path_in_both_modes(figures):
     assert [(row.count("%"), row.count(" / ")) for row in rows] == [(4, 2)] * 2
 
 
+@pytest.mark.long
 def test_the_benchmark_notices_a_wrong_peak_and_a_wrong_verdict(figures):
     def misses(peak_factor, speedup):
         changed = copy.deepcopy(figures)

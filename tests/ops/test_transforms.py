@@ -181,7 +181,7 @@ def with_jacfwd(function, q):
 
 @EACH_WAY
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("push_forward", [with_jvp, with_duals, with_jacfwd])
+@pytest.mark.parametrize("push_forward", sweep([with_jvp, with_duals, with_jacfwd], 2))
 def test_forward_mode_is_refused_rather_than_zero(attend, push_forward, compiles):
     q, *others = operands()
     torch._dynamo.reset()

@@ -15,7 +15,7 @@ from layoutc.layout import cache
 from layoutc.ops import capture, fused_attention
 from layoutc.runtime.tables import DeviceTables
 from processes import run_python
-from targets import HOPPER_CUDA, TARGETS, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, TRITON_INTERPRETED, only_on
+from targets import HOPPER_CUDA, QUICK_OR_LONG, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 STREAMING = lc.window(last=64) | lc.columns(first=4)
 # About a second. The test says so if that was too short.
@@ -161,7 +161,7 @@ AFTER_THE_MAIN_THREAD = """
 """
 
 
-@only_on(*TARGETS)
+@only_on(*QUICK_OR_LONG)
 def test_a_thread_that_outlives_the_main_one_makes_the_first_calls(target):
     setup = f"device, backend = {target.device!r}, {target.backend!r}"
     assert run_python(setup, AFTER_THE_MAIN_THREAD) == [1, 1, 1, 2]
@@ -175,7 +175,7 @@ NEEDING_THE_HOST = {
     "torch, left padding": lambda: ({"backend": "torch", "starts": on_gpu(7)[None]}, STREAMING, 256),
     "staged, an offset": lambda: ({"backend": "staged", "q_offset": on_gpu(100)}, STREAMING, 20),
     "an offset on the CPU": lambda: ({"q_offset": torch.tensor(100)}, STREAMING, 20),
-    "an offset, and one length": lambda: ({"q_offset": on_gpu(100)}, STREAMING | lc.neighborhood([256], [3]), 20),
+    "an offset, and one length": lambda: ({"q_offset": on_gpu(100)}, STREAMING | lc.random(2), 20),
 }
 CAPTURABLE = {
     "torch": lambda: ({"backend": "torch"}, STREAMING, 256),
@@ -223,9 +223,7 @@ def test_exactly_the_calls_that_read_on_the_host_are_kept_out_of_graphs(target, 
     bounds, offset = torch.tensor([0, 5, 20]), {"q_offset_tensor": torch.tensor(3)}
     calls = [(20, {}), (1, {}), (9, {}), (1, offset), (9, offset), (20, {"starts": bounds[1:2]})]
     calls += [(20, {"cu_seqlens": bounds}), (20, {"cu_seqlens": bounds, "max_seqlen": 20})]
-    with_offsets = itertools.product(
-        [STREAMING | lc.columns(at=[-1]), STREAMING | lc.neighborhood([20], [3])], [(9, offset)]
-    )
+    with_offsets = itertools.product([STREAMING | lc.columns(at=[-1]), STREAMING | lc.random(2)], [(9, offset)])
     for pattern, (queries, options) in [*itertools.product([STREAMING], calls), *with_offsets]:
         given = Arguments(q[:, :, :queries], k, v, digest=pattern.digest, backend=target.backend, **options)
         reads.clear()

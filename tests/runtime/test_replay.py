@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import layoutc as lc
 import reference
 from processes import run_python
+from sweeps import sweep
 from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 pytest.importorskip("triton")
@@ -307,7 +308,7 @@ LAUNCHES_ON_AN_ABSENT_CARD = """
 """
 
 
-@pytest.mark.parametrize("lengths", [[300] * 4, [300, 301, 302, 300]], ids=["exact", "loose"])
+@pytest.mark.parametrize("lengths", sweep([[300] * 4, [300, 301, 302, 300]]), ids=["exact", "loose"])
 def test_triton_s_driver_is_handed_the_same_launches_and_no_tensor_is_kept(lengths):
     """Each direction begins with a launch that fits its items."""
     found = run_python(f"lengths = {lengths}", LAUNCHES_ON_AN_ABSENT_CARD, TRITON_INTERPRET=None)

@@ -68,6 +68,11 @@ HOPPER_CUDA = pytest.param(
 # Too slow to be among TARGETS.
 HOPPER_INTERPRETED = pytest.param(Target("hopper", "cpu", torch.float16), id="hopper-interpreted", marks=_INTERPRETED)
 TARGETS = [TORCH_CPU, TRITON_INTERPRETED, TORCH_CUDA, TRITON_CUDA, HOPPER_CUDA]
+# For tests that take an interpreter seconds.
+QUICK_OR_LONG = [
+    pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.long] * each.values[0].is_interpreted])
+    for each in (*TARGETS, HOPPER_INTERPRETED)
+]
 
 
 def only_on(*targets):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layoutc import limits
 from layoutc.backends.call import Call
 from layoutc.backends.portable.fitting import empty_indices, padding_marks
 from layoutc.backends.portable.plans import Items, LaunchPlan, TermPlan
@@ -198,7 +199,8 @@ class TermPlanner:
             return {"pooled": None, "pooled_batch_stride": 0, "pooled_heads_each": 1}
         marks, (query_tiles, key_tiles) = self._operands.picked(driver), grid.tiles
         batch, heads, rows, columns = marks.shape
-        pooled = self._target.allocate(_empty_bytes, marks, batch * heads * query_tiles * key_tiles)
+        limits.check_table_bytes(size := batch * heads * query_tiles * key_tiles, "the map of tiles")
+        pooled = self._target.allocate(_empty_bytes, marks, size)
         down, across = map(_power_of_two, map(routes.touched, grid.tile, (driver.block, driver.key_block)))
         down, across = min(down, grid.tile[0]), min(across, grid.tile[1])
         tiles = min(_ELEMENTS_PER_PROGRAM // (down * across), _MOST_ROWS_PER_PROGRAM)
