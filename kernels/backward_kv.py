@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.gradients import finish_gradient, statistics_row, statistics_slots
+from layoutc.kernels.masks import mask_tile
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import drop, kept_share, pairs_of, through_cap, undropped_gradient, weights_of
 from layoutc.kernels.tiles import (
@@ -31,7 +32,6 @@ from layoutc.kernels.work import (
     find_loop,
     find_walk,
     is_spare,
-    mask_tile,
     steps_of,
     walked_tokens,
 )

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.gradients import finish_gradient, statistics_row, statistics_slots
+from layoutc.kernels.masks import is_real_across, mask_tile
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import LOG2_E, add_bias_gradients, pairs_of, through_cap, undropped_gradient, weights_of
 from layoutc.kernels.tiles import (
@@ -34,9 +35,7 @@ from layoutc.kernels.work import (
     find_item,
     find_loop,
     find_walk,
-    is_real_across,
     is_spare,
-    mask_tile,
     rows_of,
     steps_of,
     walked_tokens,

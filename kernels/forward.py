@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from layoutc.kernels.masks import is_real_across, mask_tile
 from layoutc.kernels.online_softmax import MINUS_INFINITY, Softmax, absorb, begun, finished, resumed
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share, pairs_of, scores_of
@@ -15,9 +16,7 @@ from layoutc.kernels.work import (
     find_item,
     find_loop,
     find_walk,
-    is_real_across,
     is_spare,
-    mask_tile,
     rows_of,
     scratch_rows,
     scratch_tile,

@@ -11,9 +11,9 @@ from triton.experimental.gluon import language as gl
 from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE
 from layoutc.kernels.hopper.rings import Ring, vector_in
 from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, tile_at, walked_tokens
+from layoutc.kernels.masks import allowed_in_term, where_bit_set
 from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, LOG2_E, QUERY_WORDS, multiply_add, where_kept
 from layoutc.kernels.tiles import Tokens
-from layoutc.kernels.work import allowed_in_term, where_bit_set
 from layoutc.schedule import settings
 
 STATISTICS = gl.constexpr(settings.STATISTICS)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from layoutc.runtime.launching import check_programs
 from layoutc.schedule.settings import HopperSettings, Kernel, Settings, recorded_hopper_settings, recorded_settings
 
 # Triton 3.9 warns that it will stop fusing multiplications and additions by default.
@@ -41,6 +42,13 @@ class Target:
     derive: Callable[..., Any] = operator.call
     # `launch` starts to compile its kernel, and runs nothing.
     only_builds: bool = False
+
+
+def launch_named(target: Target, kernel: Any, programs: int, *arguments: dict[str, Any], **more: Any) -> None:
+    """With those of the arguments that the kernel names."""
+    check_programs(programs)
+    known = {name: value for each in (*arguments, more) for name, value in each.items()}
+    target.launch(kernel, programs, {name: known[name] for name in kernel.arg_names})
 
 
 @functools.cache

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Predicate, atoms, conjoin
 from layoutc.compiler.table import TILE
 from layoutc.layout.terms import Picked, Term, by_choice
-from layoutc.schedule.settings import Settings
+from layoutc.schedule import hopper, portable
+from layoutc.schedule.settings import HopperSettings, Settings
 
 # Sorting the queries by their blocks takes a launch for each of a query's blocks, which reads and writes its result.
 # That beats reading the blocks for each query if they have this many keys for each head that shares them.
@@ -39,6 +40,17 @@ class Shape(NamedTuple):
     kv_heads: int
     queries: int
     keys: int
+
+
+class Grid(NamedTuple):
+    """Each is of the queries, and of the keys."""
+
+    slots: tuple[int, int]
+    tile: tuple[int, int]
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        return self.slots[0] // self.tile[0], self.slots[1] // self.tile[1]
 
 
 class Route(NamedTuple):
@@ -106,6 +118,17 @@ def for_route(usual: Settings, route: Route) -> Settings:
     return replace(usual, width=min(usual.width, TILE // 2)) if route.owns_keys else usual
 
 
+def shares_per_multiprocessor(settings: Settings | HopperSettings) -> int:
+    """A row is split once it has more steps than one of these, as in a layout's own lists."""
+    if isinstance(settings, HopperSettings):
+        return round(settings.programs / hopper.LARGEST_SHARE)
+    return portable.PROGRAMS_PER_MULTIPROCESSOR
+
+
+def power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def slots_for(tokens: int) -> int:
     return -(-tokens // SLOTS_AT_ONCE) * SLOTS_AT_ONCE
 
@@ -127,9 +150,9 @@ def _pays_to_sort(driver: Picked, k: int, bundle: int, shape: Shape) -> bool:
     return k <= _MOST_RANKS and fills_tiles and driver.key_block >= _KEYS_THAT_PAY_FOR_A_HEAD * bundle
 
 
-def most_tiles(route: Route, k: int | None, slots: tuple[int, int], tile: tuple[int, int]) -> int:
-    """Of one list, whatever the data. `slots` and `tile` are those of the queries and of the keys."""
-    rows, columns, driver = slots[0] // tile[0], slots[1] // tile[1], route.term.driver
+def most_tiles(route: Route, k: int | None, grid: Grid) -> int:
+    """Of one list, whatever the data."""
+    (rows, columns), (slots, tile), driver = grid.tiles, grid, route.term.driver
     if not isinstance(driver, Picked) or k is None:
         return rows * columns
     down, across = touched(driver.block, tile[0]), touched(driver.key_block, tile[1])

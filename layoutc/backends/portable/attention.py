@@ -13,6 +13,7 @@ from layoutc.backends.call import LOG2_E, Call, Upstream
 from layoutc.backends.dtypes import empty_lse, is_exact_float32
 from layoutc.backends.portable.fitting import fit_plans, write_slack
 from layoutc.backends.portable.launch import Launch
+from layoutc.backends.portable.picked import spoil_bad_rows
 from layoutc.backends.portable.sweeps import Sweep
 from layoutc.backends.portable.terms import TermPlanner
 from layoutc.backends.portable.variants import length_arguments, tokens_of
@@ -43,7 +44,7 @@ def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> t
         launch.run()
         launch.combine_splits(combine_forward_splits)
     if planner is not None:
-        planner.spoil_bad_rows(out, lse)
+        spoil_bad_rows(target, planner.operands, out, lse)
     return make(Tensor.to, out, call.q.dtype), lse
 
 

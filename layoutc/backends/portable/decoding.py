@@ -19,9 +19,8 @@ from layoutc.backends.portable.variants import (
 from layoutc.compiler.table import TILE
 from layoutc.kernels.decode import MOST_SPLITS, attention_decode, combine_decode_splits
 from layoutc.kernels.records import Tables, Variant, constants, strided_of
-from layoutc.runtime.launching import check_programs
 from layoutc.runtime.tables import DeviceTables, tables_for
-from layoutc.runtime.target import Target
+from layoutc.runtime.target import Target, launch_named
 from layoutc.schedule.decoding import MOST_HEADS_PER_BUNDLE, bundle_size, list_rows
 from layoutc.schedule.settings import decoding_width
 
@@ -94,8 +93,7 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         (combine_decode_splits, lse.numel() * variant["slices"]),
     ]
     for kernel, programs in launches[: 1 + (splits > 1)]:
-        check_programs(programs)
-        target.launch(kernel, programs, {name: arguments[name] for name in kernel.arg_names})
+        launch_named(target, kernel, programs, arguments)
     return out, lse
 
 
