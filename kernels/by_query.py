@@ -49,12 +49,12 @@ def listed_keys(
 ) -> Tokens:
     """Their `first_slot` holds each one's own slot. A repeated block counts only where it first stands."""
     listed = row_of_blocks(tables, FIRST_BLOCKS, header, query_slot // V.query_block)
+    first, lanes = tl.cast(step, tl.int64) * V.width, tl.arange(0, V.width)
     if V.key_block % V.width == 0:
-        entry = tl.cast(step, tl.int32) // (V.key_block // V.width)
-        within = step % (V.key_block // V.width) * V.width + tl.arange(0, V.width)
+        # The whole step lies in one block, which a single load names.
+        entry, within = (first // V.key_block).to(tl.int32), (first % V.key_block).to(tl.int32) + lanes
     else:
-        nth = tl.cast(step, tl.int64) * V.width + tl.arange(0, V.width)
-        entry, within = (nth // V.key_block).to(tl.int32), (nth % V.key_block).to(tl.int32)
+        entry, within = ((first + lanes) // V.key_block).to(tl.int32), ((first + lanes) % V.key_block).to(tl.int32)
     exists = entry < tables[_K]
     block = tl.load(listed + entry, exists, other=-1)
     slot = block * V.key_block + within

@@ -17,6 +17,7 @@ from layoutc.backends.torch import attention as torch_backend
 from layoutc.language.constructors import chunks, columns, global_, selected, stride, window
 from layoutc.language.nodes import Pattern
 from layoutc.layout.build import compile
+from layoutc.layout.capacity import capacity_for
 from layoutc.runtime.building import build_side_by_side
 from layoutc.runtime.target import Target, target_of
 from layoutc.schedule.settings import HopperSettings, Kernel
@@ -158,6 +159,8 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
     generator = torch.Generator().manual_seed(0)
     # A global row is split only if it is long, and far longer than the others.
     tokens, kv_heads = 2 * TOKENS if kind.has_splits else TOKENS, 1 if kind.is_grouped else _HEADS
+    if kind.has_terms and not kind.is_fitted:
+        tokens = capacity_for(tokens)  # A layout takes no inputs, and a pattern is exact only at such a length.
 
     def random(*shape: int, dtype: torch.dtype = kind.dtype) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)

@@ -64,6 +64,7 @@ def kinds(tokens):
         "by long rank": (top(1, 128), lists((1, 1, tokens, 2), -(-tokens // 128)), 1, 1),
         "blocks": (top(64, 64), lists((1, 1, -(-tokens // 64), 2), -(-tokens // 64)), 2, 1),
         "by rank": (top(1, 32), lists((1, 1, tokens, 3), -(-tokens // 32)), 1, 1),
+        "by query in whole tiles": (top(1, 64), lists((1, 1, tokens, 2), -(-tokens // 64)), 16, 1),
         "single keys": (top(1, 1), lists((1, 1, tokens, 5), tokens), 2, 1),
     }
 
@@ -73,7 +74,7 @@ KINDS = list(kinds(64))
 
 def call_of(target, kind, tokens=None, dim=16, **sizes):
     """The interpreter takes a program for each query of some kinds."""
-    tokens = tokens or (20 if target.is_interpreted and kind in ("by query", "single keys") else target.tokens)
+    tokens = tokens or (20 if target.is_interpreted and kind.startswith(("by query", "single")) else target.tokens)
     spec, inputs, heads, kv_heads = kinds(tokens)[kind]
     return spec, inputs, *target.inputs(1, heads, tokens, dim, kv_heads=kv_heads, **sizes)
 
@@ -95,6 +96,12 @@ def test_each_kind_with_a_cap_slopes_and_learnt_terms(target, kind):
     bias = [reference.random_like(q.new_empty(shape)).requires_grad_() for shape in shapes]
     slopes = torch.linspace(0.01, 0.1, q.shape[1], device=q.device)
     with_inputs.check(target, spec, inputs, q, k, v, bias=bias, softcap=5.0, alibi_slopes=slopes, return_lse=True)
+
+
+@pytest.mark.parametrize("block", sweep([128, 64, 24]))
+def test_a_few_queries_of_many_heads_walk_their_own_blocks(target, block):
+    q, k, v = target.inputs(1, 32, 3, 64, keys=300, kv_heads=2, dtype=torch.float16)
+    with_inputs.check(target, top(1, block), lists((1, 2, 3, 3), -(-300 // block)), q, k, v)
 
 
 @pytest.mark.long

@@ -32,7 +32,8 @@ FITTED = PLAIN._replace(is_fitted=True, has_dq=False, has_runs=True)
 PACKED = PLAIN._replace(is_fitted=True, is_packed=True, is_reordered=True, has_splits=True)
 REGIONS = FITTED._replace(has_regions=True, has_runs=False, is_grouped=True)
 REORDERED, SPLIT = PLAIN._replace(is_reordered=True), PLAIN._replace(has_splits=True)
-KINDS = [FORWARD, PLAIN, EVERYTHING, FITTED, PACKED, REGIONS, REORDERED, SPLIT]
+TERMS = PLAIN._replace(has_terms=True)
+KINDS = [FORWARD, PLAIN, EVERYTHING, FITTED, PACKED, REGIONS, REORDERED, SPLIT, TERMS, PACKED._replace(has_terms=True)]
 KINDS.append(SPLIT._replace(is_reordered=True, head_dim=128))
 WINDOW = lc.window(last=512)
 
@@ -187,6 +188,12 @@ def test_right_kernels_pass_the_comparison(target, device, kind):
     assert self_check_call.compare(kind, device) is None
 
 
+@pytest.mark.long
+@only_on(HOPPER_INTERPRETED)
+def test_right_kernels_pass_the_comparison_on_inputs(target, device):
+    assert self_check_call.compare(TERMS._replace(is_grouped=True), device) is None
+
+
 @only_on(HOPPER_INTERPRETED, HOPPER_CUDA)
 def test_one_wrong_token_fails_the_comparison(target, device, monkeypatch):
     backward = hopper.backward
@@ -201,7 +208,7 @@ def test_one_wrong_token_fails_the_comparison(target, device, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])
-@pytest.mark.parametrize("kind", [EVERYTHING, PACKED], ids=str)
+@pytest.mark.parametrize("kind", [EVERYTHING, PACKED, TERMS], ids=str)
 def test_compiling_ahead_builds_every_kernel_of_a_call_and_allocates_no_results(kind, backend, monkeypatch):
     call = changed(self_check_call.made_up_call(kind, torch.device("cpu"))[0], backend=backend)
     launched, built = [], []

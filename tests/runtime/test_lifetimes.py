@@ -15,7 +15,7 @@ from layoutc.layout import cache
 from layoutc.ops import capture, fused_attention
 from layoutc.runtime.tables import DeviceTables
 from processes import run_python
-from targets import HOPPER_CUDA, QUICK_OR_LONG, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, TRITON_INTERPRETED, only_on
+from targets import HOPPER_CUDA, QUICK_OR_LONG, TARGETS, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 STREAMING = lc.window(last=64) | lc.columns(first=4)
 # About a second. The test says so if that was too short.
@@ -161,7 +161,7 @@ AFTER_THE_MAIN_THREAD = """
 """
 
 
-@only_on(*QUICK_OR_LONG)
+@only_on(*QUICK_OR_LONG[: len(TARGETS)])
 def test_a_thread_that_outlives_the_main_one_makes_the_first_calls(target):
     setup = f"device, backend = {target.device!r}, {target.backend!r}"
     assert run_python(setup, AFTER_THE_MAIN_THREAD) == [1, 1, 1, 2]
