@@ -112,16 +112,16 @@ def _count_overlaps(hulls: tl.tensor, items: tl.tensor, begin: tl.tensor, end: t
 
 
 @triton.jit
-def _add_up(counts: tl.tensor, programs: tl.tensor) -> tl.tensor:
+def add_up(counts: tl.tensor, programs: tl.tensor, STRIDE: tl.constexpr = 1) -> tl.tensor:
     total = tl.zeros([_AT_ONCE], tl.int32)
     for first in tl.range(0, programs, _AT_ONCE):
         nth = first + tl.arange(0, _AT_ONCE)
-        total += tl.load(counts + nth, nth < programs, other=0)
+        total += tl.load(counts + nth * STRIDE, nth < programs, other=0)
     return tl.sum(total)
 
 
 @triton.jit
-def _store(record: tl.tensor, fields: tl.tuple, is_kept: tl.tensor) -> None:
+def store_fields(record: tl.tensor, fields: tl.tuple, is_kept: tl.tensor) -> None:
     for nth in tl.static_range(len(fields)):
         tl.store(record + nth, fields[nth], is_kept)
 
@@ -164,10 +164,10 @@ def _clip_walk(
     uncut_begins, ends = tl.split(beginning)
     begin, second_begin = tl.split(begins)
     end, second_end = tl.split(tl.where((walked.begin < walked.end)[:, None], ends, begins))
-    _store(record + _FIRST_LOOP, (begin, end), is_kept)
-    _store(record + _FIRST_LOOP + of.loop_fields, (second_begin, second_end), is_kept & (of.loops > 1))
+    store_fields(record + _FIRST_LOOP, (begin, end), is_kept)
+    store_fields(record + _FIRST_LOOP + of.loop_fields, (second_begin, second_end), is_kept & (of.loops > 1))
     uncut_begin = tl.minimum(tl.split(uncut_begins)[0], end)
-    _store(record + of.walk_fields, (uncut_begin, tl.maximum(tl.split(uncut_ends)[0], uncut_begin)), is_kept)
+    store_fields(record + of.walk_fields, (uncut_begin, tl.maximum(tl.split(uncut_ends)[0], uncut_begin)), is_kept)
 
 
 @triton.jit(
@@ -227,7 +227,7 @@ def fit_items(
             earlier = tl.minimum(program * CANDIDATES_PER_PROGRAM, tl.load(templates + of.first_items + 1))
             before = _count_overlaps(templates + of.hulls, earlier, tl.max(own.begin), tl.max(own.end))
         else:
-            before = _add_up(lists + nth_list * programs_per_list, program)
+            before = add_up(lists + nth_list * programs_per_list, program)
         listed = lists + first_list + nth_list.to(tl.int64) * list_stride
         lane = tl.arange(0, LIST_FIELDS)
         tl.store(listed + lane, tl.where(lane == 0, before + count, 0), program == programs_per_list - 1)
@@ -237,8 +237,8 @@ def fit_items(
         fields = header_fields + SEQUENCE_FIELDS + walks * (of.walk_fields + UNCUT_FIELDS)
         record = listed + LIST_FIELDS + (before + tl.cumsum(kept, 0) - kept).to(tl.int64) * fields
         first_split = (sequence.first_unit.to(tl.int64) * of.splits_per_unit >> 16).to(tl.int32)
-        _store(record, (batch, first_split, own.shift, own.begin, own.end), is_kept)
-        _store(record + 5, (walked.shift, walked.begin, walked.end), is_kept)
+        store_fields(record, (batch, first_split, own.shift, own.begin, own.end), is_kept)
+        store_fields(record + 5, (walked.shift, walked.begin, walked.end), is_kept)
         record += SEQUENCE_FIELDS
         _copy(record, item, is_kept, of)
         tl.debug_barrier()  # What follows replaces fields that other threads have copied.

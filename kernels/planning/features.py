@@ -8,6 +8,7 @@ import triton.language as tl
 from layoutc.codegen.terms import Recipe
 from layoutc.kernels import terms
 from layoutc.kernels.bounds import start_and_offset
+from layoutc.kernels.fitting import store_fields
 from layoutc.kernels.records import Bounds
 from layoutc.layout.terms import Source
 from layoutc.schedule import routes
@@ -157,8 +158,7 @@ def _describe(
         choice = tl.load(order.pointer + order.choices_stride + order_start + slot)
     extremes_start = side.features_start + side.features * side.slots
     fields = (side.begin, side.end, order_start, side.features_start, extremes_start, side.slots)
-    for nth in tl.static_range(len(fields)):
-        tl.store(side.header + nth, fields[nth], nth_chunk == 0)
+    store_fields(side.header, fields, nth_chunk == 0)
 
     is_real = (index >= side.begin) & (index < side.end)
     key = tl.where(is_real, index + side.shift, 0)
@@ -230,9 +230,7 @@ def describe_slots(
     keys_end = tl.where(is_causal != 0, tl.minimum(keys_end, q_offset + queries), keys_end)
 
     header, by_head = terms.header_of(features, nth_list), constants + first_by_head + 2 * head
-    fields = (q_offset, tl.load(by_head), batch, head)
-    for nth in tl.static_range(len(fields)):
-        tl.store(header + nth, fields[nth], chunk == 0)
+    store_fields(header, (q_offset, tl.load(by_head), batch, head), chunk == 0)
     row, room = Row(batch, head, start, keys, cut_count, cut_halvings), first_room + nth_list * list_room
     recipes = constants + first_recipe + tl.load(by_head + 1) * _RECIPE_FIELDS
     if chunk < query_chunks:

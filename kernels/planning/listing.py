@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels import terms
+from layoutc.kernels.fitting import add_up, store_fields
 from layoutc.kernels.work import HEADER_FIELDS, LIST_FIELDS, LOOP_FIELDS, SEQUENCE_FIELDS, UNCUT_FIELDS, WALK_FIELDS
 from layoutc.schedule import hopper, routes
 from layoutc.schedule.portable import WHOLE
@@ -155,22 +156,7 @@ def place_groups(
         items = _place(at + 3, exists, items, parts)
         splits = _place(at + 4, exists, splits, tl.where(parts > 1, parts, 0))
         combines = _place(at + 5, exists, combines, (parts > 1).to(tl.int32))
-    _store(totals + tl.program_id(0) * TOTAL_FIELDS, (items, combines, most), True)
-
-
-@triton.jit
-def _store(record: tl.tensor, fields: tl.tuple, exists: tl.tensor) -> None:
-    for nth in tl.static_range(len(fields)):
-        tl.store(record + nth, fields[nth], exists)
-
-
-@triton.jit
-def _add_up(totals: tl.tensor, lists: tl.tensor) -> tl.tensor:
-    total = tl.zeros([_AT_ONCE], tl.int32)
-    for first in tl.range(0, lists, _AT_ONCE):
-        nth = first + tl.arange(0, _AT_ONCE)
-        total += tl.load(totals + nth * TOTAL_FIELDS, nth < lists, other=0)
-    return tl.sum(total)
+    store_fields(totals + tl.program_id(0) * TOTAL_FIELDS, (items, combines, most), True)
 
 
 @triton.jit
@@ -207,9 +193,9 @@ def _begin_record(
     own = header + (terms.KEYS if L.owns_keys else terms.QUERIES)
     walked = header + (terms.QUERIES if L.owns_keys else terms.KEYS)
     own_end = tl.where(owns_any, tl.load(own + terms.END), 0)
-    _store(record, (tl.load(header + terms.BATCH), 0, 0, tl.load(own + terms.BEGIN), own_end), exists)
-    _store(record + 5, (0, tl.load(walked + terms.BEGIN), tl.load(walked + terms.END)), exists)
-    _store(record + SEQUENCE_FIELDS, (head, tl.load(own + terms.ORDER_START)), exists)
+    store_fields(record, (tl.load(header + terms.BATCH), 0, 0, tl.load(own + terms.BEGIN), own_end), exists)
+    store_fields(record + 5, (0, tl.load(walked + terms.BEGIN), tl.load(walked + terms.END)), exists)
+    store_fields(record + SEQUENCE_FIELDS, (head, tl.load(own + terms.ORDER_START)), exists)
     return record + SEQUENCE_FIELDS + 2
 
 
@@ -254,10 +240,10 @@ def list_items(
         _write_steps(steps, begin, begin + in_first, tiles, start, JUDGE, L)
 
     items, combines = tl.load(of_list), tl.load(of_list + 1)
-    items_before, combines_before = _add_up(totals, nth_list), _add_up(totals + 1, nth_list)
+    items_before, combines_before = add_up(totals, nth_list, TOTAL_FIELDS), add_up(totals + 1, nth_list, TOTAL_FIELDS)
     is_last = tl.program_id(0) == tl.num_programs(0) - 1
-    _store(listed, ((items_before + items) * copies, 0), is_last)
-    _store(listed + combines_start, ((combines_before + combines) * copies * L.rows, 0), is_last)
+    store_fields(listed, ((items_before + items) * copies, 0), is_last)
+    store_fields(listed + combines_start, ((combines_before + combines) * copies * L.rows, 0), is_last)
 
     parts = _parts(in_first + in_second, tl.load(of_list + 2), continues)
     walk_fields: tl.constexpr = (WALK_FIELDS if L.rows == 1 else _HOPPER_WALK_FIELDS) + UNCUT_FIELDS
@@ -272,16 +258,16 @@ def list_items(
         first_split = (head * 2 * share + tl.load(at + 4)) * L.rows
         for lane in tl.static_range(L.rows):
             row, split = first_row + lane, tl.where(parts > 1, first_split + lane * parts + part, _WHOLE)
-            _store(record + 2 * lane, (tl.where(row < rows, row, _NO_ROW), split), exists)
+            store_fields(record + 2 * lane, (tl.where(row < rows, row, _NO_ROW), split), exists)
         full_begin, full_end = _share_of(begin, in_first, part, parts)
         masked_begin, masked_end = _share_of(begin + in_first, in_second, part, parts)
         for walk in tl.range(walks):
             walked_head = head * head_group + first_head + walk if L.owns_keys else head // head_group
             fields = record + 2 * L.rows + walk * walk_fields
-            _store(fields, (walked_head, walked_order, nth_list, full_begin, full_end), exists)
-            _store(fields + walk_fields - UNCUT_FIELDS, (full_begin, full_end), exists)
+            store_fields(fields, (walked_head, walked_order, nth_list, full_begin, full_end), exists)
+            store_fields(fields + walk_fields - UNCUT_FIELDS, (full_begin, full_end), exists)
             if L.rows == 1:
-                _store(fields + 3 + LOOP_FIELDS, (masked_begin, masked_end), exists)
+                store_fields(fields + 3 + LOOP_FIELDS, (masked_begin, masked_end), exists)
 
     for first in tl.range(0, tl.where(parts > 1, copies * L.rows, 0), _RECORDS_AT_ONCE):
         nth = first + tl.arange(0, _RECORDS_AT_ONCE)
@@ -292,5 +278,5 @@ def list_items(
         record += index.to(tl.int64) * (SEQUENCE_FIELDS + HEADER_FIELDS + WALK_FIELDS + UNCUT_FIELDS)
         record = _begin_record(record, exists, header, head, own_row < rows, L)
         first_split = (head * 2 * share + tl.load(at + 4)) * L.rows + row_in_group * parts
-        _store(record, (tl.minimum(own_row, rows - 1), _WHOLE), exists)
-        _store(record + 5, (first_split, tl.where(own_row < rows, first_split + parts, first_split)), exists)
+        store_fields(record, (tl.minimum(own_row, rows - 1), _WHOLE), exists)
+        store_fields(record + 5, (first_split, tl.where(own_row < rows, first_split + parts, first_split)), exists)
