@@ -48,8 +48,8 @@ def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
         check_inputs(given, source)
     if has_no_pairs(given):
         return None
-    if isinstance(source, Pattern) and _draws_on_device(given, source, is_fused):
-        source = drawn_on_device(source)
+    if isinstance(source, Pattern):
+        source = _with_draws_on_device(given, source, is_fused)
     sequences = _sequences(given, source)
     kernels = _fused_kernels(given) if is_fused else None
     if isinstance(source, Layout):
@@ -60,14 +60,15 @@ def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
     return replace(call, terms=_terms(call, source)) if source.has_terms else call
 
 
-def _draws_on_device(given: Arguments, pattern: Pattern, is_fused: bool) -> bool:
-    """It must for sequences with their own lengths. For a whole plain sequence, it saves a layout for each length."""
+def _with_draws_on_device(given: Arguments, pattern: Pattern, is_fused: bool) -> Pattern:
+    """Sequences with their own lengths need them there. For a whole plain one, they save a layout for each length."""
     if (drawn := drawn_on_device(pattern)) is pattern or given.cu_seqlens is not None or given.starts is not None:
-        return True
+        return drawn
     batch, heads, _, queries, keys = sizes_of(given)
     is_whole = queries == keys and given.q_offset_tensor is None and not given.q_offset
     is_small = batch * heads * bytes_of_draws(drawn, keys) <= min(_MOST_BYTES_OF_DRAWS, limits.max_table_bytes() // 16)
-    return is_fused and is_whole and keys != capacity_for(keys) and is_small and obstacle_to_sequences(drawn) is None
+    pays = is_fused and is_whole and keys != capacity_for(keys) and is_small
+    return drawn if pays and obstacle_to_sequences(drawn) is None else pattern
 
 
 def _is_plain(sequences: Sequences) -> bool:

@@ -186,6 +186,27 @@ def atoms(predicate: Predicate) -> Iterator[Atom]:
         yield predicate.atom if isinstance(predicate, Not) else predicate
 
 
+@dataclass(slots=True)
+class Verdict:
+    """Whether some pair of a region may be allowed, and whether every pair surely is. Boolean arrays or tensors."""
+
+    some: Any
+    every: Any
+
+    def __and__(self, other: Verdict) -> Verdict:
+        return Verdict(self.some & other.some, self.every & other.every)
+
+    def __or__(self, other: Verdict) -> Verdict:
+        return Verdict(self.some | other.some, self.every | other.every)
+
+    def __invert__(self) -> Verdict:
+        return Verdict(~self.every, ~self.some)
+
+    @property
+    def undecided(self) -> np.ndarray:
+        return np.asarray(self.some > self.every)
+
+
 def evaluate(predicate: Predicate, value_of: Callable[[Atom], Any], true: Any) -> Any:
     """Folds the formula over any values that have `&`, `|` and `~`. `true` is the value of ALWAYS."""
     if isinstance(predicate, Not):

@@ -7,7 +7,6 @@ others are divided. Single tiles that are still undecided get an exact bitmask.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -16,7 +15,7 @@ from layoutc.compiler.arrays import Labels, pack_words
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.bands import band_looks, band_words
 from layoutc.compiler.block_grid import BlockGrid
-from layoutc.compiler.predicate import And, Atom, Band, Chosen, Entries, Not, Or, Predicate, evaluate
+from layoutc.compiler.predicate import And, Atom, Band, Chosen, Entries, Not, Or, Predicate, Verdict, evaluate
 from layoutc.compiler.rectangles import fuse_rectangles
 from layoutc.compiler.repeats import Division, distinct_masks, table_of_divisions
 from layoutc.compiler.summary import FAN_OUT
@@ -50,28 +49,7 @@ def table_without_waste(predicate: Predicate, queries: Axis, keys: Axis) -> Tile
     return TileTable(TILE, TILE, queries.tiles, keys.tiles, grid.tiles()[0], no_partials, no_masks)
 
 
-@dataclass(slots=True)
-class _Bounds:
-    """Whether some pair of a region may be allowed, and whether every pair surely is."""
-
-    some: np.ndarray
-    every: np.ndarray
-
-    def __and__(self, other: _Bounds) -> _Bounds:
-        return _Bounds(self.some & other.some, self.every & other.every)
-
-    def __or__(self, other: _Bounds) -> _Bounds:
-        return _Bounds(self.some | other.some, self.every | other.every)
-
-    def __invert__(self) -> _Bounds:
-        return _Bounds(~self.every, ~self.some)
-
-    @property
-    def undecided(self) -> np.ndarray:
-        return np.asarray(self.some > self.every)
-
-
-_ALWAYS = _Bounds(np.ones(1, bool), np.ones(1, bool))
+_ALWAYS = Verdict(np.ones(1, bool), np.ones(1, bool))
 
 
 class Tiler:
@@ -149,23 +127,23 @@ class Tiler:
     def _are_whole(self, row: np.ndarray, span: np.ndarray, level: int) -> np.ndarray:
         return np.asarray(self.queries.is_whole[row] & self.keys.tokens.lows[level][span])
 
-    def _bounds(self, predicate: Predicate, row: np.ndarray, span: np.ndarray, level: int) -> _Bounds:
+    def _bounds(self, predicate: Predicate, row: np.ndarray, span: np.ndarray, level: int) -> Verdict:
         return evaluate(predicate, lambda atom: self._atom_bounds(atom, row, span, level), _ALWAYS)
 
-    def _atom_bounds(self, atom: Atom, row: np.ndarray, span: np.ndarray, level: int) -> _Bounds:
+    def _atom_bounds(self, atom: Atom, row: np.ndarray, span: np.ndarray, level: int) -> Verdict:
         match atom:
             case Band():
                 query, key = self.queries.summary(atom.query), self.keys.summary(atom.key)
                 least = query.lows[0][row] - key.highs[level].take(span)
                 most = query.highs[0][row] - key.lows[level].take(span)
-                return _Bounds((most >= atom.low) & (least <= atom.high), (least >= atom.low) & (most <= atom.high))
+                return Verdict((most >= atom.low) & (least <= atom.high), (least >= atom.low) & (most <= atom.high))
             case Chosen(side="query"):
                 chosen = self.queries.summary(atom)
-                return _Bounds(chosen.highs[0][row], chosen.lows[0][row])
+                return Verdict(chosen.highs[0][row], chosen.lows[0][row])
             case Chosen():
                 chosen = self.keys.summary(atom)
-                return _Bounds(chosen.highs[level].take(span), chosen.lows[level].take(span))
-        return _Bounds(*self._tiled(atom).bounds(row, span, level))
+                return Verdict(chosen.highs[level].take(span), chosen.lows[level].take(span))
+        return Verdict(*self._tiled(atom).bounds(row, span, level))
 
     def _tiled(self, atom: Entries) -> TiledEntries:
         if atom not in self._entries:
@@ -217,7 +195,7 @@ class Tiler:
     def _words(
         self,
         predicate: Predicate,
-        bounds_of: Callable[[Atom], _Bounds],
+        bounds_of: Callable[[Atom], Verdict],
         row: np.ndarray,
         column: np.ndarray,
         where: np.ndarray,

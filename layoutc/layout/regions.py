@@ -15,6 +15,7 @@ import numpy as np
 
 from layoutc import limits
 from layoutc.language import nodes
+from layoutc.language.inputs import EVERYTHING, NOTHING
 from layoutc.language.narrowing import map_parts
 from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import all_see_themselves, keys_seen_by_query, length_dependent_node
@@ -26,8 +27,6 @@ T = TypeVar("T")
 # Each region takes launches of its own.
 MOST_SEGMENTS = 6
 _MOST_LENGTHS = 16
-_ALL = nodes.Full()
-_NONE = nodes.Not(_ALL)
 
 
 class Segment(NamedTuple):
@@ -131,13 +130,13 @@ def _between(pattern: Pattern, queries: Segment, keys: Segment) -> Pattern:
     def settle(node: nodes.Selected, listed: tuple[int, ...]) -> Pattern:
         sides = {"rows": [queries], "columns": [keys], "global": [queries, keys]}[node.axis]
         is_chosen = any(side.begin in listed for side in sides if side.begin != Segment().begin)
-        return _ALL if is_chosen else _selecting(node, tuple(at for at in listed if at >= 0))
+        return EVERYTHING if is_chosen else _selecting(node, tuple(at for at in listed if at >= 0))
 
     return _rewritten(pattern, settle)
 
 
 def _selecting(node: nodes.Selected, listed: tuple[int, ...]) -> Pattern:
-    return replace(node, positions=nodes.At(listed)) if listed else _NONE
+    return replace(node, positions=nodes.At(listed)) if listed else NOTHING
 
 
 def _rewritten(node: Pattern, change: Callable[[nodes.Selected, tuple[int, ...]], Pattern]) -> Pattern:
@@ -145,12 +144,12 @@ def _rewritten(node: Pattern, change: Callable[[nodes.Selected, tuple[int, ...]]
     match node := map_parts(node, lambda part: _rewritten(part, change)):
         case nodes.Selected(positions=nodes.At(listed)) if min(listed, default=0) < 0:
             return change(node, listed)
-        case nodes.Not() if node.part == _NONE:
-            return _ALL
-        case nodes.Block() if node.part in (_ALL, _NONE):
+        case nodes.Not() if node.part == NOTHING:
+            return EVERYTHING
+        case nodes.Block() if node.part in (EVERYTHING, NOTHING):
             return node.part
         case nodes.SetOperation():
-            deciding, neutral = (_ALL, _NONE) if isinstance(node, nodes.AnyOf) else (_NONE, _ALL)
+            deciding, neutral = (EVERYTHING, NOTHING) if isinstance(node, nodes.AnyOf) else (NOTHING, EVERYTHING)
             parts = tuple(part for part in node.parts if part != neutral)
             return deciding if deciding in parts else node.join(parts or (neutral,))
     return node
@@ -171,4 +170,4 @@ def _may_have_work(region: Region) -> bool:
     def looks_ahead() -> bool:
         return bool((keys_seen_by_query(layout) > np.arange(1, layout.seq_len + 1)).any())
 
-    return layout.pattern != _NONE and (not is_ahead or layout.derived("looks ahead", looks_ahead))
+    return layout.pattern != NOTHING and (not is_ahead or layout.derived("looks ahead", looks_ahead))

@@ -48,6 +48,10 @@ class Format(NamedTuple):
     def walk_fields(self) -> int:
         return FIRST_LOOP + self.loops * self.loop_fields
 
+    def fitted_fields(self, walks: int) -> int:
+        """Of one record in a fitted list."""
+        return len(SEQUENCE_FIELDS) + self.header_fields + walks * (self.walk_fields + len(UNCUT_FIELDS))
+
     def walks(self, items: np.ndarray) -> np.ndarray:
         """A view of the records as [items, walks, fields]."""
         return items[:, self.header_fields :].reshape(len(items), self.count_walks(items.shape[1]), self.walk_fields)

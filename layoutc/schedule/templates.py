@@ -11,7 +11,7 @@ import numpy as np
 from layoutc import limits
 from layoutc.compiler.table import TILE
 from layoutc.layout.regions import Region, Segment
-from layoutc.schedule.fitting import FIRST_ROW, ORDER_START, SEQUENCE_FIELDS, UNCUT_FIELDS, Format, extents_of
+from layoutc.schedule.fitting import FIRST_ROW, ORDER_START, Format, extents_of
 from layoutc.schedule.launches import Tiling, WorkList
 from layoutc.schedule.lookups import LOOP_FIELDS
 
@@ -73,7 +73,7 @@ class Template:
             return max(-(-value * unit * TILE // size) for value, size in zip(values, capacities, strict=True))
 
         self.classes, self.most_in_a_class = len(capacities), max(counts)
-        self.fitted_fields = len(SEQUENCE_FIELDS) + items.shape[1] + walks * len(UNCUT_FIELDS)
+        self.fitted_fields = form.fitted_fields(walks)
         self.arrays = (items, extents, hulls, first_items.astype(np.int32), *reaches)
         self.directory = Directory(
             **dict.fromkeys(Directory._fields[: len(self.arrays)], 0),

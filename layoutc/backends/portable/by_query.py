@@ -11,7 +11,7 @@ from layoutc.backends.call import Call
 from layoutc.backends.portable.launch import Launch
 from layoutc.kernels.records import NO_GRADIENT, QUERY_AXIS, strided_of
 from layoutc.layout.terms import Picked
-from layoutc.schedule.routes import Route, bundle_of
+from layoutc.schedule.routes import Route, bundle_of, power_of_two
 from layoutc.schedule.settings import Settings
 
 _FEWEST_ROWS = 16
@@ -19,7 +19,7 @@ _FEWEST_ROWS = 16
 
 def settings_by_query(usual: Settings, route: Route, call: Call) -> Settings:
     bundle = _bundle(route, call, usual.height)
-    return replace(usual, height=max(1 << (bundle - 1).bit_length(), _FEWEST_ROWS), descriptors=False, registers=None)
+    return replace(usual, height=max(power_of_two(bundle), _FEWEST_ROWS), descriptors=False, registers=None)
 
 
 def _bundle(route: Route, call: Call, most: int) -> int:

@@ -145,7 +145,7 @@ class Launch:
         """Whether the walked tokens end where only a kernel knows. What follows may hold NaN."""
         sequences = self.call.sequences
         is_packed = sequences is not None and sequences.cu_seqlens is not None
-        return self.plan.term is None and (is_packed or (self.kernel != "dkv" and may_end_early(self.call)))
+        return is_packed or (self.kernel != "dkv" and may_end_early(self.call))
 
     def _suits_tma(self, tensor: Tensor) -> bool:
         """TMA fetches consecutive tokens from aligned memory. It cannot leave out a padded key, which may hold NaN."""

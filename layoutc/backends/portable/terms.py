@@ -25,7 +25,7 @@ from layoutc.layout.terms import Picked
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target, launch_named
 from layoutc.schedule import hopper, portable, routes
-from layoutc.schedule.fitting import LIST_FIELDS, SEQUENCE_FIELDS, UNCUT_FIELDS, Format
+from layoutc.schedule.fitting import LIST_FIELDS, Format
 from layoutc.schedule.launches import Tiling
 from layoutc.schedule.routes import Grid, Route, Way, power_of_two
 from layoutc.schedule.settings import HopperSettings, Settings
@@ -200,8 +200,7 @@ class TermPlanner:
 
 
 def _room(form: Format, items: int, walks: int) -> int:
-    fields = len(SEQUENCE_FIELDS) + form.header_fields + walks * (form.walk_fields + len(UNCUT_FIELDS))
-    return len(LIST_FIELDS) + items * fields
+    return len(LIST_FIELDS) + items * form.fitted_fields(walks)
 
 
 def _order_record(order: Tensor | None, heads: int) -> Order:

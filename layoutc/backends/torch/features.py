@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layoutc.backends.bounds import read_bounds
 from layoutc.backends.terms.operands import Operands
-from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Feature, Side, evaluate
+from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Feature, Side, Verdict, evaluate
 from layoutc.compiler.table import TILE
 from layoutc.layout.terms import Picked, Read, Source, source_of
 from layoutc.schedule.routes import Route, slots_for
@@ -24,22 +24,6 @@ class Slots(NamedTuple):
 
     tokens: Tensor
     is_real: Tensor
-
-
-class _Verdict(NamedTuple):
-    """For each tile: whether it may hold an allowed pair, and whether it is known to hold no other."""
-
-    may: Tensor
-    must: Tensor
-
-    def __and__(self, other: _Verdict) -> _Verdict:
-        return _Verdict(self.may & other.may, self.must & other.must)
-
-    def __or__(self, other: _Verdict) -> _Verdict:
-        return _Verdict(self.may | other.may, self.must | other.must)
-
-    def __invert__(self) -> _Verdict:
-        return _Verdict(~self.must, ~self.may)
 
 
 class _Tiles:
@@ -129,24 +113,24 @@ class TermList:
         return data.select(axis, self.row % batch).select(axis, self.head * heads // self.operands.shape.heads)
 
     def _candidates(self, rows: Tensor) -> Tensor:
-        verdict = evaluate(self._predicate, functools.partial(self._judge, rows), _Verdict(self._true, self._true))
+        verdict = evaluate(self._predicate, functools.partial(self._judge, rows), Verdict(self._true, self._true))
         is_real = self._queries.slots.is_real[rows].any(1)[:, None] & self._keys.slots.is_real.any(1)
-        row, column = (verdict.may & is_real).nonzero().T
+        row, column = (verdict.some & is_real).nonzero().T
         return torch.stack([rows[row], column], 1)
 
-    def _judge(self, rows: Tensor, atom: Atom) -> _Verdict:
+    def _judge(self, rows: Tensor, atom: Atom) -> Verdict:
         if isinstance(atom, Band):
             least, most = (each[rows, None] for each in self._queries.extremes(self._queries.feature(atom.query)))
             key_least, key_most = self._keys.extremes(self._keys.feature(atom.key))
             may = (most >= key_least + atom.low) & (least <= key_most + atom.high)
-            return _Verdict(may, (least >= key_most + atom.low) & (most <= key_least + atom.high))
+            return Verdict(may, (least >= key_most + atom.low) & (most <= key_least + atom.high))
         if isinstance(atom, Chosen):
             tiles = self._queries if atom.side == "query" else self._keys
             least, most = (each > 0 for each in tiles.extremes(self._chosen(atom).long()))
-            return _Verdict(most[rows, None], least[rows, None]) if atom.side == "query" else _Verdict(most, least)
+            return Verdict(most[rows, None], least[rows, None]) if atom.side == "query" else Verdict(most, least)
         if isinstance(atom, Picked) and atom == self.route.term.driver and atom.is_mapped:
-            return _Verdict(self._pooled(atom, rows), ~self._true)
-        return _Verdict(self._true, ~self._true)
+            return Verdict(self._pooled(atom, rows), ~self._true)
+        return Verdict(self._true, ~self._true)
 
     def _pooled(self, atom: Picked, rows: Tensor) -> Tensor:
         """The driver's blocks lie in the order of the slots."""

@@ -19,6 +19,7 @@ from layoutc.backends.terms.inputs import check_indices
 from layoutc.backends.terms.operands import Operands
 from layoutc.backends.torch.features import Slots, TermList
 from layoutc.backends.torch.scoring import Pairs
+from layoutc.backends.torch.slabs import scatter_add
 from layoutc.compiler.table import TILE
 from layoutc.language import nodes
 from layoutc.language.draws import draw_keys
@@ -64,16 +65,13 @@ def _flat(total: Tensor, heads: Tensor, slots: Slots) -> Tensor:
 
 
 def _add(total: Tensor, heads: Tensor, slots: Slots, values: Tensor) -> None:
-    rows, index, values = total.flatten(0, 1), _flat(total, heads, slots), values.flatten(0, 2)
-    # Elsewhere, `index_add_` adds in no fixed order.
-    rows.index_add_(0, index, values) if total.is_cpu else rows.index_put_((index,), values, accumulate=True)
+    scatter_add(total.flatten(0, 1)[None], _flat(total, heads, slots), values)
 
 
 class TermTiles:
     def __init__(self, call: Call) -> None:
         assert call.terms is not None
         refuse_capture(call.q.device, "its 'torch' backend lists the tiles of inputs", "The fused backends do not.")
-        check_indices(call.given)
         self._call, operands = call, Operands(call, operator.call, _draw)
         # Sums are built up tile by tile, which in float32 would round more often than dense attention does.
         self.dtype = torch.float64 if call.q.is_cpu and call.q.dtype == torch.float32 else working_dtype(call.q)
@@ -104,6 +102,8 @@ class TermTiles:
         return like.new_zeros((*like.shape[:3], dim or like.shape[3]), dtype=self.dtype)
 
     def forward(self) -> tuple[Tensor, Tensor]:
+        if not self._call.q.is_cpu:
+            check_indices(self._call.given)  # On a CPU, `dispatch` does so for every backend.
         q, limits = self._call.q, torch.finfo(self.dtype)
         peaks, totals, out = self._zeros(q, 1).fill_(limits.min), self._zeros(q, 1), self._zeros(q)
         for batch in self._batches():
