@@ -7,6 +7,9 @@ of the queries, in which the dK/dV kernel walks them: that one then never gather
 In float32 that delta, and the rounding of lse, would be the largest errors: the terms of dS no longer cancel as they
 do in softmax's own backward. There a first sweep (`V.measures`) sums p and p * dO V^T over each row, from the very
 numbers that the later sweeps recompute, and those sums give delta and a correction of p.
+
+Where a query's heads walk single keys, the kernel also adds their dK and dV atomically (`V.adds_to_keys`). A tile of
+such keys would otherwise have to fetch all those heads again for each one of its pairs.
 """
 
 from typing import NamedTuple
@@ -17,10 +20,20 @@ import triton.language as tl
 from layoutc.kernels.gradients import finish_gradient, statistics_row, statistics_slots
 from layoutc.kernels.masks import is_real_across, mask_tile
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.scores import LOG2_E, add_bias_gradients, pairs_of, through_cap, undropped_gradient, weights_of
+from layoutc.kernels.scores import (
+    LOG2_E,
+    add_bias_gradients,
+    drop,
+    kept_share,
+    pairs_of,
+    through_cap,
+    undropped_gradient,
+    weights_of,
+)
 from layoutc.kernels.tiles import (
     Head,
     Source,
+    add_tile,
     head_of,
     load_tile,
     load_walked_tile,
@@ -56,6 +69,14 @@ class Owned(NamedTuple):
     d_out: Head
 
 
+class Added(NamedTuple):
+    """Where `V.adds_to_keys`: the float32 totals of the walked head."""
+
+    dk: Head
+    dv: Head
+    scale: tl.tensor
+
+
 class Sums(NamedTuple):
     """Over the keys so far. A measuring sweep keeps the last two, and any other the first."""
 
@@ -70,6 +91,7 @@ def _accumulate(
     own: Owned,
     k: Source,
     v: Source,
+    added: Added,
     row: Row,
     score_scale: tl.tensor,
     FORMULA: tl.constexpr,
@@ -99,7 +121,16 @@ def _accumulate(
         else:
             d_scores = weights * (d_weights - own.delta[:, None])
             add_bias_gradients(d_scores * own.correction[:, None], item.first_dim == 0, row.scoring, pairs, V)
-            dq = matmul(narrow(through_cap(d_scores, products, row.scoring, V), k_tile.dtype), k_tile, dq, V)
+            d_products = narrow(through_cap(d_scores, products, row.scoring, V), k_tile.dtype)
+            dq = matmul(d_products, k_tile, dq, V)
+            if V.adds_to_keys:
+                kept = drop(weights, row.scoring, pairs, V)
+                if V.renormalises:
+                    d_products, kept = d_products * own.correction[:, None], kept * own.correction[:, None]
+                dk = matmul(d_products.T, own.q_tile, None, V) * added.scale
+                add_tile(added.dk, keys, item.first_dim, dk, V)
+                dv = matmul(narrow(kept, k_tile.dtype).T, own.d_out_tile, None, V)
+                add_tile(added.dv, keys, item.first_dim, kept_share(dv, row.scoring, V), V)
     return Sums(dq, weight_sum, product_sum)
 
 
@@ -138,6 +169,8 @@ def attention_backward_q(
     statistics: tl.tensor,
     dq: Strided,
     split_dq: tl.tensor,
+    added_dk: Strided,
+    added_dv: Strided,
     tables: Tables,
     list_start: tl.tensor,
     batches: tl.tensor,
@@ -200,10 +233,13 @@ def attention_backward_q(
             tl.store(slots + 2 * statistics_stride, correction, is_own)
 
     own = Owned(q_tile, d_out_tile, own_lse, own_delta, correction, q_head, d_out_head)
+    added = None
+    if V.adds_to_keys:
+        added = Added(head_of(added_dk, item.batch, walk.head, V), head_of(added_dv, item.batch, walk.head, V), scale)
     no_sum = tl.zeros([V.height], tl.float32)
     sums = Sums(tl.zeros([V.height, V.slice_dim], tl.float32), no_sum, no_sum)
     for partial in tl.static_range(0 if V.has_full else 1, 2):
-        sums = _accumulate(sums, own, k_source, v_source, row, score_scale, FORMULA, V, partial)
+        sums = _accumulate(sums, own, k_source, v_source, added, row, score_scale, FORMULA, V, partial)
 
     if V.measures:
         tl.store(row_sums + 2 * rows, weight_sum + sums.weights, is_real & (item.first_dim == 0))

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from layoutc.kernels.records import Tables
 from layoutc.kernels.terms import header_of
 from layoutc.kernels.tiles import INTERPRETED, Tokens, is_within
 from layoutc.kernels.work import Row
@@ -33,7 +32,9 @@ def mask_tile(
     if V.is_term:
         down = row.item.tokens.first_slot + tl.arange(0, 1 if V.bundle else V.height)[:, None]
         across = (walked.first_slot if V.bundle else walked.first_slot + tl.arange(0, V.width))[None, :]
-        is_allowed = allowed_in_term(row.tables, row.walk.nth_pass, down, across, V)
+        # A term's walks name their list in place of a pass.
+        header = header_of(row.tables.features, row.walk.nth_pass)
+        is_allowed = V.allowed(row.tables, header, *((across, down) if V.owns_keys else (down, across)))
         tile = tl.where(is_allowed & is_real_across(row, walked, V), tile, blocked_value)
     elif FORMULA is not None:
         down, across = row.item.tokens.position[:, None], walked.position[None, :]
@@ -53,15 +54,6 @@ def mask_tile(
             word = tl.where(column < 32, word, tl.load(words + V.height)[:, None])
         tile = where_bit_set(word, column, tile, blocked_value)
     return tile
-
-
-@triton.jit
-def allowed_in_term(
-    tables: Tables, nth_list: tl.tensor, down: tl.tensor, across: tl.tensor, V: tl.constexpr
-) -> tl.tensor:
-    """For a column of owned slots and a row of walked ones. A term's walks name their list in place of a pass."""
-    header = header_of(tables.features, nth_list)
-    return V.allowed(tables, header, across, down) if V.owns_keys else V.allowed(tables, header, down, across)
 
 
 @triton.jit

@@ -113,6 +113,7 @@ class Variant(NamedTuple):
     bundles_per_kv_head: tl.constexpr = 0
     query_block: tl.constexpr = 0
     key_block: tl.constexpr = 0
+    adds_to_keys: tl.constexpr = False
 
     def __hash__(self) -> int:
         """Triton hashes this at every launch, and `constants` makes only one of each."""

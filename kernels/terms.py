@@ -11,6 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from layoutc.compiler import table
 from layoutc.kernels.records import Tables
 
 Q_OFFSET = tl.constexpr(0)
@@ -19,17 +20,25 @@ BATCH = tl.constexpr(2)
 HEAD = tl.constexpr(3)
 # Where each side's part of a header begins, and its fields.
 QUERIES = tl.constexpr(4)
-KEYS = tl.constexpr(10)
+KEYS = tl.constexpr(12)
 BEGIN = tl.constexpr(0)
 END = tl.constexpr(1)
 ORDER_START = tl.constexpr(2)
 FEATURES_START = tl.constexpr(3)
 EXTREMES_START = tl.constexpr(4)
 SLOTS = tl.constexpr(5)
-HEADER_FIELDS = tl.constexpr(16)
+# What the launch that owns this side has used of its room.
+STEPS_TAKEN = tl.constexpr(6)
+MASKS_TAKEN = tl.constexpr(7)
+HEADER_FIELDS = tl.constexpr(32)
 SMALLEST_TILE = tl.constexpr(16)
-# What is known of a tile's pairs.
-NONE, SOME, ALL = map(tl.constexpr, range(3))
+# What is known of a tile's pairs. The first two are what a map holds for its blocks.
+NONE, ALL, SOME = map(tl.constexpr, range(3))
+# In a Hopper step, a partial tile for whose bitmask there was no room. Its consumer makes it, in a place of its own.
+EVALUATED = tl.constexpr(1)
+# Those places come first among the bitmasks.
+FIRST_MASK = tl.constexpr(2)
+_TILE = tl.constexpr(table.TILE)
 
 # Each map or set of lists adds these to `Tables`. For lists, `column_stride` is their length.
 _BLOCK_FIELDS = ("pointer", "batch_stride", "head_stride", "row_stride", "column_stride", "heads_each", "halvings")
@@ -47,6 +56,35 @@ def tables_type(blocks: int) -> Any:
 @triton.jit
 def header_of(features: tl.tensor, nth_list: tl.tensor) -> tl.tensor:
     return features + nth_list * HEADER_FIELDS
+
+
+@triton.jit
+def side_of(header: tl.tensor, OF_KEYS: tl.constexpr) -> tl.tensor:
+    return header + (KEYS if OF_KEYS else QUERIES)
+
+
+@triton.jit
+def write_bitmask(
+    tables: Tables,
+    header: tl.tensor,
+    nth_mask: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    ALLOWED: tl.constexpr,
+    OWNS_KEYS: tl.constexpr,
+) -> None:
+    """Of a tile. `down` counts its owned slots, and `across` a word's bits. In Gluon they bring their layouts."""
+    own, walked = (row * _TILE + down)[:, None], side_of(header, not OWNS_KEYS)
+    for half in range(2):
+        slots = column * _TILE + 32 * half + across[None, :]
+        is_allowed = ALLOWED(tables, header, slots, own) if OWNS_KEYS else ALLOWED(tables, header, own, slots)
+        if tables.walk_orders is not None:
+            slots = tl.load(tables.walk_orders + tl.load(walked + ORDER_START) + slots)
+        is_allowed &= (slots >= tl.load(walked + BEGIN)) & (slots < tl.load(walked + END))
+        words = tl.sum(is_allowed.to(tl.int32) << across[None, :], 1)
+        tl.store(tables.masks + (2 * nth_mask.to(tl.int64) + half) * _TILE + down, words)
 
 
 @triton.jit

@@ -173,6 +173,12 @@ def store_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, tile: tl.tensor
 
 
 @triton.jit
+def add_tile(head: Head, tokens: Tokens, first_dim: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> None:
+    addresses, is_dim = _addresses(head, tokens, first_dim, V)
+    tl.atomic_add(addresses, tile, tokens.is_real[:, None] & is_dim, sem="relaxed")
+
+
+@triton.jit
 def narrow(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 to `dtype`, rounded to nearest."""
     if INTERPRETED and dtype == tl.bfloat16:

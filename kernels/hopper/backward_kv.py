@@ -7,11 +7,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from layoutc.kernels.hopper.cta import receive, run_cta
-from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
+from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, anew
 from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
 from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
-from layoutc.kernels.hopper.scores import OwnTerms, Step, across, drop, mask_tile, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.scores import (
+    OwnTerms,
+    Step,
+    across,
+    drop,
+    mask_tile,
+    own_terms,
+    scores_of,
+    step_at,
+    weights_of,
+)
 from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
 from layoutc.kernels.hopper.work import (
     NO_ROW,
@@ -85,12 +95,6 @@ def _accumulate(
 
 
 @gluon.jit
-def _anew(slot: gl.tensor) -> gl.tensor:
-    """Keeps the compiler from working out the owned tiles' sixteen descriptors before the loop, and spilling them."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [slot], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def _consumer(
     work: Work, rings: Rings, given: Arguments, CONSUMER: gl.constexpr, V: gl.constexpr, C: gl.constexpr
 ) -> None:
@@ -109,8 +113,9 @@ def _consumer(
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
                 slot = wait_until_full(rings.walked, turn, C.by_tma)
                 if takes_step(share, mask, V, C):
-                    step = Step(rings.walked, slot, walk, number, mask, share.row)
-                    own = Owned(tile_in(rings.own, _anew(own_slot), 0), tile_in(rings.own, _anew(own_slot), 1), terms)
+                    step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
+                    # Otherwise the owned tiles' sixteen descriptors are spilled.
+                    own = Owned(tile_in(rings.own, anew(own_slot), 0), tile_in(rings.own, anew(own_slot), 1), terms)
                     dk, dv = _accumulate(dk, dv, own, work, step, given, V, C)
                 release(rings.walked, slot)
                 number, mask = advance(work, walk, number, mask, next_mask, V, C)

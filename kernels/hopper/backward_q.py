@@ -13,7 +13,7 @@ from layoutc.kernels.hopper.dialect import DOWN, TILE, left_factor
 from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
 from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import Ring, release, tile_in, vector_in, wait_until_full
-from layoutc.kernels.hopper.scores import OwnTerms, Step, mask_tile, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.scores import OwnTerms, Step, mask_tile, own_terms, scores_of, step_at, weights_of
 from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
 from layoutc.kernels.hopper.work import (
     NO_ROW,
@@ -120,7 +120,7 @@ def _consumer(
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_until_full(rings.walked, turn, C.by_tma)
             if takes_step(share, mask, V, C):
-                step = Step(rings.walked, slot, walk, number, mask, share.row)
+                step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
                 dq = _accumulate(dq, own, work, step, given, V, C)
             release(rings.walked, slot)
             number, mask = advance(work, walk, number, mask, next_mask, V, C)

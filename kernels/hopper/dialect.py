@@ -49,6 +49,12 @@ def swizzled(rank: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank)
 
 
+@gluon.jit
+def anew(value: gl.tensor) -> gl.tensor:
+    """Keeps the compiler from working out what follows from `value` before a loop, which has no registers for it."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
+
+
 PAIRS = gl.constexpr(summed(table.TILE))
 DOWN = gl.constexpr(gl.SliceLayout(1, PAIRS.value))
 ACROSS = gl.constexpr(gl.SliceLayout(0, PAIRS.value))

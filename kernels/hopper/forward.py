@@ -10,7 +10,7 @@ from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
 from layoutc.kernels.hopper.producer import Feed, Rings
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
-from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, mask_tile, own_terms, scores_of, weights_of
+from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, mask_tile, own_terms, scores_of, step_at, weights_of
 from layoutc.kernels.hopper.tiles import (
     as_factor,
     beside_sums,
@@ -149,7 +149,7 @@ def _consumer(
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_until_full(rings.walked, turn, C.by_tma)
             if takes_step(share, mask, V, C):
-                step = Step(rings.walked, slot, walk, number, mask, share.row)
+                step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
                 state = _absorb(state, q, terms, work, step, given, V, C)
             release(rings.walked, slot)
             number, mask = advance(work, walk, number, mask, next_mask, V, C)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE
+from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE, anew, sync_warpgroup
 from layoutc.kernels.hopper.rings import Ring, vector_in
-from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, tile_at, walked_tokens
-from layoutc.kernels.masks import allowed_in_term, where_bit_set
+from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, column_at, tile_at, walked_tokens
+from layoutc.kernels.masks import where_bit_set
 from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, LOG2_E, QUERY_WORDS, multiply_add, where_kept
+from layoutc.kernels.terms import EVALUATED, FIRST_MASK, header_of, write_bitmask
 from layoutc.kernels.tiles import Tokens
 from layoutc.schedule import settings
 
@@ -27,7 +28,6 @@ class Step(NamedTuple):
     walk: Walk
     number: gl.tensor
     mask: gl.tensor
-    own_row: gl.tensor
 
 
 class OwnTerms(NamedTuple):
@@ -79,28 +79,49 @@ def scores_of(products: gl.tensor, score_scale: gl.tensor, own: OwnTerms, step: 
 
 
 @gluon.jit
+def step_at(
+    ring: Ring,
+    slot: gl.tensor,
+    work: Work,
+    walk: Walk,
+    number: gl.tensor,
+    mask: gl.tensor,
+    own_row: gl.tensor,
+    CONSUMER: gl.constexpr,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> Step:
+    """Makes a term's bitmask if it has none yet: here, the products do not hold the registers that this takes."""
+    if V.is_term:  # noqa: SIM102
+        if mask == EVALUATED:
+            # Its walks name their list in place of a pass.
+            header = header_of(work.tables.features, anew(walk.nth_pass))
+            tile, mask = (
+                (anew(own_row), column_at(work, number, C)),
+                gl.program_id(0) * C.consumers + CONSUMER + FIRST_MASK,
+            )
+            lanes = gl.arange(0, TILE, DOWN), gl.arange(0, 32, ACROSS)
+            sync_warpgroup()
+            write_bitmask(work.tables, header, mask, *tile, *lanes, V.allowed, V.owns_keys)
+            sync_warpgroup()
+    return Step(ring, slot, walk, number, mask)
+
+
+@gluon.jit
 def mask_tile(
     tile: gl.tensor, blocked_value: gl.constexpr, work: Work, step: Step, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     """Replaces the forbidden pairs. The branches also keep ptxas from delaying `tile` until after the next wait."""
-    if V.is_term:
-        if step.mask != FULL:
-            column = tile_at(work, step.number, step.mask, C)
-            down, across = step.own_row * TILE + gl.arange(0, TILE, DOWN), column * TILE + gl.arange(0, TILE, ACROSS)
-            is_allowed = allowed_in_term(work.tables, step.walk.nth_pass, down[:, None], across[None, :], V)
-            tile = gl.where(is_allowed, tile, blocked_value)
-    elif step.mask > FULL if C.has_runs else step.mask != FULL:
+    if step.mask > FULL if C.has_runs else step.mask != FULL:
         words = work.tables.masks + step.mask.to(gl.int64) * (2 * TILE) + gl.arange(0, TILE, DOWN)
         columns = gl.arange(0, TILE, ACROSS)[None, :]
         word = gl.where(columns < 32, gl.load(words)[:, None], gl.load(words + TILE)[:, None])
         tile = where_bit_set(word, columns, tile, blocked_value)
-    # The tables know nothing of a call's padding and bounds.
-    if V.has_sequences or (V.has_padding and not V.owns_keys):
+    # A layout's tables know nothing of a call's bounds, and no table knows its padding.
+    if (V.has_sequences and not V.is_term) or (V.has_padding and not V.owns_keys):
         if V.has_padding and not V.owns_keys:
             walked = walked_tokens(work, step.walk, tile_at(work, step.number, step.mask, C), IN_EVERY_WARP, V)
             is_cut = gl.min(walked.is_real.to(gl.int32), 0) == 0
-        elif V.is_term:
-            is_cut = step.mask != FULL
         else:
             is_cut = step.number >= step.walk.uncut_end
             if V.owns_keys or V.has_regions:

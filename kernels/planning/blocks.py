@@ -58,7 +58,7 @@ def pool_blocks(
     marked = tl.sum(tl.sum(is_marked, 2), 0)
     state = tl.where(marked == 0, NONE, tl.where(marked == DOWN * ACROSS, ALL, SOME))
     at = nth_map * query_tiles * key_tiles + query_tile.to(tl.int64) * query_stride + key_tile.to(tl.int64) * key_stride
-    tl.store(pooled + at, state.to(tl.int8), key_tile < key_tiles)
+    tl.store(pooled + at, state.to(tl.uint8), key_tile < key_tiles)
 
 
 @triton.jit
@@ -127,21 +127,23 @@ def draw_blocks(
     )
 
 
-@triton.jit(do_not_specialize=["heads", "lists", "queries", "block", "blocks", "k"])
+@triton.jit(do_not_specialize=["heads", "lists", "all_lists", "queries", "keys", "block", "key_block", "k"])
 def spoil_bad_rows(
     listed: Strided,
     out: Strided,
     lse: tl.tensor,
     heads: tl.tensor,
     lists: tl.tensor,
+    all_lists: tl.tensor,
     queries: tl.tensor,
+    keys: tl.tensor,
     block: tl.tensor,
-    blocks: tl.tensor,
+    key_block: tl.tensor,
     k: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     """A kernel cannot raise. So a query that lists what is no block gets NaN."""
-    chunks = tl.cdiv(queries, QUERIES_PER_PROGRAM)
+    chunks, blocks = tl.num_programs(0) // all_lists, tl.cdiv(keys, key_block)
     program, first = tl.program_id(0) // chunks, tl.program_id(0) % chunks * QUERIES_PER_PROGRAM
     batch, nth_list, query = program // lists, program % lists, first + tl.arange(0, QUERIES_PER_PROGRAM)
     rows = listed.pointer + batch.to(tl.int64) * listed.batch_stride + nth_list.to(tl.int64) * listed.head_stride

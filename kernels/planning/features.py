@@ -10,7 +10,7 @@ from layoutc.kernels import terms
 from layoutc.kernels.bounds import start_and_offset
 from layoutc.kernels.fitting import store_fields
 from layoutc.kernels.records import Bounds
-from layoutc.layout.terms import Source
+from layoutc.layout.reads import Source
 from layoutc.schedule import routes
 
 SLOTS_PER_PROGRAM = tl.constexpr(routes.SLOTS_AT_ONCE)
@@ -157,7 +157,7 @@ def _describe(
         index = tl.load(order.pointer + order_start + slot)
         choice = tl.load(order.pointer + order.choices_stride + order_start + slot)
     extremes_start = side.features_start + side.features * side.slots
-    fields = (side.begin, side.end, order_start, side.features_start, extremes_start, side.slots)
+    fields = (side.begin, side.end, order_start, side.features_start, extremes_start, side.slots, 0, 0)
     store_fields(side.header, fields, nth_chunk == 0)
 
     is_real = (index >= side.begin) & (index < side.end)

@@ -170,13 +170,6 @@ class Call:
         return self.k.shape[2] if self.sequences.keys_seen is None else self.sequences.keys_seen
 
     @property
-    def keys_seen_by_terms(self) -> int:
-        """As far as the host can tell."""
-        assert self.terms is not None
-        keys, offset = self.k.shape[2], self.q_offset
-        return min(offset + self.q.shape[2], keys) if self.terms.is_causal and not isinstance(offset, Tensor) else keys
-
-    @property
     def q_offset(self) -> int | Tensor:
         return self.layout.q_offset if self.sequences is None else self.sequences.q_offset
 

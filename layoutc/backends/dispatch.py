@@ -72,7 +72,7 @@ def backward_key(
 ) -> tuple[Hashable, Sequence[Tensor]]:
     """And the tensors that it is of. `saved` are the normaliser, the output and the call's own."""
     tensors = (*saved, grad_out) if grad_lse is None else (*saved, grad_out, grad_lse)
-    return replay.key_of((signature, wanted_bias), tensors), tensors
+    return replay.key_of((signature, wanted_bias, torch.are_deterministic_algorithms_enabled()), tensors), tensors
 
 
 def fused_forward(call: Call, target: Target) -> Sequence[Tensor]:
@@ -126,7 +126,7 @@ def _launch(
         or (given.cu_seqlens is not None and given.max_seqlen is None)
         or (given.q_offset_tensor is not None and call.sequences is None)
     )
-    serves_nearby = key is not None and call.sequences is not None and call.terms is None
+    serves_nearby = key is not None and call.sequences is not None
     loose = nearby.loose_of(call, tensors, wanted_bias, has_read_bounds) if serves_nearby else None
     key, target = None if has_read_bounds else key, target_of(call.q.device)
     return replay.launch(launcher, key, loose, tensors, call.layout, target)

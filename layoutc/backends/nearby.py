@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+import torch
 from torch import Tensor
 
 from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Sequences
+from layoutc.backends.terms.inputs import named_inputs
+from layoutc.language import nodes
 from layoutc.layout.capacity import all_see_themselves, capacity_for
 from layoutc.runtime import replay
 
@@ -45,11 +48,21 @@ def loose_of(call: Call, tensors: Sequence[Tensor], wanted_bias: int | None, has
     knows_last_key, sees_last_key = sequences.keys_seen is not None, call.keys_seen == keys
     # The key has no offset that was read from a tensor.
     ends_at_last_key = not isinstance(sequences.q_offset, Tensor) and sequences.q_offset + call.q.shape[2] == keys
-    follows_from_shapes = not (has_read_bounds or call.depends_on_keys) and (
+    follows_from_shapes = not (has_read_bounds or call.depends_on_keys or call.terms) and (
         not knows_last_key or (ends_at_last_key and (call.regions is not None or all_see_themselves(call.layout)))
     )
-    variant = (knows_last_key, sees_last_key, ends_at_last_key)
+    variant = (knows_last_key, sees_last_key, ends_at_last_key, call.terms and _of_terms(call))
     return replay.Loose(loose_key, variant, sequences, knows_last_key if follows_from_shapes else None)
+
+
+def _of_terms(call: Call) -> Hashable:
+    """What else their launches depend on. An input's other sizes may equal a length by chance, and change with it."""
+    assert call.terms is not None
+    inputs, sizes = named_inputs(call.given), []
+    for use in call.terms.uses:
+        *leading, last = inputs[use.node.name].shape
+        sizes.append((*leading[:2], last if isinstance(use.node, nodes.Selection) else None))
+    return torch.are_deterministic_algorithms_enabled(), *sizes
 
 
 def _describe(

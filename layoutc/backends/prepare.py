@@ -18,26 +18,28 @@ from layoutc.compiler.cost import Kernels
 from layoutc.compiler.lower import Extent
 from layoutc.estimator.once import warn_once
 from layoutc.language.drawing import drawn_on_device
-from layoutc.language.inputs import static_part, uses_in
+from layoutc.language.inputs import NOTHING, static_part, uses_in
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.language.unused import warn_of_unused_entries
 from layoutc.layout.build import compile_for
 from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for
 from layoutc.layout.layout import Layout
+from layoutc.layout.reads import bytes_of_all_tiles, bytes_of_draws
 from layoutc.layout.regions import Regions, obstacle_to_any_length, tail_of
-from layoutc.layout.terms import Terms, bytes_of_draws, terms_of
+from layoutc.layout.terms import Terms, fits_one_term, terms_of
 from layoutc.lru import LruCache
 from layoutc.runtime.target import target_of
 from layoutc.schedule import policy
+from layoutc.schedule.fitting import rounded_up
 
 _NEEDS_THE_LAST_KEY = (
     "with `starts`, a negative `at` needs the last query to stand beside the last key and to see it. "
     "Leave out q_offset, and pass only the keys that are filled."
 )
-_MOST_EXTENTS = 16
-# Beyond these, a call takes so long that a layout of its own costs little.
-_MOST_BYTES_OF_DRAWS = 1 << 28
+_MOST_EXTENTS = 32
+# For tables on the device that only save time. Beyond these, a call takes so long that what they save matters little.
+_MOST_SPARE_BYTES = 1 << 28
 
 _over_the_table_limit: set[tuple[str, int, int]] = set()
 
@@ -54,19 +56,34 @@ def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
     kernels = _fused_kernels(given) if is_fused else None
     if isinstance(source, Layout):
         return Call(given, exact_layout(given))
-    static, may_decode = static_part(source), may_decode and not source.has_terms
+    as_one = is_fused and sequences is not None and source.has_terms and _fits_one_term(given, source)
+    static, may_decode = NOTHING if as_one else static_part(source), may_decode and not source.has_terms
     call = sequences and _on_a_capacity(given, static, sequences, may_decode, kernels)
     call = call or Call(given, exact_layout(given, kernels, static))
-    return replace(call, terms=_terms(call, source)) if source.has_terms else call
+    return replace(call, terms=_terms(call, source, as_one)) if source.has_terms else call
+
+
+def _affords(given: Arguments, bytes_per_head: int) -> bool:
+    return given.q.shape[:2].numel() * bytes_per_head <= min(_MOST_SPARE_BYTES, limits.max_table_bytes() // 16)
+
+
+def _fits_one_term(given: Arguments, pattern: Pattern) -> bool:
+    capacity, tiles = capacity_for(keys := given.k.shape[2]), bytes_of_all_tiles(rounded_up(keys))
+    key = (Extent(capacity, capacity, 0), given.q.shape[1], _affords(given, tiles))
+    return _known(pattern).get(key, lambda: fits_one_term(pattern, *key))
+
+
+def _known(pattern: Pattern) -> LruCache:
+    return vars(pattern).setdefault("_terms", LruCache(_MOST_EXTENTS))
 
 
 def _with_draws_on_device(given: Arguments, pattern: Pattern, is_fused: bool) -> Pattern:
     """Sequences with their own lengths need them there. For a whole plain one, they save a layout for each length."""
     if (drawn := drawn_on_device(pattern)) is pattern or given.cu_seqlens is not None or given.starts is not None:
         return drawn
-    batch, heads, _, queries, keys = sizes_of(given)
+    *_, queries, keys = sizes_of(given)
     is_whole = queries == keys and given.q_offset_tensor is None and not given.q_offset
-    is_small = batch * heads * bytes_of_draws(drawn, keys) <= min(_MOST_BYTES_OF_DRAWS, limits.max_table_bytes() // 16)
+    is_small = _affords(given, bytes_of_draws(drawn, rounded_up(keys)))
     pays = is_fused and is_whole and keys != capacity_for(keys) and is_small
     return drawn if pays and obstacle_to_sequences(drawn) is None else pattern
 
@@ -75,16 +92,15 @@ def _is_plain(sequences: Sequences) -> bool:
     return sequences.cu_seqlens is None and sequences.starts is None and not isinstance(sequences.q_offset, Tensor)
 
 
-def _terms(call: Call, pattern: Pattern) -> Terms:
+def _terms(call: Call, pattern: Pattern, as_one: bool) -> Terms:
     sizes, q_offset = sizes_of(call.given), 0 if isinstance(call.q_offset, Tensor) else call.q_offset
     for use in uses_in(pattern):
         use.check_own_keys(q_offset, sizes)
     extent = Extent(sizes.queries, sizes.keys, q_offset)
     if _length_dependent_node(weakref.ref(pattern)) is None and q_offset + sizes.queries <= sizes.keys:
         extent = Extent(capacity := capacity_for(sizes.keys), capacity, 0)
-    key = (extent, sizes.heads, call.given.cu_seqlens is not None)
-    known: LruCache = vars(pattern).setdefault("_terms", LruCache(_MOST_EXTENTS))
-    return known.get(key, lambda: terms_of(pattern, *key))
+    key = (extent, sizes.heads, call.given.cu_seqlens is not None, as_one)
+    return _known(pattern).get(key, lambda: terms_of(pattern, *key))
 
 
 def _fused_kernels(given: Arguments) -> Kernels:

@@ -26,7 +26,8 @@ from layoutc.schedule.settings import HopperSettings, Kernel
 TOKENS = 2000
 MULTIPROCESSORS = 3
 _HEADS = 2
-_BLOCK = 128
+# A selection of so many such blocks has more partial tiles than there is room for bitmasks.
+_BLOCK, _KEY_BLOCK, _TOP = 128, 32, 20
 _RESULTS = ("output", "dQ", "dK", "dV")
 # Half precision moves a token's vector by a few roundings at most.
 _MOST_ROUNDINGS_APART = 4
@@ -150,7 +151,7 @@ def _pattern(kind: Kind) -> Pattern:
     if kind.has_splits:
         pattern |= global_(first=8)
     if kind.has_terms:
-        pattern |= columns(input="flags") | selected(input="top", queries=_BLOCK, keys=_BLOCK)
+        pattern |= columns(input="flags") | selected(input="top", queries=_BLOCK, keys=_KEY_BLOCK)
     return pattern | columns(at=[-1]) if kind.has_regions else pattern
 
 
@@ -171,15 +172,15 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
     if kind.has_padding:
         options["key_padding_mask"] = random(1, tokens) > 1
     if kind.has_terms:
-        blocks = -(-tokens // _BLOCK)
-        top = torch.randint(blocks, (1, kv_heads, blocks, 3), generator=generator, device="cpu")
+        shape = (1, kv_heads, -(-tokens // _BLOCK), _TOP)
+        top = torch.randint(tokens // _KEY_BLOCK, shape, generator=generator, device="cpu")
         options |= {"inputs_0": random(1, tokens) > 2, "inputs_1": top.to(device)}
     if kind.is_packed:
         bounds = torch.tensor([0, 90, tokens // 2, tokens - 10], dtype=torch.int32, device=device)
         options |= {"cu_seqlens": bounds, "max_seqlen": tokens}
     if kind.has_dropout:
-        shape = (1, _HEADS, 2 * tokens)
-        words = torch.randint(-(1 << 31), 1 << 31, shape, generator=generator, dtype=torch.int32, device="cpu") | 1
+        size = (1, _HEADS, 2 * tokens)
+        words = torch.randint(-(1 << 31), 1 << 31, size, generator=generator, dtype=torch.int32, device="cpu") | 1
         query_words, key_words = words.to(device).chunk(2, dim=2)
         options |= {"dropout_p": 0.25, "query_words": query_words[..., None], "key_words": key_words[:, :, None]}
     options |= {f"bias_{nth}": random(1, 1, 1, tokens, dtype=torch.float32) for nth in range(kind.bias_terms)}

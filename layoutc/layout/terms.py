@@ -6,16 +6,15 @@ the device, for whole tiles from the ranges of their features, and then for each
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, NoReturn
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.cost import Kernels
-from layoutc.compiler.lower import SIDES, Extent, Lowering
+from layoutc.compiler.lower import Extent
 from layoutc.compiler.planner import Planner
 from layoutc.compiler.predicate import (
     ALWAYS,
@@ -31,6 +30,7 @@ from layoutc.compiler.predicate import (
     Or,
     Predicate,
     Side,
+    atoms,
     conjoin,
     disjoin,
     negate,
@@ -38,69 +38,21 @@ from layoutc.compiler.predicate import (
 from layoutc.compiler.table import HOLE, TILE
 from layoutc.language import nodes
 from layoutc.language.inputs import Use, static_part, uses_in
-from layoutc.layout.capacity import capacity_for
-
-# From this size on each side, a map of all blocks takes less room than the tensors, and a tile is mostly useful.
-_SMALLEST_MAPPED_BLOCK = 16
-# A slot's token, its block and a few features.
-_BYTES_PER_CHOICE = 24
-
-
-class Source(enum.IntEnum):
-    """What a feature is made from, in blocks of its divisor."""
-
-    POSITION = 0
-    # The last block of a sequence is 1.
-    FROM_END = 1
-    # Where the token's sequence begins.
-    SEQUENCE = 2
-    # Along the call's own axis.
-    INDEX = 3
-    # Counted through all of a row's sequences, each of which begins a new block.
-    ALIGNED = 4
-    # The block of keys that a query was put in this slot for.
-    CHOICE = 5
-    FLAG = 6
-    # Equal on both sides only if it is not negative. Kernels compare its two halves.
-    ID = 7
-    HIGH_ID = 8
-
-
-@dataclass(frozen=True)
-class Read(Feature):
-    source: Source = Source.POSITION
-    input: str = ""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Picked(Entries):
-    """The blocks that a call's `matrix` marks, that its `selected` lists, or that the device draws."""
-
-    node: nodes.InputMatrix | nodes.Selection | nodes.Drawn
-    key_block: int
-
-    @property
-    def is_mapped(self) -> bool:
-        """Whether it is looked up in a map of all blocks, rather than searched for in a row's list."""
-        return isinstance(self.node, nodes.InputMatrix) or min(self.block, self.key_block) >= _SMALLEST_MAPPED_BLOCK
-
-    @property
-    def features(self) -> tuple[Read, Read]:
-        """A query's row, and a key's column."""
-        source = Source.ALIGNED if isinstance(self.node, nodes.Drawn) else Source.INDEX
-        return Read(self.block, source=source), Read(self.key_block, source=source)
+from layoutc.layout.reads import LoweringWithInputs, Picked, Read, Source, source_of
 
 
 class Term(NamedTuple):
     """The pairs of `driver` that each head's entry of `rests` allows. A single entry serves all heads.
 
     `orders` are the planner's, for the queries and for the keys: positions as [entries, slots], or None if natural.
-    A driver's own order sorts these.
+    A driver's own order sorts these. In a term that `is_whole`, `rests` are all the pattern's pairs, and the driver
+    only orders them.
     """
 
     driver: Atom | None
     rests: tuple[Predicate, ...]
     orders: tuple[Lookup | None, Lookup | None] = (None, None)
+    is_whole: bool = False
 
 
 class _Rest(NamedTuple):
@@ -119,65 +71,64 @@ class Terms(NamedTuple):
     uses: tuple[Use, ...]
 
 
-class _Lowering(Lowering):
-    def lower(self, node: nodes.Pattern, head: int, block: int = 1) -> Predicate:
-        match node:
-            case nodes.Flags():
-                flag = Read(block, source=Source.FLAG, input=node.name)
-                return disjoin(Chosen(side, flag, 1, 1) for side in SIDES[node.axis])
-            case nodes.Groups():
-                ids = Read(block, source=Source.ID, input=node.name)
-                return Band(ids, ids, 0, 0)
-            case nodes.InputMatrix() | nodes.Selection():
-                use, queries, keys = Use(node, block), self.extent.queries, self.extent.keys
-                down, across = min(use.query_block, capacity_for(queries)), min(use.key_block, capacity_for(keys))
-                return Picked("", down, 0, False, _no_matrix, node=node, key_block=across)
-            case nodes.Drawn():
-                block = min(block, self.extent.keys)
-                return Picked("", block, 0, True, _no_matrix, node=node, key_block=block)
-        return super().lower(node, head, block)
+def fits_one_term(pattern: nodes.Pattern, extent: Extent, heads: int, affords_all_tiles: bool) -> bool:
+    """Whether one launch can take all its pairs, in the tiles that the static part's own plan would have.
 
-    def _chosen(self, side: Side, positions: nodes.First | nodes.At | nodes.Every, head: int, block: int) -> Predicate:
-        if not isinstance(positions, nodes.At):
-            return super()._chosen(side, positions, head, block)
-        from_start = super()._chosen(side, nodes.At(tuple(at for at in positions.at if at >= 0)), head, block)
-        if not (from_end := [-at for at in positions.at if -self.extent.key_blocks(block) <= at < 0]):
-            return from_start
-        flags = np.zeros(max(from_end) + 2, np.int32)
-        flags[from_end] = 1
-        return disjoin([from_start, Chosen(side, Read(block, None, Lookup.of(flags), Source.FROM_END), 1, 1)])
+    Each further launch reads and writes the results again, which for a few tiles in a row costs more than they do.
+    """
+    wholes, certain = _lowered(pattern, extent, heads)
+    drivers = {atom for each in wholes for atom in _drivers(each)}
+    if any(isinstance(driver, Picked) and driver.is_mapped for driver in drivers):
+        has_one_order = len(drivers) == 1 and affords_all_tiles
+    else:
+        flags = {driver.feature if isinstance(driver, Chosen) else None for driver in drivers}
+        has_one_order = len(flags) == 1 and None not in flags
+    if not has_one_order or (len(drivers) == 1 and set(certain) == {NEVER}):
+        return False
+    if not all(_is_tight(atom) for each in wholes for atom in atoms(each)):
+        return False
+    planner = Planner(extent, Kernels(), [ALWAYS])
+    plans = map(planner.plan, {*map(_from_the_start, certain), *map(_bound, wholes)} - {ALWAYS, NEVER})
+    return all(plan[0].ordering == planner.natural and len(plan) == 1 for plan in plans if plan)
 
 
-def _no_matrix() -> NoReturn:
-    raise AssertionError("only the device has these entries")
+def _from_the_start(static: Predicate) -> Predicate:
+    """Without the few positions that count from the end, which the planner cannot evaluate."""
+    for atom in set(atoms(static)):
+        if isinstance(atom, Chosen) and source_of(atom.feature) is Source.FROM_END:
+            static = _given(static, atom, NEVER)
+    return static
 
 
-def source_of(feature: Feature) -> Source:
-    return feature.source if isinstance(feature, Read) else Source.POSITION
+def _is_tight(atom: Atom) -> bool:
+    """Whether the extremes of its features tell which tiles of neighbouring tokens it leaves empty."""
+    if isinstance(atom, Band):
+        features = atom.query, atom.key
+        return all(not each.divisor % TILE or (each.modulus is None and each.lookup is None) for each in features)
+    return isinstance(atom, Chosen) or (isinstance(atom, Picked) and atom.is_mapped)
 
 
-def bytes_of_draws(node: nodes.Pattern, tokens: int, block: int = 1) -> int:
-    """About how large the device's tables are for one head."""
-    if isinstance(node, nodes.Drawn):
-        is_mapped = block >= _SMALLEST_MAPPED_BLOCK
-        return (tokens // min(block, TILE)) ** 2 if is_mapped else tokens * node.random.per_row * _BYTES_PER_CHOICE
-    block *= node.size if isinstance(node, nodes.Block) else 1
-    return sum(bytes_of_draws(part, tokens, block) for part in node._children())
-
-
-def terms_of(pattern: nodes.Pattern, extent: Extent, heads: int, is_packed: bool) -> Terms:
-    """All of the pattern's pairs but those of its `static_part`."""
-    lowering, static = _Lowering(extent, heads), static_part(pattern)
+def _lowered(pattern: nodes.Pattern, extent: Extent, heads: int) -> tuple[list[Predicate], list[Predicate]]:
+    """The pattern and its static part, for each head or for all."""
+    lowering = LoweringWithInputs(extent, heads)
     wholes = [lowering.lower(pattern, 0)]
     wholes += [lowering.lower(pattern, head) for head in range(1, heads if lowering.read_head else 1)]
-    certain = [lowering.lower(static, head) for head in range(len(wholes))]
+    return wholes, [lowering.lower(static_part(pattern), head) for head in range(len(wholes))]
+
+
+def terms_of(pattern: nodes.Pattern, extent: Extent, heads: int, is_packed: bool, as_one: bool = False) -> Terms:
+    """All of the pattern's pairs but those of its `static_part`. If it `fits_one_term`, `as_one` takes those too."""
+    wholes, certain = _lowered(pattern, extent, heads)
     sequence = Read(source=Source.SEQUENCE)
     shared = Band(sequence, sequence, 0, 0) if is_packed else ALWAYS
-
+    drivers = list(dict.fromkeys(atom for each in wholes for atom in _drivers(each)))
+    is_causal, uses = all(map(_is_causal, wholes)), uses_in(pattern)
+    if as_one:
+        rests = tuple(conjoin([each, shared]) for each in (wholes if len(set(wholes)) > 1 else wholes[:1]))
+        return Terms(only := (Term(drivers[0], rests, is_whole=True),), only, is_causal, uses)
     planner = Planner(extent, Kernels(), [ALWAYS])
 
     def cut(owned: Side) -> tuple[Term, ...]:
-        drivers = dict.fromkeys(atom for each in wholes for atom in _drivers(each))
         ranked = sorted(drivers, key=lambda driver: _rank(driver, owned))
         by_head = [_cut(whole, settled, ranked, shared) for whole, settled in zip(wholes, certain, strict=True)]
         return tuple(
@@ -188,7 +139,7 @@ def terms_of(pattern: nodes.Pattern, extent: Extent, heads: int, is_packed: bool
             )
         )
 
-    return Terms(cut("query"), cut("key"), all(map(_is_causal, wholes)), uses_in(pattern))
+    return Terms(cut("query"), cut("key"), is_causal, uses)
 
 
 def _in_passes(driver: Atom | None, rests: list[_Rest], planner: Planner, extent: Extent) -> Iterator[Term]:

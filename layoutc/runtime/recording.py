@@ -135,7 +135,7 @@ class Recorder:
         return made
 
     def _launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
-        plain = {name: int(value) if isinstance(value, _Size) else value for name, value in arguments.items()}
+        plain = {name: _plain(value) for name, value in arguments.items()}
         compiled, slots = self._real.launch(kernel, programs, plain), list[int]()
         _, fill = self._template(tuple(arguments[name] for name in kernel.arg_names), slots, compiled is not None)
         assert fill is not None
@@ -177,6 +177,13 @@ class Recorder:
         self._steps.append((function, _taker(slots), result := self._slot_for(None), []))
         self._last_uses |= dict.fromkeys(made, self._steps[-1])
         return result
+
+
+def _plain(value: Any) -> Any:
+    """As Triton takes it."""
+    if isinstance(value, tuple) and any(isinstance(item, _Size) for item in value):
+        return getattr(type(value), "_make", tuple)(map(_plain, value))
+    return int(value) if isinstance(value, _Size) else value
 
 
 def _taker(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:

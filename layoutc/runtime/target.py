@@ -44,11 +44,13 @@ class Target:
     only_builds: bool = False
 
 
-def launch_named(target: Target, kernel: Any, programs: int, *arguments: dict[str, Any], **more: Any) -> None:
+def launch_named(
+    target: Target, kernel: Any, programs: int, *arguments: dict[str, Any], warps: int = 4, **more: Any
+) -> None:
     """With those of the arguments that the kernel names."""
     check_programs(programs)
     known = {name: value for each in (*arguments, more) for name, value in each.items()}
-    target.launch(kernel, programs, {name: known[name] for name in kernel.arg_names})
+    target.launch(kernel, programs, {name: known[name] for name in kernel.arg_names} | {"num_warps": warps})
 
 
 @functools.cache

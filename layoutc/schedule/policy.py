@@ -23,11 +23,11 @@ def hopper_takes_head(head_dim: int) -> bool:
     return head_dim <= LARGEST_HOPPER_HEAD and not head_dim % HOPPER_VECTOR
 
 
-def hopper_is_quicker(kernel: Kernel, head_dim: int, has_padding: bool = False) -> bool:
-    """Than the portable kernel."""
+def hopper_is_quicker(kernel: Kernel, head_dim: int, has_late_masks: bool = False) -> bool:
+    """Than the portable kernel. Late masks are padding, and the terms of a pattern with inputs."""
     if head_dim <= 32:
         return False  # Half of each product would be zeros.
-    return head_dim > 64 or kernel != "dq" or has_padding
+    return head_dim > 64 or kernel != "dq" or has_late_masks
 
 
 def prefers_hopper(head_dim: int, itemsize: int, tokens: int) -> bool:

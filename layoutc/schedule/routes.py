@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Predicate, atoms, conjoin
+from layoutc.compiler.predicate import Atom, Band, Chosen, Predicate, Side, atoms, conjoin
 from layoutc.compiler.table import TILE
-from layoutc.layout.terms import Picked, Term, by_choice
+from layoutc.language import nodes
+from layoutc.layout.reads import Picked
+from layoutc.layout.terms import Term, by_choice
 from layoutc.schedule import hopper, portable
 from layoutc.schedule.settings import HopperSettings, Settings
 
@@ -22,6 +24,13 @@ _FEWEST_QUERIES_PER_BLOCK = 16
 FEWEST_STEPS_PER_SPLIT = 16
 # Every side has a multiple of this many slots.
 SLOTS_AT_ONCE = 256
+# Consumers share their steps if that saves one fetch in this many. Otherwise they take turns.
+SHARING_THAT_PAYS = 7
+# For each row of tiles and each head that runs it, up to the second. A band has two partial tiles at each edge.
+_BITMASKS_PER_HEAD, _MOST_BITMASKS_PER_ROW = 6, 32
+# With so many heads to fetch for each pair, a tile of single keys costs more than adding to them atomically.
+_FEWEST_HEADS_TO_ADD = 4
+_FEWEST_SHARES, _GROUPS_PER_SHARE = 4, 16
 
 
 class Way(enum.Enum):
@@ -52,6 +61,12 @@ class Grid(NamedTuple):
     def tiles(self) -> tuple[int, int]:
         return self.slots[0] // self.tile[0], self.slots[1] // self.tile[1]
 
+    def is_filled_by(self, driver: Atom | None) -> bool:
+        """Whether each tile lies within one block of its map."""
+        if not isinstance(driver, Picked) or not driver.is_mapped:
+            return False
+        return not (driver.block % self.tile[0] or driver.key_block % self.tile[1])
+
 
 class Route(NamedTuple):
     """One launch. A batch row has `lists` of tiles, and list n is that of query head `first_head` + n * `head_step`."""
@@ -66,33 +81,41 @@ class Route(NamedTuple):
     walks: int = 1
     first_head: int = 0
     rank: int = 0
+    # dQ also adds its pairs' dK and dV, atomically.
+    adds_to_keys: bool = False
 
     def predicates(self) -> tuple[Predicate, ...]:
         """For each head, or one for all."""
-        driver, rests, _ = self.term
-        if driver is None or self.way is Way.BY_QUERY:
+        driver, rests, _, is_whole = self.term
+        if driver is None or is_whole or self.way is Way.BY_QUERY:
             return rests
         factor = by_choice(driver) if isinstance(driver, Picked) and self.way is not Way.TILES else driver
         return tuple(conjoin([factor, rest]) for rest in rests)
 
 
 def routes_of(
-    terms: Sequence[Term], owns_keys: bool, shape: Shape, heads_of: Callable[[Atom], int], k_of: Callable[[Picked], int]
+    terms: Sequence[Term],
+    owns_keys: bool,
+    shape: Shape,
+    heads_of: Callable[[Atom], int],
+    k_of: Callable[[Picked], int],
+    may_add: bool,
 ) -> Iterator[Route]:
     """`heads_of` gives the size of the heads axis of an atom's data, and `k_of` the length of its lists."""
     heads, kv_heads = shape.heads, shape.kv_heads
     for term in terms:
         driver, lists = term.driver, count_lists(term, heads, heads_of)
         is_listed = isinstance(driver, Picked) and not driver.is_mapped
-        if owns_keys:
+        route = Route(term, Way.TILES, False, lists, heads // lists, heads // lists)
+        if may_add and _selects_single_keys(driver) and bundle_of(route, heads // kv_heads) >= _FEWEST_HEADS_TO_ADD:
+            yield from () if owns_keys else (route._replace(way=Way.BY_QUERY, adds_to_keys=True),)
+        elif owns_keys:
             way, group = Way.BY_CHOICE if is_listed else Way.TILES, heads // kv_heads
             if lists <= kv_heads:
                 yield Route(term, way, True, lists, heads // lists, kv_heads // lists, walks=group)
             else:
                 yield from (Route(term, way, True, kv_heads, group, 1, first_head=nth) for nth in range(group))
-            continue
-        route = Route(term, Way.TILES, False, lists, heads // lists, heads // lists)
-        if not (is_listed and isinstance(driver, Picked)):
+        elif not (is_listed and isinstance(driver, Picked)):
             yield route
         elif _pays_to_sort(driver, k_of(driver), bundle_of(route, heads // kv_heads), shape):
             yield from (route._replace(way=Way.BY_RANK, rank=rank) for rank in range(k_of(driver)))
@@ -100,22 +123,15 @@ def routes_of(
             yield route._replace(way=Way.BY_QUERY)
 
 
-def suits_hopper(route: Route) -> bool:
-    """Its consumers have no registers for a search, and would wait for each other's tiles if they shared none."""
-    driver = route.term.driver
-    if (
-        route.way is not Way.TILES
-        and isinstance(driver, Picked)
-        and (route.way is Way.BY_QUERY or driver.key_block <= TILE)
-    ):
-        return False
-    read = {atom for predicate in route.predicates() for atom in atoms(predicate) if isinstance(atom, Entries)}
-    return len(read) <= 1 and all(isinstance(atom, Picked) and atom.is_mapped for atom in read)
+def _selects_single_keys(driver: Atom | None) -> bool:
+    return isinstance(driver, Picked) and isinstance(driver.node, nodes.Selection) and driver.key_block == 1
 
 
 def for_route(usual: Settings, route: Route) -> Settings:
     """For the portable kernels. Two gradients leave no registers for the features of a wide tile."""
-    return replace(usual, width=min(usual.width, TILE // 2)) if route.owns_keys else usual
+    if not route.owns_keys or usual.width <= TILE // 2:
+        return usual
+    return replace(usual, width=TILE // 2, buffers=usual.buffers + 1)
 
 
 def shares_per_multiprocessor(settings: Settings | HopperSettings) -> int:
@@ -150,16 +166,36 @@ def _pays_to_sort(driver: Picked, k: int, bundle: int, shape: Shape) -> bool:
     return k <= _MOST_RANKS and fills_tiles and driver.key_block >= _KEYS_THAT_PAY_FOR_A_HEAD * bundle
 
 
-def most_tiles(route: Route, k: int | None, grid: Grid) -> int:
-    """Of one list, whatever the data."""
+def _most_tiles(route: Route, k: int | None, grid: Grid) -> int:
     (rows, columns), (slots, tile), driver = grid.tiles, grid, route.term.driver
-    if not isinstance(driver, Picked) or k is None:
+    if not isinstance(driver, Picked) or k is None or route.term.is_whole:
         return rows * columns
     down, across = touched(driver.block, tile[0]), touched(driver.key_block, tile[1])
     if route.way is Way.TILES:
         return min(-(-slots[0] // driver.block) * k * down * across, rows * columns)
     # Both sides are sorted by block, so the tiles form a staircase.
     return min(columns + rows * across, rows * columns)
+
+
+class Room(NamedTuple):
+    """Of one list, whatever the data. A group is the rows of one item, and a head has up to 2 x `share` splits."""
+
+    groups: int
+    steps: int
+    bitmasks: int
+    share: int
+
+
+def room_for(route: Route, k: int | None, grid: Grid, rows_per_item: int, busy: int | None) -> Room:
+    """Long rows are split so that each head keeps `busy` programs so, unless that is None."""
+    (rows, columns), tiles = grid.tiles[:: -1 if route.owns_keys else 1], _most_tiles(route, k, grid)
+    groups = -(-rows // rows_per_item)
+    steps = min(tiles, groups * (columns + columns // SHARING_THAT_PAYS * (rows_per_item > 1)))
+    bitmasks = min(tiles, rows * min(_BITMASKS_PER_HEAD * route.copies * route.walks, _MOST_BITMASKS_PER_ROW))
+    if busy is None or columns <= FEWEST_STEPS_PER_SPLIT:
+        return Room(groups, steps, bitmasks, 1)
+    share = max(min(busy, steps // FEWEST_STEPS_PER_SPLIT), min(groups // _GROUPS_PER_SHARE, _FEWEST_SHARES), 1)
+    return Room(groups, steps, bitmasks, share)
 
 
 def touched(size: int, unit: int) -> int:
@@ -178,6 +214,9 @@ def most_roundings(routes: Sequence[Route]) -> int:
     return len(routes)
 
 
-def sorts(driver: Atom | None, side: str) -> bool:
-    """Whether a driver of `Way.TILES` sorts that side by an input."""
-    return isinstance(driver, Band) or (isinstance(driver, Chosen) and driver.side == side)
+def sorts(term: Term, side: Side) -> bool:
+    """Whether a term of `Way.TILES` sorts that side by an input."""
+    if isinstance(driver := term.driver, Chosen):
+        is_flagged = term.is_whole and any(replace(driver, side=side) in atoms(rest) for rest in term.rests)
+        return driver.side == side or is_flagged
+    return isinstance(driver, Band)

@@ -13,7 +13,9 @@ from layoutc.backends import dispatch
 from layoutc.backends.call import Arguments
 from layoutc.backends.prepare import prepare
 from layoutc.compiler.lower import Extent
-from layoutc.layout.terms import terms_of
+from layoutc.language.drawing import drawn_on_device
+from layoutc.layout import cache
+from layoutc.layout.terms import fits_one_term, terms_of
 from layoutc.schedule import routes
 from random_specs import to_pattern
 from sweeps import sweep
@@ -65,6 +67,13 @@ def kinds(tokens):
         "blocks": (top(64, 64), lists((1, 1, -(-tokens // 64), 2), -(-tokens // 64)), 2, 1),
         "by rank": (top(1, 32), lists((1, 1, tokens, 3), -(-tokens // 32)), 1, 1),
         "by query in whole tiles": (top(1, 64), lists((1, 1, tokens, 2), -(-tokens // 64)), 16, 1),
+        "blocks and a window": (
+            {"any": [top(64, 64)["pattern"], {"window": {"last": 9}}]},
+            lists((1, 1, -(-tokens // 64), 1), -(-tokens // 64)),
+            1,
+            1,
+        ),
+        "flags and a stride": ({"any": [{"stride": {"every": 8}}, {"global": {"input": "g"}}]}, flags(1, tokens), 1, 1),
         "single keys": (top(1, 1), lists((1, 1, tokens, 5), tokens), 2, 1),
     }
 
@@ -136,6 +145,59 @@ def test_long_rows_and_columns_are_split(target, kind, monkeypatch):
     monkeypatch.setattr(Launch, "combine_splits", count_and_combine)
     with_inputs.check(target, *call_of(target, kind, tokens=1150, dtype=torch.float16))
     assert any(combined)
+
+
+@only_on(HOPPER_INTERPRETED, HOPPER_CUDA)
+@pytest.mark.parametrize("kind", sweep(["matrix", "groups", "flags"], 0))
+def test_tiles_beyond_the_room_for_bitmasks_give_the_same_bits(target, kind, monkeypatch):
+    call = call_of(target, kind, tokens=200, dim=64)
+    expected, room_for = with_inputs.check(target, *call), routes.room_for
+    cache.clear_memory()
+    monkeypatch.setattr(routes, "room_for", lambda *arguments: room_for(*arguments)._replace(bitmasks=2))
+    reference.assert_same_bits(with_inputs.check(target, *call), expected)
+
+
+@FUSED
+@pytest.mark.parametrize("dtype", sweep([torch.float16, torch.float32], 0), ids=str)
+@pytest.mark.parametrize("beside", sweep([None, {"window": {"last": 3}}]), ids=str)
+def test_dq_adds_to_single_keys_unless_results_must_repeat(target, beside, dtype, monkeypatch):
+    from layoutc.backends.portable.launch import Launch
+
+    adds, run, tokens = [], Launch.run, 12 if target.is_interpreted else 300
+    monkeypatch.setattr(Launch, "run", lambda launch: (adds.append(launch.plan.adds_to_keys), run(launch)))
+    spec = {"causal": True, "pattern": {"any": [top(1, 1)["pattern"], *filter(None, [beside])]}}
+    qkv, padding = target.inputs(1, 8, tokens, 16, kv_heads=2, dtype=dtype), torch.arange(tokens)[None] == 5
+    options = {"key_padding_mask": padding.to(target.device), "dropout_p": 0.2}
+    for must_repeat in (False, False, True):
+        adds.clear()
+        torch.use_deterministic_algorithms(must_repeat, warn_only=True)
+        with_inputs.check(target, spec, lists((1, 2, tokens, 5), tokens), *qkv, **options)
+        assert adds and any(adds) != must_repeat
+
+
+WINDOW, BLOCKS = lc.window(before=100, after=100), lc.selected(input="top", queries=64, keys=64)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "affords", "fits"),
+    [
+        (WINDOW | lc.global_(input="g"), False, True),
+        (lc.global_(input="g"), False, True),
+        (lc.causal() | lc.columns(input="g"), False, True),
+        (WINDOW | BLOCKS, True, True),
+        (drawn_on_device(lc.load("bigbird")), True, True),
+        (WINDOW | BLOCKS, False, False),
+        (WINDOW | BLOCKS | lc.global_(input="g"), True, False),
+        (WINDOW | lc.rows(input="g") | lc.columns(input="h"), True, False),
+        (WINDOW | lc.groups(input="ids"), True, False),
+        (WINDOW | lc.selected(input="top"), True, False),
+        (lc.stride(64) | lc.global_(input="g"), True, False),
+        (lc.stride(64) & lc.global_(input="g"), True, False),
+        (lc.block(64, lc.random(2, among="past")) | BLOCKS, True, False),
+    ],
+)
+def test_only_a_static_part_that_would_lose_nothing_shares_its_term_s_launch(pattern, affords, fits):
+    assert fits_one_term(pattern, Extent(8192, 8192, 0), 2, affords) == fits
 
 
 @EVERY_TARGET
@@ -267,12 +329,13 @@ def test_a_start_that_only_the_device_sees_spoils_its_own_row(target, monkeypatc
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
-@pytest.mark.parametrize(("block", "what"), [(16, "the map of selected blocks"), (512, "the map of tiles")])
+@pytest.mark.parametrize(("block", "what"), [(16, "the map of selected blocks"), (500, "the map of tiles")])
 def test_maps_count_against_the_table_limit(target, block, what, monkeypatch):
     monkeypatch.setattr("layoutc.backends.portable.terms.check_indices_fit", lambda *_: None)
+    monkeypatch.setattr("layoutc.backends.portable.listing.check_indices_fit", lambda *_: None)
     q, k, v = target.inputs(1, 1, 2048, 16)
     monkeypatch.setenv("LAYOUTC_MAX_TABLE_BYTES", "900")
-    inputs = with_inputs.tensors_of(lists((1, 1, 2048 // block, 1), 2), q.device)
+    inputs = with_inputs.tensors_of(lists((1, 1, -(-2048 // block), 1), 2), q.device)
     with pytest.raises(ValueError, match=f"{what} would need"):
         target.attention(q, k, v, to_pattern(top(block, block)), inputs=inputs)
 
@@ -296,6 +359,27 @@ def test_new_data_compiles_nothing_and_is_followed_by_a_replay(target, kind, cac
     assert sorted(cache_folder.rglob("*")) == files
 
 
+@only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
+@pytest.mark.parametrize("kind", sweep([*KINDS, "draws", "packed draws", "a chunk"], 1))
+def test_a_recording_serves_nearby_lengths(target, kind, cache_folder, monkeypatch):
+    def check(tokens):
+        if kind == "a chunk":
+            spec, qkv = {"causal": True, "pattern": LONGFORMER}, target.inputs(1, 1, 33 + tokens % 4, 16, keys=tokens)
+            return with_inputs.check(target, spec, flags(1, tokens), *qkv, q_offset=tokens - 60)
+        if "draws" not in kind:
+            return with_inputs.check(target, *call_of(target, kind, tokens))
+        q, k, v = target.inputs(1, 2, tokens, 16)
+        bounds = [0, *range(20, 35 + tokens % 2), tokens] if kind == "packed draws" else [0, tokens]
+        mask = with_inputs.mask_of_sequences(DRAWS["blocks"], {}, q, k, with_inputs.documents(bounds))
+        packing = {"cu_seqlens": torch.tensor(bounds, device=q.device), "max_seqlen": 64} if len(bounds) > 2 else {}
+        return with_inputs.check(target, DRAWS["blocks"], {}, q, k, v, mask, **packing)
+
+    check(65), check(67)
+    for launcher in ("fused_forward", "fused_backward"):
+        monkeypatch.setattr(dispatch, launcher, lambda *_: pytest.fail("the launcher ran"))
+    check(71)
+
+
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 @pytest.mark.parametrize("blocks", sweep([(16, 16), (1, 16), (1, 4)], 1), ids=str)
 def test_an_index_that_only_the_device_sees_spoils_its_own_queries(target, blocks, monkeypatch):
@@ -311,6 +395,7 @@ def test_an_index_that_only_the_device_sees_spoils_its_own_queries(target, block
 
 def tiles_visited(pattern, inputs, tokens, monkeypatch, heads=1, kv_heads=1):
     """By dK/dV, as the lists on the device have them."""
+    from layoutc.kernels.planning.steps import GROUP_FIELDS
     from layoutc.runtime.target import Target
 
     visited = []
@@ -319,7 +404,7 @@ def tiles_visited(pattern, inputs, tokens, monkeypatch, heads=1, kv_heads=1):
         if not kernel.__name__.startswith(("attention", "combine", "spoil")):
             kernel[(programs,)](**arguments)
         if kernel.__name__ == "list_items" and arguments["L"].owns_keys:
-            visited.append(int(arguments["counts"].view(-1, 6)[:, :2].sum()))
+            visited.append(int(arguments["groups_found"].view(-1, GROUP_FIELDS.value)[:, :2].sum()))
 
     monkeypatch.setattr(dispatch, "target_of", lambda _: Target(90, 1, launch=launch))
     q, k, v = (

@@ -53,7 +53,7 @@ def test_kernels_that_differ_only_in_their_predicate_have_their_own_builds(relea
         builds = [{each.identity() for each in input_calls.launches_of(nth, "hopper", tokens=2048)} for nth in (0, 1)]
         print(json.dumps(sorted({name for name, *_ in builds[0] - builds[1]})))
     """
-    own = ["count_steps", "hopper_backward_kv", "hopper_backward_q", "hopper_forward", "list_items"]
+    own = ["hopper_backward_kv", "hopper_backward_q", "hopper_forward", "list_steps", "make_bitmasks"]
     assert run_compiling(source, folder_of(release)) == own
 
 

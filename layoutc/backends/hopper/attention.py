@@ -64,7 +64,8 @@ class HopperLaunch(Launch):
             Cta, **{name: getattr(settings, name) for name in Cta._fields if name not in of_call}, **of_call
         )
         # A fitted list brings its own counter.
-        tickets_taken = None if self.call.sequences else self.target.make(Tensor.new_zeros, self.tables.steps, ())
+        is_fitted = self.call.sequences is not None or self.plan.term is not None
+        tickets_taken = None if is_fitted else self.target.make(Tensor.new_zeros, self.tables.steps, ())
         arguments = self.arguments | {"tickets_taken": tickets_taken, "C": cta}
         options = {"num_warps": 4, "maxnreg": settings.starting_registers}
         programs = self.target.multiprocessors * settings.programs

@@ -53,8 +53,8 @@ def is_preferred(call: Call) -> bool:
 
 def runs_dq(call: Call) -> bool:
     """Otherwise this family's backward pass takes the portable dQ kernel."""
-    has_padding = call.given.key_padding_mask is not None
-    return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.q.shape[3], has_padding)
+    has_late_masks = call.given.key_padding_mask is not None or call.terms is not None
+    return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.q.shape[3], has_late_masks)
 
 
 def count_vectors(kernel: Kernel, call: Call) -> int:
@@ -65,8 +65,8 @@ def count_vectors(kernel: Kernel, call: Call) -> int:
 def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> HopperSettings:
     slice_dim = hopper_slice_dim(call.q.shape[3])
     settings = target.hopper_settings(kernel, slice_dim)
-    if for_term or (call.regions is not None and kernel == "forward"):
-        # With a second bound or a predicate, ptxas would run out of registers and make the products wait in turn.
+    if call.regions is not None and kernel == "forward" and not for_term:
+        # With a second bound, ptxas would run out of registers and make the products wait in turn.
         settings = replace(settings, own_in_registers=False)
     return settings.fitted(kernel, slice_dim, count_vectors(kernel, call))
 

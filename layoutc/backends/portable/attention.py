@@ -16,7 +16,7 @@ from layoutc.backends.portable.launch import Launch
 from layoutc.backends.portable.picked import spoil_bad_rows
 from layoutc.backends.portable.sweeps import Sweep
 from layoutc.backends.portable.terms import TermPlanner
-from layoutc.backends.portable.variants import length_arguments, tokens_of
+from layoutc.backends.portable.variants import keys_seen_by_terms, length_arguments, tokens_of
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
 from layoutc.kernels.forward import combine_forward_splits
@@ -57,10 +57,14 @@ def backward(
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
     assert all(own.tiling.height >= other.tiling.width for own in by_queries.plans for other in by_keys.plans)
     dq = _accumulator(target, call.q, by_queries)
-    dk, dv = (_accumulator(target, tensor, by_keys) for tensor in (call.k, call.v))
-    written = call.keys_seen if call.has_static_pairs else call.keys_seen_by_terms
+    added = {
+        f"added_d{name}": make(_float32_zeros, x)
+        for name, x in zip("kv", (call.k, call.v), strict=True)
+        if by_queries.adds_to_keys
+    }
+    dk, dv = (_accumulator(target, tensor, by_keys) for tensor in (call.k, call.v)) if len(by_keys) else added.values()
+    written = length_arguments(call, target)["keys"] if call.has_static_pairs else keys_seen_by_terms(call, target)
     if written < call.k.shape[2]:
-        written = length_arguments(call, target)["keys"] if call.has_static_pairs else written
         dk, dv = (make(_with_zeros_from, each, written) for each in (dk, dv))
     lse, d_out = make(Tensor.contiguous, upstream.lse), make(with_vectors_in_memory, upstream.grad_out)
     statistics = target.allocate(Tensor.new_empty, lse, _statistics_shape(call))
@@ -74,19 +78,22 @@ def backward(
     inputs = {"q": call.q, "k": call.k, "v": call.v, "d_out": d_out}
     for sweep in (*measuring, by_queries):
         for kind, plan in sweep.launches(ends):
-            tensors = inputs | {"out": upstream.kept, "dq": dq}
+            tensors = inputs | {"out": upstream.kept, "dq": dq} | (added if plan.adds_to_keys else {})
             launch = kind("dq", call, plan, target, lse, tensors, measures=sweep is not by_queries)
             split_dq = launch.scratch()
+            launch.arguments = dict.fromkeys(("added_dk", "added_dv")) | launch.arguments
             launch.arguments.update(_about(statistics), d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq)
             launch.run()
             _combine_gradients(launch, dq, split_dq)
-    by_token = planner and make(_statistics_by_token, lse, delta, row_sums, d_lse)
+    by_token = planner and len(by_keys) and make(_statistics_by_token, lse, delta, row_sums, d_lse)
     for kind, plan in by_keys.launches(ends):
         launch = kind("dkv", call, plan, target, lse, inputs | {"dk": dk, "dv": dv})
         split_dk, split_dv = launch.scratch(), launch.scratch()
         launch.arguments.update(_about(by_token if plan.term else statistics), split_dk=split_dk, split_dv=split_dv)
         launch.run()
         _combine_gradients(launch, dk, split_dk, dv, split_dv)
+    if added and len(by_keys):
+        dk, dv = (make(torch.add, *each) for each in zip(added.values(), (dk, dv), strict=True))
     return make(Tensor.to, dq, call.q.dtype), make(Tensor.to, dk, call.k.dtype), make(Tensor.to, dv, call.v.dtype)
 
 
@@ -103,13 +110,17 @@ def _about(statistics: Any) -> dict[str, Any]:
 
 def _statistics_by_token(lse: Tensor, delta: Tensor | None, row_sums: Tensor | None, d_lse: Tensor | None) -> Tensor:
     """For the terms. What dQ leaves lies in the orders of the layout's passes, and covers only their rows."""
-    statistics = [lse.nan_to_num(math.nan, math.inf, math.inf)]
-    if row_sums is None:
-        assert delta is not None
-        return torch.stack([*statistics, delta], 2)[:, :, None]
-    divisor = row_sums[..., 0].masked_fill(row_sums[..., 0] == 0, 1)
-    delta = row_sums[..., 1] / divisor - (0 if d_lse is None else d_lse * LOG2_E)
-    return torch.stack([*statistics, delta, 1 / divisor], 2)[:, :, None]
+    queries = lse.shape[2]
+    whole = lse.new_empty((*lse.shape[:2], 1, 2 if row_sums is None else 3, rounded_up(queries)))
+    own_lse, own_delta, *correction = whole[:, :, 0, :, :queries].unbind(2)
+    torch.nan_to_num(lse, math.nan, math.inf, math.inf, out=own_lse)
+    if row_sums is not None:
+        divisor = row_sums[..., 0].masked_fill(row_sums[..., 0] == 0, 1)
+        delta = row_sums[..., 1] / divisor - (0 if d_lse is None else d_lse * LOG2_E)
+        torch.reciprocal(divisor, out=correction[0])
+    assert delta is not None
+    own_delta.copy_(delta)
+    return whole
 
 
 def _combine_gradients(
@@ -133,6 +144,10 @@ def _combine_gradients(
 def _accumulator(target: Target, like: Tensor, sweep: Sweep) -> Tensor:
     dtype = torch.float32 if sweep.most_roundings > MOST_ROUNDINGS else like.dtype
     return target.allocate(partial(torch.empty_like, dtype=dtype), like)
+
+
+def _float32_zeros(like: Tensor) -> Tensor:
+    return torch.zeros_like(like, dtype=torch.float32)
 
 
 def _two_zeros_for_each(lse: Tensor) -> Tensor:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from layoutc.backends.call import Call
 from layoutc.backends.portable.launch import Launch
-from layoutc.kernels.records import NO_GRADIENT, QUERY_AXIS, strided_of
-from layoutc.layout.terms import Picked
+from layoutc.kernels.records import NO_GRADIENT, QUERY_AXIS, Strided, strided_of
+from layoutc.layout.reads import Picked
 from layoutc.schedule.routes import Route, bundle_of, power_of_two
 from layoutc.schedule.settings import Settings
 
 _FEWEST_ROWS = 16
+_BY_KEY = ("k", "v", "added_dk", "added_dv")
 
 
 def settings_by_query(usual: Settings, route: Route, call: Call) -> Settings:
@@ -26,14 +27,14 @@ def _bundle(route: Route, call: Call, most: int) -> int:
     return bundle_of(route, call.q.shape[1] // call.k.shape[1], most)
 
 
+def _with_heads_as_tokens(tensor: Tensor) -> Strided:
+    usual = strided_of(tensor)
+    return usual._replace(head_stride=usual.token_stride, token_stride=usual.head_stride)
+
+
 class QueryLaunch(Launch):
     def _strided(self, name: str, tensor: Tensor) -> Any:
-        usual = strided_of(tensor)
-        return (
-            usual
-            if name in ("k", "v")
-            else usual._replace(head_stride=usual.token_stride, token_stride=usual.head_stride)
-        )
+        return self.target.derive(strided_of if name in _BY_KEY else _with_heads_as_tokens, tensor)
 
     def _amended(self, variant: dict[str, Any]) -> dict[str, Any]:
         assert self.plan.term is not None
@@ -52,5 +53,6 @@ class QueryLaunch(Launch):
             "bundles_per_kv_head": heads // self.call.k.shape[1] // bundle,
             "query_block": driver.block,
             "key_block": driver.key_block,
+            "adds_to_keys": route.adds_to_keys,
             "bias_gradient_axes": tuple(axes),
         }

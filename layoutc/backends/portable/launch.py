@@ -81,7 +81,7 @@ class Launch:
         variant.update(has_splits=plan.splits > 0, continues=plan.continues, measures=measures)
         if plan.term is not None:
             variant.update(variants.term_constants(call, target, plan.term.allowed))
-            self.arguments["keys"] = call.keys_seen_by_terms
+            self.arguments["keys"] = variants.keys_seen_by_terms(call, target)
         variant = self._amended(variant)
         self.slice_dim, self.slices = variant["slice_dim"], variant["slices"]
         self.arguments["V"] = constants(Variant, **variant)

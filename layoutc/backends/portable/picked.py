@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
@@ -13,9 +13,10 @@ from layoutc.backends.portable.variants import alignment_of, term_record
 from layoutc.backends.terms.operands import Operands, check_indices_fit
 from layoutc.kernels.bounds import Vectors
 from layoutc.kernels.planning import blocks
+from layoutc.kernels.planning.steps import Marks
 from layoutc.kernels.records import constants, strided_of
 from layoutc.language import nodes
-from layoutc.layout.terms import Picked
+from layoutc.layout.reads import Picked
 from layoutc.runtime.target import Target, launch_named
 from layoutc.schedule.routes import Grid, Route, power_of_two, touched
 
@@ -38,25 +39,37 @@ def draw(target: Target, keys: int, node: nodes.Drawn, aligned_blocks: Tensor, b
     return listed
 
 
-def pooled_arguments(target: Target, operands: Operands, route: Route, grid: Grid) -> dict[str, Any]:
-    """What the driver's blocks leave of each tile, as [maps, owned, walked], and how to find a list's map."""
+def marks_for(target: Target, operands: Operands, route: Route, grid: Grid) -> tuple[Marks | None, tuple[int, int]]:
+    """And how many tiles of the queries and of the keys lie in one of its entries."""
     if not isinstance(driver := route.term.driver, Picked) or not driver.is_mapped:
-        return {"pooled": None, "pooled_batch_stride": 0, "pooled_heads_each": 1}
-    marks, (query_tiles, key_tiles), (query_tile, key_tile) = operands.picked(driver), grid.tiles, grid.tile
-    batch, heads, rows, columns = marks.shape
-    limits.check_table_bytes(size := batch * heads * query_tiles * key_tiles, "the map of tiles")
+        return None, (1, 1)
+    marks, (query_tile, key_tile), heads = operands.picked(driver), grid.tile, operands.shape.heads
+    if grid.is_filled_by(driver):
+        return target.derive(_marks_record, marks, heads), (driver.block // query_tile, driver.key_block // key_tile)
+    return _marks_record(_pooled(target, marks, driver, grid, route.owns_keys), heads), (1, 1)
+
+
+def _marks_record(marks: Tensor, heads: int) -> Marks:
+    return Marks(*term_record(marks), heads // marks.shape[1])
+
+
+def _pooled(target: Target, marks: Tensor, driver: Picked, grid: Grid, by_keys: bool) -> Tensor:
+    """[batch, heads, query tiles, key tiles], with the walked tiles consecutive in memory."""
+    (query_tiles, key_tiles), (query_tile, key_tile) = grid.tiles, grid.tile
+    shape = (*marks.shape[:2], query_tiles, key_tiles)
+    limits.check_table_bytes(math.prod(shape), "the map of tiles")
     down, across = power_of_two(touched(query_tile, driver.block)), power_of_two(touched(key_tile, driver.key_block))
     tiles = min(_MARKS_PER_PROGRAM // (down * across), _MOST_ROWS_PER_PROGRAM)
     arguments = {
-        "marks": term_record(marks),
-        "pooled": (pooled := target.allocate(_empty_bytes, marks, size)),
-        "heads": heads,
-        "rows": rows,
-        "columns": columns,
+        "marks": target.derive(term_record, marks),
+        "pooled": (pooled := target.allocate(_empty_map, marks, shape, by_keys)),
+        "heads": shape[1],
+        "rows": target.derive(Tensor.size, marks, 2),
+        "columns": target.derive(Tensor.size, marks, 3),
         "query_tiles": query_tiles,
         "key_tiles": key_tiles,
-        "query_stride": 1 if route.owns_keys else key_tiles,
-        "key_stride": query_tiles if route.owns_keys else 1,
+        "query_stride": pooled.stride(2),
+        "key_stride": pooled.stride(3),
         "QUERY_BLOCK": driver.block,
         "KEY_BLOCK": driver.key_block,
         "QUERY_TILE": query_tile,
@@ -65,23 +78,23 @@ def pooled_arguments(target: Target, operands: Operands, route: Route, grid: Gri
         "ACROSS": across,
         "TILES": tiles,
     }
-    launch_named(target, blocks.pool_blocks, batch * heads * query_tiles * -(-key_tiles // tiles), arguments)
-    heads_each = operands.shape.heads // heads
-    return {"pooled": pooled, "pooled_batch_stride": heads * (batch > 1), "pooled_heads_each": heads_each}
+    launch_named(target, blocks.pool_blocks, math.prod(shape[:3]) * -(-key_tiles // tiles), arguments)
+    return pooled
 
 
 def spoil_bad_rows(target: Target, operands: Operands, out: Tensor, lse: Tensor) -> None:
-    call, (heads, _, queries, keys), dim = operands.call, operands.shape, out.shape[3]
+    call, (heads, _, room, _), dim = operands.call, operands.shape, out.shape[3]
     assert call.terms is not None
     alignment = alignment_of([strided_of(out)], call.q.element_size())
     vectors = constants(Vectors, head_dim=dim, slice_dim=power_of_two(dim), alignment=alignment)
     for use in call.terms.uses:
         if isinstance(use.node, nodes.Selection) and (listed := operands.inputs[use.node.name]).numel():
-            given = {"listed": term_record(listed), "out": strided_of(out), "lse": lse, "V": vectors}
-            sizes = {"lists": listed.shape[1], "k": listed.shape[3], "heads": heads, "queries": queries}
-            sizes |= {"block": use.query_block, "blocks": -(-keys // use.key_block)}
-            programs = len(out) * listed.shape[1] * -(-queries // blocks.QUERIES_PER_PROGRAM.value)
-            launch_named(target, blocks.spoil_bad_rows, programs, given, sizes)
+            given = {"listed": target.derive(term_record, listed), "out": target.derive(strided_of, out), "lse": lse}
+            sizes = {"lists": listed.shape[1], "all_lists": len(out) * listed.shape[1], "k": listed.shape[3]}
+            sizes |= {"queries": operands.queries, "keys": operands.keys, "heads": heads}
+            sizes |= {"block": use.query_block, "key_block": use.key_block}
+            programs = sizes["all_lists"] * -(-room // blocks.QUERIES_PER_PROGRAM.value)
+            launch_named(target, blocks.spoil_bad_rows, programs, given, sizes, V=vectors)
 
 
 def _signed(word: int) -> int:
@@ -89,5 +102,7 @@ def _signed(word: int) -> int:
     return word - (word >> 31 << 32)
 
 
-def _empty_bytes(like: Tensor, count: int) -> Tensor:
-    return like.new_empty(count, dtype=torch.int8)
+def _empty_map(like: Tensor, shape: tuple[int, int, int, int], by_keys: bool) -> Tensor:
+    batch, heads, rows, columns = shape
+    memory = like.new_empty((batch, heads, *((columns, rows) if by_keys else (rows, columns))), dtype=torch.uint8)
+    return memory.mT if by_keys else memory

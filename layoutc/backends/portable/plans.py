@@ -65,6 +65,10 @@ class LaunchPlan:
     # For a launch whose work the device has listed from the call's data.
     term: TermPlan | None = None
 
+    @property
+    def adds_to_keys(self) -> bool:
+        return self.term is not None and self.term.route.adds_to_keys
+
 
 class _Request(NamedTuple):
     transposed: bool

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from layoutc.backends.call import Call
@@ -13,7 +14,7 @@ from layoutc.backends.portable.plans import LaunchPlan, most_launches
 from layoutc.backends.portable.terms import TermPlanner
 from layoutc.runtime.target import Target
 from layoutc.schedule.launches import NEVER_SPLIT
-from layoutc.schedule.routes import Way, for_route, most_roundings, suits_hopper
+from layoutc.schedule.routes import Way, for_route, most_roundings
 from layoutc.schedule.settings import HopperSettings, Kernel
 
 
@@ -32,7 +33,9 @@ class Sweep:
         self._kernel, self._call, self._target, self._launch_type = kernel, call, target, launch_type
         self._planner, self._splits = planner, splits
         self.plans = launch_type.plans(kernel, call, target, None if splits else NEVER_SPLIT)
-        self._routes = [] if planner is None else planner.routes(owns_keys=kernel == "dkv")
+        may_add = kernel != "forward" and splits and not torch.are_deterministic_algorithms_enabled()
+        self._routes = [] if planner is None else planner.routes(kernel == "dkv", may_add)
+        self.adds_to_keys = any(route.adds_to_keys for route in self._routes)
 
     def __len__(self) -> int:
         return len(self.plans) + len(self._routes)
@@ -47,9 +50,7 @@ class Sweep:
         yield from ((self._launch_type, plan) for plan in self.plans)
         for nth, route in enumerate(self._routes, len(self.plans)):
             assert self._planner is not None
-            launch_type = QueryLaunch if route.way is Way.BY_QUERY else Launch
-            if suits_hopper(route):
-                launch_type = self._launch_type
+            launch_type = QueryLaunch if route.way is Way.BY_QUERY else self._launch_type
             choices = launch_type.choices(self._kernel, self._call, self._target, for_term=True)
             settings = choices if isinstance(choices, HopperSettings) else for_route(choices[0], route)
             if route.way is Way.BY_QUERY:

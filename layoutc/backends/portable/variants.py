@@ -118,6 +118,18 @@ def _keys_seen(sequences: Sequences, k: Tensor) -> int:
     return k.shape[2] if sequences.keys_seen is None else sequences.keys_seen
 
 
+def keys_seen_by_terms(call: Call, target: Target) -> int:
+    """As far as the host can tell."""
+    assert call.terms is not None
+    if not call.terms.is_causal or isinstance(call.q_offset, Tensor):
+        return target.derive(tokens_of, call.k)
+    return target.derive(_keys_up_to_the_last_query, call.sequences or call.q_offset, call.q, call.k)
+
+
+def _keys_up_to_the_last_query(offset: Sequences | int, q: Tensor, k: Tensor) -> int:
+    return min(int(offset.q_offset if isinstance(offset, Sequences) else offset) + q.shape[2], k.shape[2])
+
+
 def bounds_arguments(call: Call, target: Target) -> dict[str, Any]:
     assert call.sequences is not None
     cu_seqlens, starts, offset, *_ = call.sequences

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,8 +15,9 @@ from layoutc.backends.terms import orders
 from layoutc.backends.terms.inputs import named_inputs
 from layoutc.compiler.predicate import Atom, Band, Chosen, Lookup, Side
 from layoutc.language import nodes
-from layoutc.layout.terms import Picked, Read
+from layoutc.layout.reads import Picked, Read
 from layoutc.runtime.tables import tables_for
+from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.routes import Route, Shape, Way, sorts
 
 # Takes the node, `orders.aligned_blocks`, the block size and the heads. Gives lists: [batch, heads, blocks, k].
@@ -32,10 +34,21 @@ def check_indices_fit(count: int, what: str) -> None:
 
 
 class Operands:
-    def __init__(self, call: Call, make: Callable[..., Tensor], draw: Draw) -> None:
+    """`shape` is rounded up, and alone sizes the tables. So calls of nearby lengths share a recording."""
+
+    def __init__(
+        self,
+        call: Call,
+        draw: Draw,
+        make: Callable[..., Tensor] = operator.call,
+        derive: Callable[..., Any] = operator.call,
+    ) -> None:
         self.call, self._make, self._draw = call, make, draw
         self.inputs = named_inputs(call.given)
-        self.shape = Shape(call.q.shape[1], call.k.shape[1], call.q.shape[2], call.k.shape[2])
+        self.shape = Shape(call.q.shape[1], call.k.shape[1], rounded_up(call.q.shape[2]), rounded_up(call.k.shape[2]))
+        self.queries, self.keys = derive(Tensor.size, call.q, 2), derive(Tensor.size, call.k, 2)
+        is_fixed = call.sequences is None or isinstance(call.q_offset, Tensor)
+        self.q_offset = call.q_offset if is_fixed else derive(getattr, call.sequences, "q_offset")
         self._made: dict[Hashable, Tensor] = {}
 
     def _once(self, key: Hashable, function: Callable[..., Tensor], arguments: Callable[[], tuple[Any, ...]]) -> Tensor:
@@ -60,9 +73,8 @@ class Operands:
 
     def blocks_of(self, atom: Picked) -> int:
         cu_seqlens, blocks = self.call.given.cu_seqlens, -(-self.shape.keys // atom.key_block)
-        return (
-            blocks + cu_seqlens.shape[-1] if cu_seqlens is not None and isinstance(atom.node, nodes.Drawn) else blocks
-        )
+        is_aligned = isinstance(atom.node, nodes.Drawn)
+        return blocks + rounded_up(cu_seqlens.shape[-1]) if cu_seqlens is not None and is_aligned else blocks
 
     def base_slots(self, atom: Picked) -> int:
         """Those of the queries, before any sorting."""
@@ -73,33 +85,36 @@ class Operands:
         if isinstance(atom.node, nodes.InputMatrix):
             return self._once(atom, Tensor.view, lambda: (self.inputs[atom.node.name], torch.uint8))  # type: ignore[union-attr]
 
-        def arguments() -> tuple[Tensor, int]:
+        def arguments() -> tuple[Tensor, int, int]:
+            rows = -(-self.base_slots(atom) // atom.block)
             if isinstance(atom.node, nodes.Drawn):
                 listed = self._draw(atom.node, self._aligned_blocks(atom), atom.block, self.heads_of(atom))
             else:
                 listed = self.inputs[atom.node.name]
             if atom.is_mapped:
-                limits.check_table_bytes(listed.shape[:3].numel() * self.blocks_of(atom), "the map of selected blocks")
-            return listed, self.blocks_of(atom)
+                size = listed.shape[:2].numel() * rows * self.blocks_of(atom)
+                limits.check_table_bytes(size, "the map of selected blocks")
+            return listed, rows, self.blocks_of(atom)
 
         return self._once(atom, orders.mapped if atom.is_mapped else orders.in_order, arguments)
 
     def order(self, route: Route, side: Side) -> Tensor | None:
         """None for the natural one."""
-        driver, (first, count) = route.term.driver, self._tokens(side)
+        driver, (first, count, room) = route.term.driver, self._tokens(side)
         if not isinstance(driver, Picked):
             planned = route.term.orders[side == "key"]
             positions = None if planned is None else self._uploaded(planned)
-            if not sorts(driver, side):
+            if not sorts(route.term, side):
                 key: Hashable = (planned, _identity(first), count)
                 return None if planned is None else self._once(key, orders.planned, lambda: (positions, first, count))
             assert isinstance(driver, Band | Chosen)
             read = driver.key if isinstance(driver, Band) else driver.feature
             assert isinstance(read, Read)
-            arguments = (self.inputs[read.input], read.divisor, positions, first, count)
+            arguments = (self.inputs[read.input], read.divisor, positions, first, count, room)
             return self._once((read, planned, _identity(first), count), orders.by_value, lambda: arguments)
-        base = None
-        if isinstance(driver.node, nodes.Drawn):
+        base, given = None, self.call.given
+        # Any other call that draws has one whole sequence, whose blocks already lie on the tiles.
+        if isinstance(driver.node, nodes.Drawn) and (given.cu_seqlens is not None or given.starts is not None):
             check_indices_fit(len(self.call.q) * self.base_slots(driver), "the order of the drawn blocks")
             key = ("aligned", driver.block, _identity(first), count)
             base = self._once(key, orders.aligned, lambda: (self._aligned_blocks(driver), driver.block, first, count))
@@ -116,9 +131,9 @@ class Operands:
             call.layout, (planned, planned.values.shape), call.q.device, lambda owner: owner.upload(planned.values)
         )
 
-    def _tokens(self, side: Side) -> tuple[int | Tensor, int]:
-        """The key that the side's first token stands beside, and how many it has."""
-        return (self.call.q_offset, self.shape.queries) if side == "query" else (0, self.shape.keys)
+    def _tokens(self, side: Side) -> tuple[int | Tensor, int, int]:
+        """The key that the side's first token stands beside, how many it has, and how many there is room for."""
+        return (self.q_offset, self.queries, self.shape.queries) if side == "query" else (0, self.keys, self.shape.keys)
 
     def _aligned_blocks(self, atom: Picked) -> Tensor:
         given = self.call.given

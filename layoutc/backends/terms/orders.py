@@ -17,9 +17,9 @@ from layoutc.schedule.routes import slots_for
 _SPARE_COLUMNS = 16
 
 
-def _as_order(*parts: Tensor) -> Tensor:
+def _as_order(*parts: Tensor, room: int = 0) -> Tensor:
     *leading, count = parts[0].shape
-    order = parts[0].new_empty((len(parts), *leading, slots_for(count)), dtype=torch.int32)
+    order = parts[0].new_empty((len(parts), *leading, slots_for(max(count, room))), dtype=torch.int32)
     for nth, part in enumerate(parts):
         order[nth, ..., :count] = part
     if count < order.shape[-1]:
@@ -38,7 +38,9 @@ def planned(positions: Tensor, first: int | Tensor, count: int) -> Tensor:
     return _as_order(_tokens_at(positions, first, count)[None, :, None])
 
 
-def by_value(values: Tensor, block: int, positions: Tensor | None, first: int | Tensor, count: int) -> Tensor:
+def by_value(
+    values: Tensor, block: int, positions: Tensor | None, first: int | Tensor, count: int, room: int
+) -> Tensor:
     """Flagged tokens come first. Equal values keep the planner's order, or without one the natural."""
     are_flags, tokens = values.dtype == torch.bool, None
     values = (values.view(torch.uint8) if are_flags else values)[(slice(None), None) if values.ndim == 2 else ...]
@@ -55,18 +57,19 @@ def by_value(values: Tensor, block: int, positions: Tensor | None, first: int | 
         # Holes go where no pair is.
         values = values.where(tokens != HOLE, 0 if are_flags else -1)
     slots = values.sort(stable=True, descending=are_flags).indices
-    return _as_order((slots if tokens is None else tokens.expand_as(slots).gather(2, slots))[:, :, None])
+    return _as_order((slots if tokens is None else tokens.expand_as(slots).gather(2, slots))[:, :, None], room=room)
 
 
-def mapped(listed: Tensor, blocks: int) -> Tensor:
-    """uint8 [..., blocks] from [..., k]."""
-    marks = listed.new_zeros((*listed.shape[:-1], blocks + -blocks % 16 + 2 * _SPARE_COLUMNS), dtype=torch.uint8)
+def mapped(listed: Tensor, rows: int, blocks: int) -> Tensor:
+    """uint8 [batch, heads, rows, blocks] from [batch, heads, up to `rows`, k]."""
+    marks = listed.new_zeros((*listed.shape[:2], rows, blocks + -blocks % 16 + 2 * _SPARE_COLUMNS), dtype=torch.uint8)
     return marks.scatter_(-1, listed.clamp(-1, blocks).long() + _SPARE_COLUMNS, 1).narrow(-1, _SPARE_COLUMNS, blocks)
 
 
-def in_order(listed: Tensor, blocks: int) -> Tensor:
+def in_order(listed: Tensor, rows: int, blocks: int) -> Tensor:
     """int32, ascending, contiguous and not empty. What is no block becomes -1 or `blocks`."""
-    listed = listed if listed.shape[-1] else pad(listed, (0, 1), value=-1)
+    if listed.shape[2] < rows or not listed.shape[3]:
+        listed = pad(listed, (0, int(not listed.shape[3]), 0, rows - listed.shape[2]), value=-1)
     return listed.clamp(-1, blocks).to(torch.int32).sort().values.contiguous()
 
 

@@ -13,7 +13,7 @@ from layoutc.backends.bounds import read_bounds
 from layoutc.backends.terms.operands import Operands
 from layoutc.compiler.predicate import Atom, Band, Chosen, Entries, Feature, Side, Verdict, evaluate
 from layoutc.compiler.table import TILE
-from layoutc.layout.terms import Picked, Read, Source, source_of
+from layoutc.layout.reads import Picked, Read, Source, source_of
 from layoutc.schedule.routes import Route, slots_for
 
 _MOST_TILES_AT_ONCE = 1 << 22
@@ -31,7 +31,7 @@ class _Tiles:
 
     def __init__(self, listed: TermList, side: Side, bounds: list[int]) -> None:
         operands, self._listed, self._side = listed.operands, listed, side
-        count, device = getattr(operands.shape, "queries" if side == "query" else "keys"), operands.call.q.device
+        count, device = operands.queries if side == "query" else operands.keys, operands.call.q.device
         order = operands.order(listed.route, side)
         parts = (
             torch.arange(slots_for(count), device=device)[None] if order is None else listed.own(order[:, :, :, 0], 1)
@@ -94,7 +94,7 @@ class TermList:
     def __init__(self, operands: Operands, route: Route, row: int, head: int) -> None:
         call, self.operands, self.route, self.row, self.head = operands.call, operands, route, row, head
         assert call.terms is not None
-        _, _, queries, keys = operands.shape
+        queries, keys = operands.queries, operands.keys
         self.offset, bounds = call.layout.q_offset, [0, keys]
         if call.sequences is not None:
             boundaries, starts, self.offset = read_bounds(call.sequences, call.q, keys)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ from layoutc.backends.torch.slabs import scatter_add
 from layoutc.compiler.table import TILE
 from layoutc.language import nodes
 from layoutc.language.draws import draw_keys
-from layoutc.layout.terms import Picked
+from layoutc.layout.reads import Picked
 from layoutc.schedule.routes import Route, Way, count_lists
 
 _MOST_ELEMENTS = 1 << 20
@@ -72,7 +71,7 @@ class TermTiles:
     def __init__(self, call: Call) -> None:
         assert call.terms is not None
         refuse_capture(call.q.device, "its 'torch' backend lists the tiles of inputs", "The fused backends do not.")
-        self._call, operands = call, Operands(call, operator.call, _draw)
+        self._call, operands = call, Operands(call, _draw)
         # Sums are built up tile by tile, which in float32 would round more often than dense attention does.
         self.dtype = torch.float64 if call.q.is_cpu and call.q.dtype == torch.float32 else working_dtype(call.q)
         self._lists, heads = list[TermList](), call.q.shape[1]
