@@ -1,4 +1,4 @@
-"""Kernels on the blocks that a call picks: what they leave of each tile, random draws, and indices out of range."""
+"""Kernels on the blocks that a call picks: what they leave of each tile, and indices out of range."""
 
 import triton
 import triton.language as tl
@@ -7,12 +7,9 @@ from layoutc.kernels.records import Strided
 from layoutc.kernels.terms import ALL, NONE, SOME
 from layoutc.kernels.tiles import Tokens, head_of, store_tile
 from layoutc.kernels.work import head_index
-from layoutc.language import draws
 
 QUERIES_PER_PROGRAM = tl.constexpr(64)
 _INDICES_AT_ONCE = tl.constexpr(16)
-_INCREMENT, _LAST_SHIFT = tl.constexpr(draws.INCREMENT), tl.constexpr(draws.LAST_SHIFT)
-_FIRST_SHIFT, _FIRST_MULTIPLIER, _SECOND_SHIFT, _SECOND_MULTIPLIER = map(tl.constexpr, sum(draws.ROUNDS, ()))
 
 
 @triton.jit
@@ -59,72 +56,6 @@ def pool_blocks(
     state = tl.where(marked == 0, NONE, tl.where(marked == DOWN * ACROSS, ALL, SOME))
     at = nth_map * query_tiles * key_tiles + query_tile.to(tl.int64) * query_stride + key_tile.to(tl.int64) * key_stride
     tl.store(pooled + at, state.to(tl.uint8), key_tile < key_tiles)
-
-
-@triton.jit
-def _mix(state: tl.tensor) -> tl.tensor:
-    state += tl.full([], _INCREMENT, tl.uint64)
-    state = (state ^ (state >> _FIRST_SHIFT)) * tl.full([], _FIRST_MULTIPLIER, tl.uint64)
-    state = (state ^ (state >> _SECOND_SHIFT)) * tl.full([], _SECOND_MULTIPLIER, tl.uint64)
-    return state ^ (state >> _LAST_SHIFT)
-
-
-@triton.jit
-def _append(listed: tl.tensor, count: tl.tensor, value: tl.tensor, is_added: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    is_next = is_added[:, None] & (tl.arange(0, listed.shape[1])[None, :] == count[:, None])
-    return tl.where(is_next, value[:, None], listed), count + is_added.to(tl.int32)
-
-
-@triton.jit
-def _lacks(listed: tl.tensor, value: tl.tensor) -> tl.tensor:
-    return tl.max((listed == value[:, None]).to(tl.int32), 1) == 0
-
-
-@triton.jit(do_not_specialize=["batches", "heads", "blocks", "block", "k", "seed_low", "seed_high"])
-def draw_blocks(
-    listed: tl.tensor,
-    aligned_blocks: tl.tensor,
-    batches: tl.tensor,
-    heads: tl.tensor,
-    blocks: tl.tensor,
-    block: tl.tensor,
-    k: tl.tensor,
-    seed_low: tl.tensor,
-    seed_high: tl.tensor,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """The draws of `language.draws`, into [batch, heads, blocks, k]. The seed comes as two signed halves."""
-    chunks = tl.cdiv(blocks, ROWS)
-    program, row = tl.program_id(0) // chunks, tl.program_id(0) % chunks * ROWS + tl.arange(0, ROWS)
-    at = aligned_blocks + (program // heads).to(tl.int64) * blocks + row
-    number = tl.load(at, row < blocks, other=0)
-    length = tl.load(at + 2 * batches.to(tl.int64) * blocks, row < blocks, other=0)
-    candidates = tl.cdiv(tl.minimum(tl.maximum(length, 1), blocks.to(tl.int64) * block), block).to(tl.int32)
-    wanted = tl.minimum(candidates, k)
-    is_inverted = 2 * wanted > candidates
-    needed = tl.where(is_inverted, candidates - wanted, wanted)
-    seed = (seed_high.to(tl.uint32).to(tl.uint64) << 32) | seed_low.to(tl.uint32).to(tl.uint64)
-    stream = _mix(
-        _mix(_mix(tl.zeros([ROWS], tl.uint64) + seed) ^ (program % heads).to(tl.uint64)) ^ number.to(tl.uint64)
-    )
-
-    drawn, count, turn = tl.full([ROWS, LANES], -1, tl.int32), tl.zeros([ROWS], tl.int32), tl.full([], 0, tl.int32)
-    while tl.max(needed - count) > 0:
-        value = (_mix(stream ^ turn.to(tl.uint64)) % candidates.to(tl.uint64)).to(tl.int32)
-        drawn, count = _append(drawn, count, value, (count < needed) & _lacks(drawn, value))
-        turn += 1
-    others, count = tl.full([ROWS, LANES], -1, tl.int32), tl.zeros([ROWS], tl.int32)
-    for candidate in tl.range(tl.max(tl.where(is_inverted, candidates, 0))):
-        value = tl.zeros([ROWS], tl.int32) + candidate
-        others, count = _append(others, count, value, (value < candidates) & _lacks(drawn, value))
-    drawn, lanes = tl.where(is_inverted[:, None], others, drawn), tl.arange(0, LANES)[None, :]
-    drawn = tl.where(drawn < 0, -1, drawn + (row - number).to(tl.int32)[:, None])
-    tl.store(
-        listed + (program.to(tl.int64) * blocks + row[:, None]) * k + lanes,
-        drawn,
-        (row[:, None] < blocks) & (lanes < k),
-    )
 
 
 @triton.jit(do_not_specialize=["heads", "lists", "all_lists", "queries", "keys", "block", "key_block", "k"])

@@ -13,19 +13,20 @@ from layoutc.kernels.planning.steps import (
     FIRST_STEP,
     GROUP_FIELDS,
     HAS_TOKENS,
+    IS_EARLY,
     SECOND_LOOP,
 )
 from layoutc.kernels.work import HEADER_FIELDS, LIST_FIELDS, LOOP_FIELDS, SEQUENCE_FIELDS, UNCUT_FIELDS, WALK_FIELDS
 from layoutc.schedule import hopper, routes
 from layoutc.schedule.portable import WHOLE
 
-# For each list: its items, its split groups, and the most steps of an item.
-TOTAL_FIELDS = tl.constexpr(3)
+# For each list: its early items, its others, its split groups, and the most steps of an item.
+_EARLY_ITEMS, _OTHER_ITEMS, _COMBINES, _MOST_STEPS, TOTAL_FIELDS = map(tl.constexpr, range(5))
 _RECORDS_AT_ONCE = tl.constexpr(32)
 _AT_ONCE = tl.constexpr(512)
 _FEWEST_STEPS = tl.constexpr(routes.FEWEST_STEPS_PER_SPLIT)
-# Items start in the order of their heads, so the last head's long ones would end well after all the rest.
-_MOST_TIMES_THE_MEAN = tl.constexpr(3)
+# The last head's long items would end well after all the rest. So those of all heads start early, or are split.
+_EARLY_TIMES_THE_MEAN, _MOST_TIMES_THE_MEAN = tl.constexpr(1.3), tl.constexpr(3)
 _WHOLE, _NO_ROW = map(tl.constexpr, (WHOLE, hopper.NO_ROW))
 _HOPPER_WALK_FIELDS = tl.constexpr(len(hopper.WALK_FIELDS))
 _SIZES = (
@@ -43,10 +44,14 @@ _SIZES = (
 
 
 @triton.jit
+def _steps(found: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return tl.load(found + FIRST_LOOP, exists, other=0) + tl.load(found + SECOND_LOOP, exists, other=0)
+
+
+@triton.jit
 def _parts(found: tl.tensor, exists: tl.tensor, most: tl.tensor, continues: tl.tensor) -> tl.tensor:
     """The first launch must visit tokens without pairs too: nothing else writes their zeros."""
-    steps = tl.load(found + FIRST_LOOP, exists, other=0) + tl.load(found + SECOND_LOOP, exists, other=0)
-    return tl.maximum(tl.cdiv(steps, most), tl.load(found + HAS_TOKENS, exists, other=0) - continues)
+    return tl.maximum(tl.cdiv(_steps(found, exists), most), tl.load(found + HAS_TOKENS, exists, other=0) - continues)
 
 
 @triton.jit
@@ -61,9 +66,8 @@ def _add_parts(found: tl.tensor, groups: tl.tensor, most: tl.tensor, FEWEST: tl.
 
 
 @triton.jit
-def _most_steps(found: tl.tensor, groups: tl.tensor, share: tl.tensor) -> tl.tensor:
+def _most_steps(found: tl.tensor, groups: tl.tensor, total: tl.tensor, share: tl.tensor) -> tl.tensor:
     """Of an item. One in `share` of the list's steps leaves at most 2 x `share` splits, and often so do far fewer."""
-    total = _add_parts(found, groups, 1, 0)
     most = tl.maximum(tl.cdiv(total, share), _FEWEST_STEPS)
     fewer = tl.maximum(tl.cdiv(total, groups) * _MOST_TIMES_THE_MEAN, _FEWEST_STEPS)
     while (fewer < most) & (share > 1):
@@ -83,16 +87,20 @@ def place_groups(
     groups_found: tl.tensor, totals: tl.tensor, groups: tl.tensor, continues: tl.tensor, share: tl.tensor
 ) -> None:
     found = groups_found + tl.program_id(0) * groups * GROUP_FIELDS
-    most = _most_steps(found, groups, share)
-    items, splits, combines = most * 0, most * 0, most * 0
+    total = _add_parts(found, groups, 1, 0)
+    most = _most_steps(found, groups, total, share)
+    early_items, other_items, splits, combines = most * 0, most * 0, most * 0, most * 0
     for first in tl.range(0, groups, _AT_ONCE):
         group = first + tl.arange(0, _AT_ONCE)
         at, exists = found + group * GROUP_FIELDS, group < groups
         parts = _parts(at, exists, most, continues)
-        items = _place(at + FIRST_ITEM, exists, items, parts)
+        is_early = (parts == 1) & (_steps(at, exists) > total / groups * _EARLY_TIMES_THE_MEAN)
+        tl.store(at + IS_EARLY, is_early.to(tl.int32), exists)
+        early_items = _place(at + FIRST_ITEM, is_early, early_items, is_early.to(tl.int32))
+        other_items = _place(at + FIRST_ITEM, exists & ~is_early, other_items, tl.where(is_early, 0, parts))
         splits = _place(at + FIRST_SPLIT, exists, splits, tl.where(parts > 1, parts, 0))
         combines = _place(at + FIRST_COMBINE, exists, combines, (parts > 1).to(tl.int32))
-    store_fields(totals + tl.program_id(0) * TOTAL_FIELDS, (items, combines, most), True)
+    store_fields(totals + tl.program_id(0) * TOTAL_FIELDS, (early_items, other_items, combines, most), True)
 
 
 @triton.jit
@@ -132,7 +140,7 @@ def list_items(
     combines_start: tl.tensor,
     L: tl.constexpr,
 ) -> None:
-    """Each of the `copies` heads that share a list has its items together, and room for 2 x `share` split parts."""
+    """Each of the `copies` heads of a list has its items of a kind together, and room for 2 x `share` splits."""
     nth_list, first_row = tl.program_id(0) // groups, tl.program_id(0) % groups * L.rows
     header = terms.header_of(features, nth_list)
     at, of_list = groups_found + tl.program_id(0) * GROUP_FIELDS, totals + nth_list * TOTAL_FIELDS
@@ -140,13 +148,22 @@ def list_items(
     # The next launch may list its steps from the same features.
     store_fields(terms.side_of(header, L.owns_keys) + terms.STEPS_TAKEN, (0, 0), first_row == 0)
 
-    items, combines = tl.load(of_list), tl.load(of_list + 1)
-    items_before, combines_before = add_up(totals, nth_list, TOTAL_FIELDS), add_up(totals + 1, nth_list, TOTAL_FIELDS)
-    is_last = tl.program_id(0) == tl.num_programs(0) - 1
-    store_fields(listed, ((items_before + items) * copies, 0), is_last)
+    is_early, all_lists = tl.load(at + IS_EARLY) != 0, tl.num_programs(0) // groups
+    kind, all_early = (
+        tl.where(is_early, _EARLY_ITEMS, _OTHER_ITEMS),
+        add_up(totals + _EARLY_ITEMS, all_lists, TOTAL_FIELDS),
+    )
+    items, combines = tl.load(of_list + kind), tl.load(of_list + _COMBINES)
+    items_before = tl.where(is_early, 0, all_early) + add_up(totals + kind, nth_list, TOTAL_FIELDS)
+    combines_before, is_last = (
+        add_up(totals + _COMBINES, nth_list, TOTAL_FIELDS),
+        tl.program_id(0) == tl.num_programs(0) - 1,
+    )
+    if is_last:
+        store_fields(listed, ((all_early + add_up(totals + _OTHER_ITEMS, all_lists, TOTAL_FIELDS)) * copies, 0), True)
     store_fields(listed + combines_start, ((combines_before + combines) * copies * L.rows, 0), is_last)
 
-    parts = _parts(at, True, tl.load(of_list + 2), continues)
+    parts = _parts(at, True, tl.load(of_list + _MOST_STEPS), continues)
     walk_fields: tl.constexpr = (WALK_FIELDS if L.rows == 1 else _HOPPER_WALK_FIELDS) + UNCUT_FIELDS
     walked_order = tl.load(terms.side_of(header, not L.owns_keys) + terms.ORDER_START)
     for first in tl.range(0, copies * parts, _RECORDS_AT_ONCE):

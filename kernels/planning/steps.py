@@ -15,10 +15,10 @@ from layoutc.kernels.fitting import store_fields
 from layoutc.kernels.records import Tables
 from layoutc.schedule import hopper, routes
 
-# For each group: its steps in each loop, whether it owns a token, and where its steps, items, splits and joins begin.
-FIRST_LOOP, SECOND_LOOP, HAS_TOKENS, FIRST_STEP, FIRST_ITEM, FIRST_SPLIT, FIRST_COMBINE, GROUP_FIELDS = map(
-    tl.constexpr, range(8)
-)
+# For each group: its steps in each loop, whether it owns a token, and where its steps begin.
+FIRST_LOOP, SECOND_LOOP, HAS_TOKENS, FIRST_STEP = map(tl.constexpr, range(4))
+# `place_groups` adds whether it starts early, and where its items, its splits and the items that join them begin.
+IS_EARLY, FIRST_ITEM, FIRST_SPLIT, FIRST_COMBINE, GROUP_FIELDS = map(tl.constexpr, range(4, 9))
 _TILE = tl.constexpr(table.TILE)
 _COLUMNS_AT_ONCE = tl.constexpr(128)
 _FIELDS_AT_ONCE = tl.constexpr(512)

@@ -117,7 +117,7 @@ def _auto_choices(is_fused: bool, has_hopper: bool) -> Iterator[tuple[str, str]]
 def _hopper_calls() -> str:
     def smallest_head(kernel: settings.Kernel) -> int:
         sizes = filter(policy.hopper_takes_head, range(1, policy.LARGEST_HOPPER_HEAD + 1))
-        return min(size for size in sizes if policy.hopper_is_quicker(kernel, size, has_padding=False))
+        return min(size for size in sizes if policy.hopper_is_quicker(kernel, size))
 
     return (
         f"float16 and bfloat16 calls of over {policy.LONGEST_UNSPECIALISED:,} tokens and at most "

@@ -52,9 +52,11 @@ def beside_options(choices: Sequence[Settings], options: int, matrices: int) -> 
     return settings
 
 
-def cheapest(choices: Sequence[Settings], passes: list[Pass], transposed: bool, tokens: int) -> tuple[Settings, bool]:
+def cheapest(
+    choices: Sequence[Settings], passes: list[Pass], transposed: bool, tokens: int | None
+) -> tuple[Settings, bool]:
     """The settings under which these passes take least time, and whether one loop should then mask every tile."""
-    if tokens <= LONGEST_UNSPECIALISED:
+    if tokens is not None and tokens <= LONGEST_UNSPECIALISED:
         return choices[0], False
 
     def count_tiles(settings: Settings) -> tuple[int, int]:

@@ -26,8 +26,8 @@ FEWEST_STEPS_PER_SPLIT = 16
 SLOTS_AT_ONCE = 256
 # Consumers share their steps if that saves one fetch in this many. Otherwise they take turns.
 SHARING_THAT_PAYS = 7
-# For each row of tiles and each head that runs it, up to the second. A band has two partial tiles at each edge.
-_BITMASKS_PER_HEAD, _MOST_BITMASKS_PER_ROW = 6, 32
+# For each row of tiles and each head that runs it. A band has two partial tiles at each edge.
+_BITMASKS_PER_ROW = 6
 # With so many heads to fetch for each pair, a tile of single keys costs more than adding to them atomically.
 _FEWEST_HEADS_TO_ADD = 4
 _FEWEST_SHARES, _GROUPS_PER_SHARE = 4, 16
@@ -191,7 +191,7 @@ def room_for(route: Route, k: int | None, grid: Grid, rows_per_item: int, busy: 
     (rows, columns), tiles = grid.tiles[:: -1 if route.owns_keys else 1], _most_tiles(route, k, grid)
     groups = -(-rows // rows_per_item)
     steps = min(tiles, groups * (columns + columns // SHARING_THAT_PAYS * (rows_per_item > 1)))
-    bitmasks = min(tiles, rows * min(_BITMASKS_PER_HEAD * route.copies * route.walks, _MOST_BITMASKS_PER_ROW))
+    bitmasks = min(tiles, rows * route.copies * route.walks * _BITMASKS_PER_ROW)
     if busy is None or columns <= FEWEST_STEPS_PER_SPLIT:
         return Room(groups, steps, bitmasks, 1)
     share = max(min(busy, steps // FEWEST_STEPS_PER_SPLIT), min(groups // _GROUPS_PER_SHARE, _FEWEST_SHARES), 1)

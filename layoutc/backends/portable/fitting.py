@@ -16,7 +16,7 @@ from layoutc.kernels.records import constants, strided_of
 from layoutc.layout.capacity import all_see_themselves, keys_seen_by_query
 from layoutc.runtime.launching import check_programs
 from layoutc.runtime.tables import DeviceTables, tables_for
-from layoutc.runtime.target import Target
+from layoutc.runtime.target import Target, launch_named
 from layoutc.schedule.fitting import LIST_FIELDS, UNIT, rounded_up
 from layoutc.schedule.templates import join_templates
 
@@ -79,8 +79,8 @@ def write_slack(call: Call, target: Target, **results: Tensor) -> Tensor | None:
         "longest": target.derive(getattr, call.sequences, "longest"),
         "V": constants(Vectors, head_dim=head_dim, slice_dim=1 << (head_dim - 1).bit_length(), alignment=alignment),
     }
-    check_programs(programs := batch * heads * programs_per_head)
-    target.launch(clear_slack, programs, arguments)
+    programs = batch * heads * programs_per_head
+    launch_named(target, clear_slack, programs, arguments)
     return ends
 
 
@@ -133,8 +133,7 @@ def _fit_lists(plans: list[LaunchPlan], call: Call, target: Target, ends: Tensor
         "programs_per_row": programs_per_row,
         "first_list": programs,
         "list_stride": stride,
-        "cut_halvings": cuts.bit_length(),
     }
     for is_counting in (0,) if ends is None else (1, 0):
-        target.launch(fit_items, programs, arguments | {"is_counting": is_counting})
+        launch_named(target, fit_items, programs, arguments, is_counting=is_counting)
     return [Items(lists, count, 0, programs + nth * stride, ends is not None) for nth, count in enumerate(most)]

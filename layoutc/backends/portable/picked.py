@@ -1,4 +1,4 @@
-"""Launches the kernels of `kernels.planning.blocks`, which work on the blocks that a call picks."""
+"""Launches the kernels that work on the blocks which a call picks or draws."""
 
 from __future__ import annotations
 
@@ -8,35 +8,48 @@ import torch
 from torch import Tensor
 
 from layoutc import limits
+from layoutc.backends.call import Call
 from layoutc.backends.portable.fitting import empty_indices
-from layoutc.backends.portable.variants import alignment_of, term_record
+from layoutc.backends.portable.variants import alignment_of, term_bounds, term_record
 from layoutc.backends.terms.operands import Operands, check_indices_fit
 from layoutc.kernels.bounds import Vectors
-from layoutc.kernels.planning import blocks
+from layoutc.kernels.planning import blocks, draws
 from layoutc.kernels.planning.steps import Marks
 from layoutc.kernels.records import constants, strided_of
 from layoutc.language import nodes
 from layoutc.layout.reads import Picked
 from layoutc.runtime.target import Target, launch_named
-from layoutc.schedule.routes import Grid, Route, power_of_two, touched
+from layoutc.schedule.routes import SLOTS_AT_ONCE, Grid, Route, power_of_two, slots_for, touched
 
 _MARKS_PER_PROGRAM = 8192
 _DRAWS_PER_PROGRAM = 2048
 _MOST_ROWS_PER_PROGRAM = 256
 
 
-def draw(target: Target, keys: int, node: nodes.Drawn, aligned_blocks: Tensor, block: int, heads: int) -> Tensor:
-    """An `operands.Draw`, once given the first two."""
-    (_, batch, count), k = aligned_blocks.shape, min(node.random.per_row, -(-keys // block))
-    check_indices_fit(batch * heads * count * k, "the draws of a `random` node")
-    lanes = power_of_two(k)
-    rows = min(_DRAWS_PER_PROGRAM // lanes, _MOST_ROWS_PER_PROGRAM)
-    seed_high, seed_low = map(_signed, divmod(node.random.seed, 1 << 32))
-    listed = target.allocate(empty_indices, aligned_blocks, batch, heads, count, k)
-    given = {"listed": listed, "aligned_blocks": aligned_blocks, "seed_low": seed_low, "seed_high": seed_high}
-    sizes = {"batches": batch, "heads": heads, "blocks": count, "block": block, "k": k, "ROWS": rows, "LANES": lanes}
-    launch_named(target, blocks.draw_blocks, batch * heads * -(-count // rows), given, sizes)
-    return listed
+class DeviceDraws:
+    """An `operands.Draws`."""
+
+    def __init__(self, call: Call, target: Target) -> None:
+        self._call, self._target = call, target
+        self._rows = len(call.q) if call.has_size_classes else 1
+
+    def lists(self, node: nodes.Drawn, block: int, blocks: int, heads: int, k: int) -> Tensor:
+        check_indices_fit(self._rows * heads * blocks * k, "the draws of a `random` node")
+        rows = min(_DRAWS_PER_PROGRAM // (lanes := power_of_two(k)), _MOST_ROWS_PER_PROGRAM)
+        seed_high, seed_low = map(_signed, divmod(node.random.seed, 1 << 32))
+        listed = self._target.allocate(empty_indices, self._call.q, self._rows, heads, blocks, k)
+        given = {"listed": listed, "seed_low": seed_low, "seed_high": seed_high, "ROWS": rows, "LANES": lanes}
+        given |= {"heads": heads, "blocks": blocks, "block": block, "k": k}
+        programs = self._rows * heads * -(-blocks // rows)
+        launch_named(self._target, draws.draw_blocks, programs, term_bounds(self._call, self._target, 0), given)
+        return listed
+
+    def order(self, block: int, blocks: int, first: int | Tensor, count: int) -> Tensor:
+        bounds, slots = term_bounds(self._call, self._target, first), slots_for(blocks * block)
+        order = self._target.allocate(empty_indices, self._call.q, 1, self._rows, 1, 1, slots)
+        given = {"order": order, "block": block, "slots": slots, "first": bounds["q_offset"], "count": count}
+        launch_named(self._target, draws.align_blocks, self._rows * slots // SLOTS_AT_ONCE, bounds, given)
+        return order
 
 
 def marks_for(target: Target, operands: Operands, route: Route, grid: Grid) -> tuple[Marks | None, tuple[int, int]]:

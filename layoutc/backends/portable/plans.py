@@ -144,7 +144,8 @@ def _build(layout: Layout, request: _Request, owner: DeviceTables) -> list[Launc
             settings, has_runs = choices, hopper.wants_runs(distinct_passes(owned), choices, transposed, is_fitted)
             tiling = Tiling(choices.height, choices.width, *sides, False, has_runs, choices.consumers)
         else:
-            tokens = max(layout.seq_len, layout.kv_len)
+            # Any number of short sequences may share a call.
+            tokens = None if has_smaller_classes else max(layout.seq_len, layout.kv_len)
             settings, one_loop = policy.cheapest(choices, distinct_passes(owned), transposed, tokens)
             tiling = Tiling(settings.height, settings.width, *sides, one_loop, settings.inline_runs)
         # Other batch sizes and kernels share the work list.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,19 +11,19 @@ from torch import Tensor
 from layoutc.backends.call import Call
 from layoutc.backends.portable.fitting import empty_indices, padding_marks
 from layoutc.backends.portable.listing import Lister
-from layoutc.backends.portable.picked import draw
+from layoutc.backends.portable.picked import DeviceDraws
 from layoutc.backends.portable.plans import Items, LaunchPlan, TermPlan
+from layoutc.backends.portable.variants import term_bounds
 from layoutc.backends.terms.operands import Operands, check_indices_fit
 from layoutc.codegen.terms import Program, program_of
 from layoutc.compiler.predicate import Side
 from layoutc.kernels import terms
 from layoutc.kernels.planning.features import Order, describe_slots
-from layoutc.kernels.records import Bounds, Tables
+from layoutc.kernels.records import Tables
 from layoutc.layout.reads import Picked
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target, launch_named
 from layoutc.schedule import routes
-from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.launches import Tiling
 from layoutc.schedule.routes import Grid, Route, Way
 from layoutc.schedule.settings import HopperSettings, Settings
@@ -38,7 +37,7 @@ class TermPlanner:
     def __init__(self, call: Call, target: Target) -> None:
         assert call.terms is not None
         self._call, self._terms, self._target = call, call.terms, target
-        self.operands = Operands(call, partial(draw, target, rounded_up(call.k.shape[2])), target.make, target.derive)
+        self.operands = Operands(call, DeviceDraws(call, target), target.make, target.derive)
         self._padding = padding_marks(call, target)
         # dK/dV can often use the features of dQ's last launch.
         self._described: tuple[Hashable, Tensor] | None = None
@@ -112,18 +111,14 @@ class TermPlanner:
         )
         first_room = lists * terms.HEADER_FIELDS.value
         check_indices_fit(size := first_room + lists * (query_room + key_room), "the features of the tokens")
-        features, cu_seqlens = self._target.allocate(empty_indices, call.q, size), call.given.cu_seqlens
-        is_on_device, cuts = (
-            isinstance(call.q_offset, Tensor),
-            0 if cu_seqlens is None else rounded_up(cu_seqlens.shape[-1]),
-        )
+        features = self._target.allocate(empty_indices, call.q, size)
         inputs = [self._target.make(_by_head, operands.inputs[name]) for name in program.inputs]
         arguments = {
             "features": features,
             "constants": static,
             "inputs": derive(_inputs_record, heads, *inputs) if inputs else None,
             **{f"{side}_order": _order_record(order, heads) for side, order in orders.items()},
-            "bounds": Bounds(cu_seqlens, call.given.starts, call.q_offset if is_on_device else None),
+            **term_bounds(call, self._target, operands.q_offset),
             "ends": ends,
             "first_by_head": program.first_by_head,
             "first_recipe": program.first_by_head + 2 * heads,
@@ -133,11 +128,6 @@ class TermPlanner:
             **{f"{side}_slots": slots for side, slots in zip(_SIDES, grid.slots, strict=True)},
             **{f"{side}_features": count for side, count in zip(_SIDES, program.features, strict=True)},
             **{f"{side.upper()}_TILE": tile for side, tile in zip(_SIDES, grid.tile, strict=True)},
-            "cut_count": cuts and derive(Tensor.size, cu_seqlens, -1),
-            "cut_halvings": cuts.bit_length(),
-            "q_offset": 0 if is_on_device else operands.q_offset,
-            "queries": operands.queries,
-            "keys": operands.keys,
             "is_causal": int(self._terms.is_causal),
         }
         programs = lists * sum(grid.slots) // routes.SLOTS_AT_ONCE

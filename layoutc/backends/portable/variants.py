@@ -14,6 +14,7 @@ from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided
 from layoutc.kernels.scores import scoring_type
 from layoutc.runtime.target import Target
+from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.settings import slice_dim_for
 
 VECTOR_BYTES = 16
@@ -132,12 +133,20 @@ def _keys_up_to_the_last_query(offset: Sequences | int, q: Tensor, k: Tensor) ->
 
 def bounds_arguments(call: Call, target: Target) -> dict[str, Any]:
     assert call.sequences is not None
-    cu_seqlens, starts, offset, *_ = call.sequences
-    is_on_device = isinstance(offset, Tensor)
-    return length_arguments(call, target) | {
-        "bounds": Bounds(cu_seqlens, starts, offset if is_on_device else None),
+    offset = call.q_offset if isinstance(call.q_offset, Tensor) else target.derive(getattr, call.sequences, "q_offset")
+    return term_bounds(call, target, offset) | length_arguments(call, target)
+
+
+def term_bounds(call: Call, target: Target, q_offset: int | Tensor) -> dict[str, Any]:
+    """With all the keys, whatever the layout reads."""
+    cu_seqlens, is_on_device = call.given.cu_seqlens, isinstance(q_offset, Tensor)
+    return {
+        "bounds": Bounds(cu_seqlens, call.given.starts, q_offset if is_on_device else None),
         "cut_count": 0 if cu_seqlens is None else target.derive(Tensor.size, cu_seqlens, -1),
-        "q_offset": 0 if is_on_device else target.derive(getattr, call.sequences, "q_offset"),
+        "cut_halvings": 0 if cu_seqlens is None else rounded_up(cu_seqlens.shape[-1]).bit_length(),
+        "q_offset": 0 if is_on_device else q_offset,
+        "queries": target.derive(tokens_of, call.q),
+        "keys": target.derive(tokens_of, call.k),
     }
 
 

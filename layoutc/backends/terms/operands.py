@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,9 +20,6 @@ from layoutc.runtime.tables import tables_for
 from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.routes import Route, Shape, Way, sorts
 
-# Takes the node, `orders.aligned_blocks`, the block size and the heads. Gives lists: [batch, heads, blocks, k].
-Draw = Callable[[nodes.Drawn, Tensor, int, int], Tensor]
-
 _INDEX_BYTES = 4
 _MOST_INDICES = (1 << 31) - 1
 
@@ -33,17 +30,27 @@ def check_indices_fit(count: int, what: str) -> None:
         raise limits.TableLimitError(f"{what} would have {count:,} entries, which 32 bits cannot index")
 
 
+class Draws(Protocol):
+    """Of `random` among all keys, in so many `blocks`. Each sequence begins a new one."""
+
+    def lists(self, node: nodes.Drawn, block: int, blocks: int, heads: int, k: int) -> Tensor:
+        """[batch, heads, blocks, k]."""
+
+    def order(self, block: int, blocks: int, first: int | Tensor, count: int) -> Tensor:
+        """In which each block fills `block` slots, for `count` tokens from key `first` on."""
+
+
 class Operands:
     """`shape` is rounded up, and alone sizes the tables. So calls of nearby lengths share a recording."""
 
     def __init__(
         self,
         call: Call,
-        draw: Draw,
+        draws: Draws,
         make: Callable[..., Tensor] = operator.call,
         derive: Callable[..., Any] = operator.call,
     ) -> None:
-        self.call, self._make, self._draw = call, make, draw
+        self.call, self._make, self._draws = call, make, draws
         self.inputs = named_inputs(call.given)
         self.shape = Shape(call.q.shape[1], call.k.shape[1], rounded_up(call.q.shape[2]), rounded_up(call.k.shape[2]))
         self.queries, self.keys = derive(Tensor.size, call.q, 2), derive(Tensor.size, call.k, 2)
@@ -88,7 +95,9 @@ class Operands:
         def arguments() -> tuple[Tensor, int, int]:
             rows = -(-self.base_slots(atom) // atom.block)
             if isinstance(atom.node, nodes.Drawn):
-                listed = self._draw(atom.node, self._aligned_blocks(atom), atom.block, self.heads_of(atom))
+                listed = self._draws.lists(
+                    atom.node, atom.block, self.blocks_of(atom), self.heads_of(atom), self.k_of(atom)
+                )
             else:
                 listed = self.inputs[atom.node.name]
             if atom.is_mapped:
@@ -117,7 +126,9 @@ class Operands:
         if isinstance(driver.node, nodes.Drawn) and (given.cu_seqlens is not None or given.starts is not None):
             check_indices_fit(len(self.call.q) * self.base_slots(driver), "the order of the drawn blocks")
             key = ("aligned", driver.block, _identity(first), count)
-            base = self._once(key, orders.aligned, lambda: (self._aligned_blocks(driver), driver.block, first, count))
+            if key not in self._made:
+                self._made[key] = self._draws.order(driver.block, self.blocks_of(driver), first, count)
+            base = self._made[key]
         if side == "key" or route.way in (Way.TILES, Way.BY_QUERY):
             return base
         listed, count = self.picked(driver), self.base_slots(driver)
@@ -134,11 +145,6 @@ class Operands:
     def _tokens(self, side: Side) -> tuple[int | Tensor, int, int]:
         """The key that the side's first token stands beside, how many it has, and how many there is room for."""
         return (self.q_offset, self.queries, self.shape.queries) if side == "query" else (0, self.keys, self.shape.keys)
-
-    def _aligned_blocks(self, atom: Picked) -> Tensor:
-        given = self.call.given
-        arguments = (given.k, given.cu_seqlens, given.starts, atom.block, self.blocks_of(atom))
-        return self._once(("blocks", atom.block), orders.aligned_blocks, lambda: arguments)
 
 
 def _identity(first: int | Tensor) -> int | None:

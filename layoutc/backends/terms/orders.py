@@ -17,7 +17,7 @@ from layoutc.schedule.routes import slots_for
 _SPARE_COLUMNS = 16
 
 
-def _as_order(*parts: Tensor, room: int = 0) -> Tensor:
+def as_order(*parts: Tensor, room: int = 0) -> Tensor:
     *leading, count = parts[0].shape
     order = parts[0].new_empty((len(parts), *leading, slots_for(max(count, room))), dtype=torch.int32)
     for nth, part in enumerate(parts):
@@ -27,7 +27,7 @@ def _as_order(*parts: Tensor, room: int = 0) -> Tensor:
     return order
 
 
-def _tokens_at(positions: Tensor, first: int | Tensor, count: int) -> Tensor:
+def tokens_at(positions: Tensor, first: int | Tensor, count: int) -> Tensor:
     """Of a side that has `count` tokens, from key `first` on."""
     tokens = positions - (first.view(()) if isinstance(first, Tensor) else first)
     return tokens.where((tokens >= 0) & (tokens < count), HOLE)
@@ -35,7 +35,7 @@ def _tokens_at(positions: Tensor, first: int | Tensor, count: int) -> Tensor:
 
 def planned(positions: Tensor, first: int | Tensor, count: int) -> Tensor:
     """From the planner's [heads, slots]."""
-    return _as_order(_tokens_at(positions, first, count)[None, :, None])
+    return as_order(tokens_at(positions, first, count)[None, :, None])
 
 
 def by_value(
@@ -52,12 +52,12 @@ def by_value(
                 first.view(()) if isinstance(first, Tensor) else first
             )
         heads = torch.arange(max(values.shape[1], len(positions)), device=values.device)[:, None]
-        tokens = _tokens_at(positions, first, count)
+        tokens = tokens_at(positions, first, count)
         values = values[:, heads * values.shape[1] // len(heads), (positions // block).clamp(0, values.shape[2] - 1)]
         # Holes go where no pair is.
         values = values.where(tokens != HOLE, 0 if are_flags else -1)
     slots = values.sort(stable=True, descending=are_flags).indices
-    return _as_order((slots if tokens is None else tokens.expand_as(slots).gather(2, slots))[:, :, None], room=room)
+    return as_order((slots if tokens is None else tokens.expand_as(slots).gather(2, slots))[:, :, None], room=room)
 
 
 def mapped(listed: Tensor, rows: int, blocks: int) -> Tensor:
@@ -82,29 +82,4 @@ def by_choice(listed: Tensor, blocks: int, block: int, count: int, base: Tensor 
     choices, slots = (choices.mT if is_ranked else choices.flatten(2)[:, :, None]).sort(stable=True)
     if not is_ranked:
         slots //= listed.shape[-1]
-    return _as_order(slots if base is None else base[0].expand(*slots.shape[:3], -1).gather(3, slots), choices)
-
-
-def aligned_blocks(like: Tensor, cu_seqlens: Tensor | None, starts: Tensor | None, block: int, blocks: int) -> Tensor:
-    """int64 [3, batch, blocks]: each block's number in its sequence, and that sequence's first key and length.
-
-    `like` is the keys. A document that begins at token t, after n others, has the blocks from t // block + n on.
-    """
-    numbers = torch.arange(blocks, device=like.device)[None]
-    if cu_seqlens is None:
-        begin = numbers.new_zeros((1, 1)) if starts is None else starts[:, None].long()
-        return torch.stack(torch.broadcast_tensors(numbers, begin, like.shape[2] - begin))
-    bounds = torch.atleast_2d(cu_seqlens).long()
-    firsts = bounds // block + torch.arange(bounds.shape[1], device=like.device)
-    nth = (torch.searchsorted(firsts, numbers.repeat(len(bounds), 1), right=True) - 1).clamp(min=0)
-    begin, end = bounds.gather(1, nth), bounds.gather(1, (nth + 1).clamp(max=bounds.shape[1] - 1))
-    return torch.stack([numbers - firsts.gather(1, nth), begin, end - begin])
-
-
-def aligned(blocks: Tensor, block: int, first: int | Tensor, count: int) -> Tensor:
-    """The order in which each of `aligned_blocks` fills `block` slots, for `count` tokens from key `first` on."""
-    number, begin, length = blocks[..., None]
-    position = number * block + torch.arange(block, device=blocks.device)
-    return _as_order(
-        _tokens_at(begin + position, first, count).where(position < length, HOLE).flatten(1)[:, None, None]
-    )
+    return as_order(slots if base is None else base[0].expand(*slots.shape[:3], -1).gather(3, slots), choices)

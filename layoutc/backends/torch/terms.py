@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +15,11 @@ from layoutc.backends.call import LOG2_E, Call
 from layoutc.backends.dtypes import working_dtype
 from layoutc.backends.terms.inputs import check_indices
 from layoutc.backends.terms.operands import Operands
+from layoutc.backends.torch.draws import HostDraws
 from layoutc.backends.torch.features import Slots, TermList
 from layoutc.backends.torch.scoring import Pairs
 from layoutc.backends.torch.slabs import scatter_add
 from layoutc.compiler.table import TILE
-from layoutc.language import nodes
-from layoutc.language.draws import draw_keys
 from layoutc.layout.reads import Picked
 from layoutc.schedule.routes import Route, Way, count_lists
 
@@ -71,7 +69,7 @@ class TermTiles:
     def __init__(self, call: Call) -> None:
         assert call.terms is not None
         refuse_capture(call.q.device, "its 'torch' backend lists the tiles of inputs", "The fused backends do not.")
-        self._call, operands = call, Operands(call, _draw)
+        self._call, operands = call, Operands(call, HostDraws(call))
         # Sums are built up tile by tile, which in float32 would round more often than dense attention does.
         self.dtype = torch.float64 if call.q.is_cpu and call.q.dtype == torch.float32 else working_dtype(call.q)
         self._lists, heads = list[TermList](), call.q.shape[1]
@@ -146,16 +144,3 @@ class TermTiles:
             batch.add_to_keys(dk, d_scores.mT @ batch.q)
             batch.add_to_queries(dq, d_scores @ batch.k)
         return [dq.mul_(call.given.actual_scale), dk.mul_(call.given.actual_scale), dv]
-
-
-def _draw(node: nodes.Drawn, blocks: Tensor, block: int, heads: int) -> Tensor:
-    number, _, length = blocks.flatten(1).cpu().numpy()
-    candidates, random = np.maximum(-(-length // block), 1), node.random
-    listed = np.full((heads, len(number), min(random.per_row, candidates.max())), -1)
-    firsts = np.arange(len(number)) % blocks.shape[2] - number
-    for head in range(heads):
-        drawn = draw_keys(random.seed, head, number, candidates, random.per_row).tocoo()
-        listed[head, drawn.row, np.arange(drawn.nnz) - drawn.row.searchsorted(drawn.row)] = (
-            firsts[drawn.row] + drawn.col
-        )
-    return torch.as_tensor(listed, device=blocks.device).unflatten(1, blocks.shape[1:]).transpose(0, 1)
