@@ -20,7 +20,7 @@ from layoutc.kernels.work import LIST_FIELDS, SEQUENCE_FIELDS, UNCUT_FIELDS, col
 from layoutc.schedule import fitting, hopper
 from layoutc.schedule.templates import Directory
 
-CANDIDATES_PER_PROGRAM = tl.constexpr(128)
+CANDIDATES_PER_PROGRAM = tl.constexpr(64)
 _AT_ONCE = tl.constexpr(1024)
 _TILE = tl.constexpr(table.TILE)
 _UNIT = tl.constexpr(fitting.UNIT)

@@ -19,7 +19,8 @@ from benchmarks.lengths.calls import WRONG
 
 TITLE = (
     "Forward + backward with new data at each step: wall time in ms, and the worst relative error against float64. "
-    "Shapes are batch x heads x tokens x head size"
+    "Shapes are batch x heads x tokens x head size. "
+    "One by one is peer / ours if the host waits after each step, and so cannot build a mask during the one before"
 )
 _FAILED, _SKIPPED = "failed", "skipped"
 _LEAST_SECONDS_PER_PEER = 20
@@ -87,8 +88,8 @@ class _Race:
                     side.retune()
                     self._admit(entry, side)
         steps = {self.label(entry): side.step for entry, side in self.sides.items()}
-        times = dict(zip(self.sides, time_on_the_clock(steps, SAMPLES, rounds, self.device).values(), strict=True))
-        self._report(times)
+        queued, waited = (time_on_the_clock(steps, calls, rounds, self.device).values() for calls in (SAMPLES, 1))
+        self._report(dict(zip(self.sides, queued, strict=True)), dict(zip(self.sides, waited, strict=True)))
         # Last, because the profiler slows later launches.
         for entry in (entry for entry in self.sides if profiles and entry.is_layoutc):
             with self.findings.attempt(f"{self.label(entry)}, the profile"):
@@ -97,7 +98,7 @@ class _Race:
         torch.cuda.empty_cache()
         return self.findings
 
-    def _report(self, times: dict[Entry, float]) -> None:
+    def _report(self, times: dict[Entry, float], waited: dict[Entry, float]) -> None:
         ours, *peers = self.entries
         for name in dict.fromkeys(peer.name for peer in peers):
             settings = [peer for peer in peers if peer.name == name]
@@ -106,7 +107,12 @@ class _Race:
             row = {"case": self.name, "shape": str(self.shape), "peer": shown}
             for heading, entry in (("ours, ms", ours), ("peer, ms", peer)):
                 row[heading] = f"{times[entry]:.2f}" if entry in times else self.untimed[entry]
-            for heading, above, below in (("ours / peer", ours, peer), ("peer / ours", peer, ours)):
-                row[heading] = f"{times[above] / times[below]:.2f}x" if ours in times and peer in times else "-"
+            ratios = {
+                "ours / peer": (times, ours, peer),
+                "peer / ours": (times, peer, ours),
+                "one by one": (waited, peer, ours),
+            }
+            for heading, (taken, above, below) in ratios.items():
+                row[heading] = f"{taken[above] / taken[below]:.2f}x" if ours in taken and peer in taken else "-"
             row |= {"our error": self.errors.get(ours, "-"), "peer's error": self.errors.get(peer, "-")}
             self.findings.add(TITLE, row)

@@ -20,8 +20,8 @@ FIRST_LOOP, SECOND_LOOP, HAS_TOKENS, FIRST_STEP = map(tl.constexpr, range(4))
 # `place_groups` adds whether it starts early, and where its items, its splits and the items that join them begin.
 IS_EARLY, FIRST_ITEM, FIRST_SPLIT, FIRST_COMBINE, GROUP_FIELDS = map(tl.constexpr, range(4, 9))
 _TILE = tl.constexpr(table.TILE)
-_COLUMNS_AT_ONCE = tl.constexpr(128)
-_FIELDS_AT_ONCE = tl.constexpr(512)
+_COLUMNS_AT_ONCE = tl.constexpr(64)
+_FIELDS_AT_ONCE = tl.constexpr(128)
 _SKIPPED, _FULL = map(tl.constexpr, (hopper.SKIPPED, hopper.FULL))
 _SHARING_THAT_PAYS = tl.constexpr(routes.SHARING_THAT_PAYS)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from layoutc.backends.call import Call
 from layoutc.backends.portable.launch import Launch
+from layoutc.compiler.table import TILE
 from layoutc.kernels.records import NO_GRADIENT, QUERY_AXIS, Strided, strided_of
 from layoutc.layout.reads import Picked
 from layoutc.schedule.routes import Route, bundle_of, power_of_two
@@ -19,8 +20,10 @@ _BY_KEY = ("k", "v", "added_dk", "added_dv")
 
 
 def settings_by_query(usual: Settings, route: Route, call: Call) -> Settings:
-    bundle = _bundle(route, call, usual.height)
-    return replace(usual, height=max(power_of_two(bundle), _FEWEST_ROWS), descriptors=False, registers=None)
+    height = max(power_of_two(_bundle(route, call, usual.height)), _FEWEST_ROWS)
+    # A whole tile's dQ, dK and dV do not fit the registers of four warps.
+    warps = 8 if route.adds_to_keys and height == TILE else usual.warps
+    return replace(usual, height=height, warps=warps, descriptors=False, registers=None)
 
 
 def _bundle(route: Route, call: Call, most: int) -> int:

@@ -135,5 +135,5 @@ def _fit_lists(plans: list[LaunchPlan], call: Call, target: Target, ends: Tensor
         "list_stride": stride,
     }
     for is_counting in (0,) if ends is None else (1, 0):
-        launch_named(target, fit_items, programs, arguments, is_counting=is_counting)
+        launch_named(target, fit_items, programs, arguments, is_counting=is_counting, warps=2)
     return [Items(lists, count, 0, programs + nth * stride, ends is not None) for nth, count in enumerate(most)]

@@ -1,4 +1,7 @@
-"""Launches the kernels that list the work of one launch of a term: first its steps, and then its items."""
+"""Launches the kernels that list the work of one launch of a term: first its steps, and then its items.
+
+Most of their instructions are the same for every thread, so programs of one warp are the quickest.
+"""
 
 from __future__ import annotations
 
@@ -79,7 +82,7 @@ class Lister:
             "JUDGE": program.judge,
             "L": self._listing(query_tiles_each=query_tiles, key_tiles_each=key_tiles),
         }
-        launch_named(self._target, steps.list_steps, lists * room.groups, arguments, self._sizes)
+        launch_named(self._target, steps.list_steps, lists * room.groups, arguments, self._sizes, warps=1)
         if not consumers:
             return tables._replace(full_columns=listed, partial_columns=listed), found
         masks = self._allocate(all_masks * 2 * TILE)

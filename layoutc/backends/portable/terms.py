@@ -131,7 +131,7 @@ class TermPlanner:
             "is_causal": int(self._terms.is_causal),
         }
         programs = lists * sum(grid.slots) // routes.SLOTS_AT_ONCE
-        launch_named(self._target, describe_slots, programs, arguments, route._asdict())
+        launch_named(self._target, describe_slots, programs, arguments, route._asdict(), warps=1)
         return features
 
     def _block_fields(self, atom: Picked | None, static: Tensor, program: Program) -> tuple[Any, ...]:
