@@ -25,6 +25,7 @@ from layoutc.language.constructors import (
     selected,
     stride,
     window,
+    within,
 )
 from layoutc.language.narrowing import narrow_heads
 from layoutc.language.nodes import Pattern
@@ -79,6 +80,7 @@ __all__ = [
     "stride",
     "use",
     "window",
+    "within",
 ]
 
 

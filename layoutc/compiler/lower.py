@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
 from layoutc import limits
+from layoutc.compiler.placing import Placement
 from layoutc.compiler.predicate import (
     ALWAYS,
     NEVER,
@@ -52,6 +53,7 @@ class Lowering:
         self.heads = heads
         self.read_head = False
         self._draws: dict[str, Entries] = {}
+        self._inner: dict[Extent, Lowering] = {}
 
     def lower(self, node: nodes.Pattern, head: int, block: int = 1) -> Predicate:
         match node:
@@ -80,6 +82,8 @@ class Lowering:
                 return negate(self.lower(node.part, head, block))
             case nodes.Block():
                 return self.lower(node.part, head, min(block * node.size, UNBOUNDED))
+            case nodes.Within():
+                return self._placed(node, head, block)
             case nodes.Heads():
                 self.read_head |= len(set(node.parts)) > 1 or (block > 1 and len(node.parts) > 1)
                 return self.lower(node.parts[head % len(node.parts)], head, block)
@@ -89,10 +93,13 @@ class Lowering:
                 return disjoin(parts) if isinstance(node, nodes.AnyOf) else conjoin(parts)
         raise TypeError(f"cannot compile a {type(node).__name__} node")
 
-    def _chosen(self, side: Side, positions: nodes.First | nodes.At | nodes.Every, head: int, block: int) -> Predicate:
+    def _chosen(self, side: Side, positions: nodes.Positions, head: int, block: int) -> Predicate:
         match positions:
             case nodes.First(count):
                 return _within(side, Feature(block), 0, count)
+            case nodes.Last(count):
+                length = self.extent.key_blocks(block)
+                return _within(side, Feature(block), max(length - count, 0), length)
             case nodes.At(listed):
                 length = self.extent.key_blocks(block)
                 end = length if side == "key" else self.extent.query_blocks(block).stop
@@ -109,6 +116,25 @@ class Lowering:
         if end <= positions.every:
             return _within(side, residue, begin, end)
         return negate(_within(side, residue, end - positions.every, begin))
+
+    def _placed(self, node: nodes.Within, head: int, block: int) -> Predicate:
+        length, (queries, keys, q_offset) = self.extent.key_blocks(block), astuple(self.extent)
+        bounds = node.start, length if node.stop is None else node.stop
+        start, stop = (max(bound + length, 0) if bound < 0 else bound for bound in bounds)
+        begin, end = min(start * block, UNBOUNDED), min(max(stop, start) * block, UNBOUNDED)
+        first_query, queries_end = max(q_offset, begin), min(q_offset + queries, end)
+        has_pairs = first_query < queries_end and begin < keys
+        # The part is lowered even without pairs, so that a grid or a matrix that does not fit always says so.
+        extent = Extent(
+            *((queries_end - first_query, end - begin, first_query - begin) if has_pairs else (1, end - begin, 0))
+        )
+        inner = self._inner.setdefault(extent, Lowering(extent, self.heads))
+        predicate = inner.lower(node.part, head, block)
+        self.read_head |= inner.read_head
+        if not has_pairs:
+            return NEVER
+        placed = Placement(begin, end, q_offset + queries, keys)(predicate)
+        return conjoin([placed, *(_within(side, Feature(block), start, stop) for side in SIDES["global"])])
 
     def _random(self, node: nodes.Random, head: int, block: int) -> Predicate:
         self.read_head |= node.per_head
@@ -139,9 +165,10 @@ class Lowering:
                 f"and the queries run to {queries_end}",
             )
         axes = []
-        for length, size, dilation in zip(node.grid, node.size, node.dilation, strict=True):
+        tiles = node.tile or (1,) * len(node.grid)
+        for length, size, dilation, tile in zip(node.grid, node.size, node.dilation, tiles, strict=True):
             cells //= length
-            axes.append(_grid_axis(block * cells, length, size // 2, min(dilation, length), node.edges == "shift"))
+            axes.append(_grid_axis(block * cells, length, size, min(dilation, length), tile, node.edges == "shift"))
         return conjoin(axes)
 
     def _matrix(self, node: nodes.Matrix, head: int, block: int) -> Predicate:
@@ -184,17 +211,23 @@ def _within(side: Side, feature: Feature, begin: int, end: int) -> Predicate:
     return Chosen(side, feature, begin, end - 1) if begin < end else NEVER
 
 
-def _grid_axis(pitch: int, length: int, radius: int, dilation: int, shifts_at_edges: bool) -> Predicate:
+def _grid_axis(pitch: int, length: int, size: int, dilation: int, tile: int, shifts_at_edges: bool) -> Predicate:
     """One axis of a neighborhood. A dilated axis is `dilation` interleaved axes, one for each residue."""
-    radius = min(radius, length)
-    step, residue = np.divmod(np.arange(length), dilation)
+    before, after, tiles = min(size // 2, length), min((size - 1) // 2, length), -(-length // tile)
+    step, residue = np.divmod(np.arange(length) // min(tile, length), dilation)
     centre = step
     if shifts_at_edges:
-        steps_in_class = (length - residue + dilation - 1) // dilation
-        centre = np.minimum(np.maximum(step, radius), np.maximum(steps_in_class - 1 - radius, 0))
+        steps_in_class = (tiles - residue + dilation - 1) // dilation
+        centre = np.minimum(np.maximum(step, before), np.maximum(steps_in_class - 1 - after, 0))
 
-    def feature(values: np.ndarray) -> Feature:
-        return Feature(min(pitch, UNBOUNDED), length, Lookup.of(values))
+    coordinate = Feature(min(pitch, UNBOUNDED), length)
+    tile_label = coordinate.written("@") + f" // {tile}" * (tile > 1)
+    step_label = tile_label + f" // {dilation}" * (dilation > 1)
 
-    near = Band(feature(centre), feature(step), -radius, radius, grid_length=int(step[-1]) + 1)
-    return near if dilation == 1 else conjoin([near, Band(feature(residue), feature(residue), 0, 0)])
+    def feature(values: np.ndarray, label: str) -> Feature:
+        return replace(coordinate, lookup=Lookup.of(values), label=label)
+
+    query = feature(centre, step_label if np.array_equal(centre, step) else f"centre({step_label})")
+    own_class = feature(residue, f"{tile_label} % {dilation}")
+    near = Band(query, feature(step, step_label), -after, before, int(step[-1]) + 1, min(tile, length))
+    return near if dilation == 1 else conjoin([near, Band(own_class, own_class, 0, 0)])

@@ -113,12 +113,15 @@ _BOX_SHAPES_TRIED = 2
 
 
 def _box_arrangements(axes: list[Band]) -> list[Arrangement]:
-    """Boxes of one tile. The key boxes are also tried shifted, to begin where a query box's window begins."""
+    """Boxes of one tile, or of one cell of a coarser grid.
+
+    The key boxes are also tried shifted, to begin where a query box's window begins.
+    """
 
     def reach(axis: Band, side: int, shift: int) -> tuple[float, float]:
         """How many boxes the axis has, and how many key boxes a query box meets."""
         assert axis.grid_length is not None
-        met = (side - 1 + axis.high + shift) // side - (shift - axis.high) // side + 1
+        met = (side - 1 - axis.low + shift) // side - (shift - axis.high) // side + 1
         key_boxes = -(-(axis.grid_length + shift) // side)
         return (-(-axis.grid_length // side) + key_boxes) / 2, min(met, key_boxes)
 
@@ -133,13 +136,16 @@ def _box_arrangements(axes: list[Band]) -> list[Arrangement]:
     def boxes(sides: tuple[int, ...], shifts: Iterable[int]) -> tuple[SortKey, ...]:
         return tuple(_Box(axis.key, side, shift) for axis, side, shift in zip(axes, sides, shifts, strict=True))
 
-    doublings = itertools.combinations_with_replacement(range(len(axes)), TILE.bit_length() - 1)
+    cells = max(TILE // math.prod(axis.grid_step for axis in axes), 1)
+    doublings = itertools.combinations_with_replacement(range(len(axes)), cells.bit_length() - 1)
     shapes = [tuple(1 << doubled.count(axis) for axis in range(len(axes))) for doubled in doublings]
     found = []
     for sides in sorted(shapes, key=lambda sides: (tiles(sides), sum(sides)))[:_BOX_SHAPES_TRIED]:
         shifts = [best_shift(axis, side) for axis, side in zip(axes, sides, strict=True)]
         query_boxes = boxes(sides, [0] * len(axes))
         found.append(Arrangement(query_boxes, boxes(sides, shifts), padded=True))
+        if cells == 1:
+            return [*found, Arrangement(query_boxes, query_boxes)]
         # Half a tile is half a box along its outermost divided axis, so a shift within that half serves narrow steps.
         outer = next(index for index, side in enumerate(sides) if side > 1)
         shifts[outer] = axes[outer].high % (sides[outer] // 2)

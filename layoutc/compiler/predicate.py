@@ -44,6 +44,15 @@ class Feature:
     divisor: int = 1
     modulus: int | None = None
     lookup: Lookup | None = None
+    # What a lookup stands for, with @ for the position. One of flags has none.
+    label: str = field(default="", compare=False)
+
+    def written(self, position: str) -> str:
+        """For people. Without a label, the lookup is left out."""
+        if self.label:
+            return self.label.replace("@", position)
+        divided = position if self.divisor == 1 else f"{position} // {self.divisor}"
+        return divided if self.modulus is None else f"{divided} % {self.modulus}"
 
     @property
     def period(self) -> int | None:
@@ -59,13 +68,17 @@ class Feature:
 
 @dataclass(frozen=True)
 class Band:
-    """low <= query(i) - key(j) <= high. `grid_length` is set when the features are coordinates on a grid's axis."""
+    """low <= query(i) - key(j) <= high.
+
+    `grid_length` is set when the features are coordinates on a grid's axis, each for `grid_step` tokens along it.
+    """
 
     query: Feature
     key: Feature
     low: int
     high: int
     grid_length: int | None = None
+    grid_step: int = 1
 
     @property
     def is_congruence(self) -> bool:

@@ -37,28 +37,13 @@ def describe_predicate(predicate: Predicate) -> str:
         case Phrase():
             return predicate.name
         case Entries(block=block):
-            row, column = _feature(Feature(block), "i"), _feature(Feature(block), "j")
+            row, column = Feature(block).written("i"), Feature(block).written("j")
             return f"{column} in random({row})" if predicate.is_random else f"matrix[{row}, {column}]"
     raise TypeError(f"cannot describe a {type(predicate).__name__}")
 
 
-def _feature(feature: Feature, position: str) -> str:
-    """Without its lookup."""
-    divided = position if feature.divisor == 1 else f"{position} // {feature.divisor}"
-    return divided if feature.modulus is None else f"{divided} % {feature.modulus}"
-
-
 def _band(band: Band) -> str:
-    query, key = _feature(band.query, "i"), _feature(band.key, "j")
-    if band.query.lookup and band.key.lookup:
-        # An axis of a neighborhood: its coordinate is looked up as a step or a residue of the dilation.
-        values = band.key.lookup.values
-        is_step = band.grid_length is not None
-        dilation = np.count_nonzero(values == 0) if is_step else values.max() + 1
-        if not is_step or dilation > 1:
-            query, key = (f"{side} {'//' if is_step else '%'} {dilation}" for side in (query, key))
-        if band.query.lookup != band.key.lookup:
-            query = f"centre({query})"
+    query, key = band.query.written("i"), band.key.written("j")
     if band.low == band.high == 0:
         return f"{query} == {key}"
     if band.low == 0 and band.high >= UNBOUNDED:
@@ -67,8 +52,8 @@ def _band(band: Band) -> str:
 
 
 def _chosen(chosen: Chosen) -> str:
-    value = _feature(chosen.feature, "i" if chosen.side == "query" else "j")
-    if chosen.feature.lookup is None:
+    value = chosen.feature.written("i" if chosen.side == "query" else "j")
+    if chosen.feature.lookup is None or chosen.feature.label:
         return _between(value, chosen.low, chosen.high, 0)
     listed = np.flatnonzero(chosen.feature.lookup.values)
     more = f", ... {len(listed) - _MOST_LISTED:,} more" if len(listed) > _MOST_LISTED else ""

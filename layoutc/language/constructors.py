@@ -70,6 +70,7 @@ class Positions(TypedDict, total=False):
     """The keywords of `columns`, `rows` and `global_`."""
 
     first: int
+    last: int
     at: Iterable[int]
     every: int
     offset: int
@@ -79,9 +80,9 @@ class Positions(TypedDict, total=False):
 
 
 def columns(**positions: Unpack[Positions]) -> Pattern:
-    """Keys that every query sees, in one of four forms.
+    """Keys that every query sees, in one of five forms.
 
-    `first=c`: j < c. `at=[p, ...]`: j is listed, a negative p counting from the last key.
+    `first=c`: j < c. `last=c`: the last c keys. `at=[p, ...]`: j is listed, a negative p counting from the last key.
     `every=s, offset=0, width=1, shift_per_head=0`: (j - offset - shift_per_head * h) mod s < width.
     `input=name`: j is flagged in the call's bool [batch, keys].
     """
@@ -102,9 +103,9 @@ def _selected(axis: Literal["columns", "rows", "global"], positions: Positions) 
     for keyword in positions:
         if keyword not in Positions.__annotations__:
             raise TypeError(f"{axis} takes {', '.join(Positions.__annotations__)}; got the keyword {keyword!r}")
-    forms = [form for form in ("first", "at", "every", "input") if form in positions]
+    forms = [form for form in ("first", "last", "at", "every", "input") if form in positions]
     if len(forms) != 1:
-        raise SpecError("give exactly one of `first`, `at`, `every` and `input`", field=axis)
+        raise SpecError("give exactly one of `first`, `last`, `at`, `every` and `input`", field=axis)
     if "every" in positions:
         every = nodes.Every(
             fields.integer(positions["every"], "every", 1),
@@ -120,6 +121,8 @@ def _selected(axis: Literal["columns", "rows", "global"], positions: Positions) 
         return nodes.Flags(fields.input_name(positions["input"]), axis)
     if "first" in positions:
         return nodes.Selected(axis, nodes.First(fields.integer(positions["first"], "first", 0)))
+    if "last" in positions:
+        return nodes.Selected(axis, nodes.Last(fields.integer(positions["last"], "last", 0)))
     return nodes.Selected(axis, nodes.At(tuple(sorted(set(fields.integers(positions["at"], "at"))))))
 
 
@@ -137,21 +140,28 @@ def random(per_row: int, *, seed: int = 0, per_head: bool = False, among: str = 
 
 
 def neighborhood(
-    grid: Iterable[int], size: Iterable[int], *, dilation: Iterable[int] | None = None, edges: str = "shift"
+    grid: Iterable[int],
+    size: Iterable[int],
+    *,
+    dilation: Iterable[int] | None = None,
+    edges: str = "shift",
+    tile: Iterable[int] | None = None,
 ) -> Pattern:
-    """A box of odd `size` around each token of a raster-ordered `grid`. At the edges it can `"shift"` or `"clip"`."""
+    """A box of `size` around each token of a raster-ordered `grid`. At the edges it can `"shift"` or `"clip"`.
+
+    With `tile`, the box counts tiles of that shape, and all the tokens of a tile share it.
+    """
     grid = fields.integers(grid, "grid", 1)
     if not grid or math.prod(grid) > limits.MAX_TOKENS:
         raise SpecError(f"needs one or more axes, and at most {limits.MAX_TOKENS:,} tokens in all", field="grid")
     size = fields.integers(size, "size", 1)
     dilation = (1,) * len(grid) if dilation is None else fields.integers(dilation, "dilation", 1)
-    for field, values in (("size", size), ("dilation", dilation)):
+    tile = (1,) * len(grid) if tile is None else fields.integers(tile, "tile", 1)
+    for field, values in (("size", size), ("dilation", dilation), ("tile", tile)):
         if len(values) != len(grid):
             raise SpecError(f"expected one entry for each of the {len(grid)} axes, got {len(values)}", field=field)
-    for side in size:
-        if side % 2 == 0:
-            raise SpecError(f"must be odd, got {side}", field="size", fix=f"Use {side - 1} or {side + 1}.")
-    return nodes.Neighborhood(grid, size, dilation, fields.choice(edges, "edges", ("shift", "clip")))
+    edges = fields.choice(edges, "edges", ("shift", "clip"))
+    return nodes.Neighborhood(grid, size, dilation, edges, tile=tile if max(tile) > 1 else None)
 
 
 def matrix(data: Any = None, *, file: str | os.PathLike[str] | None = None, input: str | None = None) -> Pattern:
@@ -211,6 +221,19 @@ def heads(*patterns: Pattern | Iterable[Pattern]) -> Pattern:
 def layers(*patterns: Pattern | Iterable[Pattern]) -> Pattern:
     """Layer l follows entry l mod the number of entries. `compile` and `attention` then need `layer=`."""
     return nodes.Layers(fields.patterns(patterns, "layers"))
+
+
+def within(pattern: Pattern, start: int = 0, stop: int | None = None) -> Pattern:
+    """`pattern` on the positions from `start` to before `stop`, as on a sequence of their own. No other pair.
+
+    Negative bounds count from the end, where `stop` lies by default.
+    """
+    if (pattern := fields.pattern(pattern, "within")).inputs:
+        fix = "Move that node out, and intersect it with a `within` of `full`."
+        raise SpecError("takes no inputs, which lie along the call's own axes", field="within", fix=fix)
+    start = fields.integer(start, "start", -limits.MAX_TOKENS, limits.MAX_TOKENS)
+    stop = None if stop is None else fields.integer(stop, "stop", -limits.MAX_TOKENS, limits.MAX_TOKENS)
+    return nodes.Within(start, stop, pattern)
 
 
 def block(size: int, pattern: Pattern) -> Pattern:

@@ -20,4 +20,5 @@ def drawn_on_device(pattern: Pattern) -> Pattern:
 def _drawn(node: Pattern) -> Pattern:
     if isinstance(node, nodes.Random) and node.among == "all" and node.per_row <= limits.MAX_DRAWS_ON_DEVICE:
         return nodes.Drawn(node) if node.per_row else NOTHING
-    return map_parts(node, _drawn)
+    # The draws under a `within` follow its length, not the sequence's.
+    return node if isinstance(node, nodes.Within) else map_parts(node, _drawn)

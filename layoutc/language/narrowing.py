@@ -55,4 +55,4 @@ def map_parts(node: Pattern, change: Callable[[Pattern], Pattern]) -> Pattern:
     if isinstance(node, nodes.Group):
         parts = tuple(map(change, node.parts))
         return node.join(parts) if isinstance(node, nodes.SetOperation) else replace(node, parts=parts)
-    return replace(node, part=change(node.part)) if isinstance(node, nodes.Not | nodes.Block) else node
+    return replace(node, part=change(node.part)) if isinstance(node, nodes.Not | nodes.Block | nodes.Within) else node

@@ -138,6 +138,11 @@ class First:
 
 
 @dataclass(frozen=True)
+class Last:
+    last: int
+
+
+@dataclass(frozen=True)
 class At:
     at: tuple[int, ...]
 
@@ -150,12 +155,15 @@ class Every:
     shift_per_head: int
 
 
+Positions = First | Last | At | Every
+
+
 @dataclass(frozen=True, eq=False)
 class Selected(Pattern):
     """Whole columns, whole rows or both, at the chosen positions."""
 
     axis: Literal["columns", "rows", "global"]
-    positions: First | At | Every
+    positions: Positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,9 +190,11 @@ class Neighborhood(Pattern):
     dilation: tuple[int, ...]
     edges: str
     origin: Origin | None = dataclasses.field(default=None, repr=False, compare=False)
+    # None where each token is a tile of its own.
+    tile: tuple[int, ...] | None = None
 
     def _content(self, in_block: bool) -> object:
-        return self.grid, self.size, self.dilation, self.edges
+        return self.grid, self.size, self.dilation, self.edges, *([self.tile] if self.tile else [])
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,6 +274,19 @@ class Block(Pattern):
 
     def _content(self, in_block: bool) -> object:
         return self.size, self.part._digest_in_block
+
+
+@dataclass(frozen=True, eq=False)
+class Within(Pattern):
+    start: int
+    stop: int | None
+    part: Pattern
+
+    def _children(self) -> tuple[Pattern, ...]:
+        return (self.part,)
+
+    def _content(self, in_block: bool) -> object:
+        return self.start, self.stop, self.part._digest_for(in_block)
 
 
 @dataclass(frozen=True, eq=False)

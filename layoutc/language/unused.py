@@ -57,10 +57,12 @@ def look_ahead(node: Pattern, layer: int | None) -> str | None:
     match node:
         case nodes.Window() if node.after:
             return "a `window` with `after`"
-        case nodes.Neighborhood() if max(node.size) > 1:
+        case nodes.Neighborhood() if node.tile or max(node.size) > 2:
             return "a `neighborhood`"
         case nodes.Selected("rows" | "global" as axis, nodes.First(first)) if first:
             return f"`{axis}` with `first`"
+        case nodes.Selected("columns" | "global" as axis, nodes.Last(last)) if last:
+            return f"`{axis}` with `last`"
         case nodes.Flags(axis="rows" | "global" as axis):
             return f"`{axis}` with `input`"
         case nodes.Not():
@@ -85,6 +87,8 @@ def _is_causal(node: Pattern, layer: int | None, in_block: bool = False) -> bool
             return first <= (0 if in_block else 1)
         case nodes.Block():
             return _is_causal(node.part, layer, in_block=True)
+        case nodes.Within():
+            return _is_causal(node.part, layer, in_block)
         case nodes.Group():
             of_parts = (_is_causal(part, layer, in_block) for part in _parts(node, layer))
             return any(of_parts) if isinstance(node, nodes.AllOf) else all(of_parts)
@@ -107,9 +111,7 @@ vars(warn_of_look_ahead)["_dynamo_marked_constant"] = True
 def _parts(node: Pattern, layer: int | None) -> tuple[Pattern, ...]:
     if isinstance(node, nodes.Layers) and layer is not None:
         return (node.parts[layer % len(node.parts)],)
-    if isinstance(node, nodes.Group):
-        return node.parts
-    return (node.part,) if isinstance(node, nodes.Not | nodes.Block) else ()
+    return node._children()
 
 
 def _warn_once(subjects: set[Hashable], message: str) -> None:

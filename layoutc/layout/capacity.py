@@ -66,6 +66,12 @@ def length_dependent_node(node: nodes.Pattern) -> str | None:
     match node:
         case nodes.Selected(axis, nodes.At(listed)) if min(listed, default=0) < 0:
             return f"`{axis}` with a negative `at`"
+        case nodes.Selected(axis, nodes.Last(last)) if last:
+            return f"`{axis}` with `last`"
+        case nodes.Within(start, stop) if min(start, stop or 0) < 0:
+            return "`within` with a negative bound"
+        case nodes.Within(stop=None):
+            return (part := length_dependent_node(node.part)) and f"{part} under a `within` without `stop`"
         case nodes.Random() if node.among != "past":
             many = f" with over {limits.MAX_DRAWS_ON_DEVICE:,} draws" * (node.per_row > limits.MAX_DRAWS_ON_DEVICE)
             return f"`random` among all keys{many}"

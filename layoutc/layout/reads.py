@@ -10,6 +10,7 @@ import numpy as np
 
 from layoutc.compiler.lower import SIDES, Lowering
 from layoutc.compiler.predicate import (
+    UNBOUNDED,
     Band,
     Chosen,
     Entries,
@@ -94,7 +95,9 @@ class LoweringWithInputs(Lowering):
                 return Picked("", block, 0, True, _no_matrix, node=node, key_block=block)
         return super().lower(node, head, block)
 
-    def _chosen(self, side: Side, positions: nodes.First | nodes.At | nodes.Every, head: int, block: int) -> Predicate:
+    def _chosen(self, side: Side, positions: nodes.Positions, head: int, block: int) -> Predicate:
+        if isinstance(positions, nodes.Last) and positions.last:
+            return Chosen(side, Read(block, source=Source.FROM_END), 1, min(positions.last, UNBOUNDED))
         if not isinstance(positions, nodes.At):
             return super()._chosen(side, positions, head, block)
         from_start = super()._chosen(side, nodes.At(tuple(at for at in positions.at if at >= 0)), head, block)

@@ -1,4 +1,4 @@
-"""Serves a negative `at` from the layouts of a capacity.
+"""Serves `last` and a negative `at` from the layouts of a capacity.
 
 The positions that count from the end cut a sequence into a few *segments*. Between one segment of queries and one of
 keys, a *region*, each such node allows all pairs or none. What is left of the pattern there holds for any length.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,11 @@ T = TypeVar("T")
 # Each region takes launches of its own.
 MOST_SEGMENTS = 6
 _MOST_LENGTHS = 16
+_SIDES: dict[str, tuple[Literal["rows", "columns"], ...]] = {
+    "rows": ("rows",),
+    "columns": ("columns",),
+    "global": ("rows", "columns"),
+}
 
 
 class Segment(NamedTuple):
@@ -60,19 +65,17 @@ class Regions(NamedTuple):
 class Tail:
     """How a pattern counts from the end. `obstacle` names what keeps it from the layouts of a capacity, if anything."""
 
-    def __init__(self, pattern: Pattern, counted: list[tuple[int, set[int]]]) -> None:
+    def __init__(self, pattern: Pattern, counted: list[tuple[int, Sequence[int]]]) -> None:
         blocks = {block for block, _ in counted}
-        edges = {
-            at + side for _, listed in counted for at in listed for side in (0, 1) if at - 1 + 2 * side not in listed
-        }
+        edges = {edge for _, listed in counted for edge in _edges(listed)}
         self._block, cuts = min(*blocks, limits.MAX_TOKENS), sorted({*edges, *Segment()})
         self._segments = list(itertools.starmap(Segment, itertools.pairwise(cuts)))
         self._at_lengths = LruCache(_MOST_LENGTHS)
         self.obstacle = length_dependent_node(_between(pattern, Segment(), Segment()))
         if len(blocks) > 1:
-            self.obstacle = "a negative `at` under blocks of different sizes"
+            self.obstacle = "`last` or a negative `at` under blocks of different sizes"
         elif len(self._segments) > MOST_SEGMENTS:
-            self.obstacle = f"a negative `at` that cuts a sequence into more than {MOST_SEGMENTS} segments"
+            self.obstacle = f"`last` or a negative `at` that cuts a sequence into more than {MOST_SEGMENTS} segments"
         if self.obstacle is None:
             self._patterns = [[_between(pattern, down, across) for across in self._segments] for down in self._segments]
 
@@ -80,8 +83,15 @@ class Tail:
         """The same pairs for just so many keys."""
         length = -(-keys // self._block)
 
-        def count(node: nodes.Selected, listed: tuple[int, ...]) -> Pattern:
-            return _selecting(node, tuple(sorted({at + length * (at < 0) for at in listed if at >= -length})))
+        def count(node: nodes.Selected, from_end: Sequence[int]) -> Pattern:
+            if isinstance(from_end, range):
+                ends = nodes.First(length), nodes.First(max(length + from_end.start, 0))
+                sides = (replace(node, axis=axis) for axis in _SIDES[node.axis])
+                return nodes.AnyOf.join(
+                    tuple(replace(each, positions=ends[0]) - replace(each, positions=ends[1]) for each in sides)
+                )
+            counted = {at + length for at in from_end if at >= -length}
+            return _selecting(node, tuple(sorted(counted.union(_from_the_start(node)))))
 
         return self._at_lengths.get(length, lambda: _rewritten(pattern, count))
 
@@ -115,10 +125,29 @@ def obstacle_to_any_length(pattern: Pattern) -> str | None:
     return length_dependent_node(pattern) if (tail := tail_of(pattern)) is None else tail.obstacle
 
 
-def _counted_from_the_end(node: Pattern, block: int) -> Iterator[tuple[int, set[int]]]:
+def _from_the_end(node: nodes.Selected) -> Sequence[int] | None:
+    """Its negative positions, as far back as any sequence reaches. None if it has none at all."""
+    match node.positions:
+        case nodes.Last(count) if count:
+            return range(-min(count, limits.MAX_TOKENS), 0)
+        case nodes.At(listed) if min(listed, default=0) < 0:
+            return [at for at in listed if -limits.MAX_TOKENS <= at < 0]
+    return None
+
+
+def _from_the_start(node: nodes.Selected) -> tuple[int, ...]:
+    return tuple(at for at in node.positions.at if at >= 0) if isinstance(node.positions, nodes.At) else ()
+
+
+def _edges(listed: Sequence[int]) -> set[int]:
+    """Where its runs begin and end."""
+    return {listed.start, listed.stop} if isinstance(listed, range) else set(listed) ^ {at + 1 for at in listed}
+
+
+def _counted_from_the_end(node: Pattern, block: int) -> Iterator[tuple[int, Sequence[int]]]:
     match node:
-        case nodes.Selected(positions=nodes.At(listed)) if min(listed, default=0) < 0:
-            yield block, {at for at in listed if -limits.MAX_TOKENS <= at < 0}
+        case nodes.Selected() if (from_end := _from_the_end(node)) is not None:
+            yield block, from_end
         case nodes.Not() | nodes.Block():
             yield from _counted_from_the_end(node.part, block * node.size if isinstance(node, nodes.Block) else block)
         case nodes.Group():
@@ -127,10 +156,10 @@ def _counted_from_the_end(node: Pattern, block: int) -> Iterator[tuple[int, set[
 
 
 def _between(pattern: Pattern, queries: Segment, keys: Segment) -> Pattern:
-    def settle(node: nodes.Selected, listed: tuple[int, ...]) -> Pattern:
-        sides = {"rows": [queries], "columns": [keys], "global": [queries, keys]}[node.axis]
+    def settle(node: nodes.Selected, listed: Sequence[int]) -> Pattern:
+        sides = (queries if axis == "rows" else keys for axis in _SIDES[node.axis])
         is_chosen = any(side.begin in listed for side in sides if side.begin != Segment().begin)
-        return EVERYTHING if is_chosen else _selecting(node, tuple(at for at in listed if at >= 0))
+        return EVERYTHING if is_chosen else _selecting(node, _from_the_start(node))
 
     return _rewritten(pattern, settle)
 
@@ -139,11 +168,13 @@ def _selecting(node: nodes.Selected, listed: tuple[int, ...]) -> Pattern:
     return replace(node, positions=nodes.At(listed)) if listed else NOTHING
 
 
-def _rewritten(node: Pattern, change: Callable[[nodes.Selected, tuple[int, ...]], Pattern]) -> Pattern:
+def _rewritten(node: Pattern, change: Callable[[nodes.Selected, Sequence[int]], Pattern]) -> Pattern:
     """Constants are folded, so that regions with the same pairs have equal patterns."""
+    if isinstance(node, nodes.Within):
+        return node  # What lies under it counts from its own end.
     match node := map_parts(node, lambda part: _rewritten(part, change)):
-        case nodes.Selected(positions=nodes.At(listed)) if min(listed, default=0) < 0:
-            return change(node, listed)
+        case nodes.Selected() if (from_end := _from_the_end(node)) is not None:
+            return change(node, from_end)
         case nodes.Not() if node.part == NOTHING:
             return EVERYTHING
         case nodes.Block() if node.part in (EVERYTHING, NOTHING):

@@ -26,6 +26,7 @@ class Leaf:
 
 _POSITIONS = {
     "first": integer,
+    "last": integer,
     "at": integers,
     "every": integer,
     "offset": integer,
@@ -51,7 +52,7 @@ LEAVES = {
     "neighborhood": Leaf(
         constructors.neighborhood,
         "{grid: [64, 64], size: [7, 7]}",
-        {"grid": integers, "size": integers, "dilation": integers, "edges": word},
+        {"grid": integers, "size": integers, "dilation": integers, "edges": word, "tile": integers},
         ("grid", "size"),
     ),
     "matrix": Leaf(constructors.matrix, "{file: mask.npy}", {"file": text, "input": text}),
@@ -66,7 +67,8 @@ GROUPS = {
     "heads": constructors.heads,
     "layers": constructors.layers,
 }
-NODE_NAMES = (*LEAVES, *GROUPS, "not", "use")
+NODE_NAMES = (*LEAVES, *GROUPS, "not", "within", "use")
+WITHIN_BOUNDS = ("start", "stop")
 _NODE_KEYS = (*NODE_NAMES, "block", "with")
 _TOP_KEYS = ("pattern", "causal", "params", "name", "description", "version", "$schema")
 
@@ -94,7 +96,7 @@ def node_entries(node: Value) -> tuple[str, dict[str, Value]]:
     for name, value in entries.items():
         if name in _NODE_KEYS:
             continue
-        if names and names[0] in LEAVES and name in LEAVES[names[0]].options:
+        if names and name in _options_of(names[0]):
             raise value.place.error(f"`{name}` is an option of `{names[0]}`", f"Indent it under `{names[0]}:`.")
         fix = f"For the preset, write `use: {name}`." if name in preset_names() else _key_fix(name, value, _NODE_KEYS)
         raise value.place.error(f"unknown node {quote(name)}", fix)
@@ -109,6 +111,23 @@ def node_entries(node: Value) -> tuple[str, dict[str, Value]]:
     if not names:
         raise node.place.error("`block` has no node beside it", "Add one at the same indentation.")
     return names[0], entries
+
+
+def _options_of(name: str) -> Collection[str]:
+    return LEAVES[name].options if name in LEAVES else (*WITHIN_BOUNDS, "pattern") if name == "within" else ()
+
+
+def within_entries(body: Value) -> dict[str, Value]:
+    fix = "Write it as `within: {start: 1, pattern: causal}`."
+    if not isinstance(body.content, dict):
+        raise body.expected("a mapping with the key `pattern`", fix)
+    for name, value in body.content.items():
+        if name in _NODE_KEYS:
+            raise value.place.error(f"`{name}` cannot stand beside the bounds", "Indent it under `pattern:`.")
+    _check_keys(body.content, _options_of("within"))
+    if "pattern" not in body.content:
+        raise body.place.error("`pattern` is missing", fix)
+    return body.content
 
 
 def leaf_options(name: str, body: Value) -> dict[str, Value]:

@@ -146,6 +146,12 @@ class _SpecReader:
             part = self._node(body)
             with located(body.place):
                 return ~part
+        if name == "within":
+            entries = grammar.within_entries(body)
+            bounds = {key: self._params.resolve(entries[key]) for key in grammar.WITHIN_BOUNDS if key in entries}
+            part, numbers = self._node(entries["pattern"]), {key: scalars.integer(each) for key, each in bounds.items()}
+            with located(body.place, bounds):
+                return constructors.within(part, **numbers)
         if not isinstance(body.content, list):
             raise body.expected("a list of nodes", "Start each with `- ` on a line of its own.")
         parts = [self._node(entry) for entry in body.content]

@@ -23,13 +23,14 @@ _SELECTIONS = ("columns", "rows", "global")
 # What each option means, and the least whole number that it takes. "node.option" wins over "option".
 _OPTIONS: dict[str, tuple[str, int | None]] = {
     "tokens": ("Compare tokens even under `block`.", None),
-    "last": ("How many keys, ending at the query and including it.", 1),
+    "window.last": ("How many keys, ending at the query and including it.", 1),
     "before": ("How many keys before the query.", 0),
     "after": ("How many keys after the query.", 0),
     "window.dilation": ("The step between keys.", 1),
     "chunks.size": ("The length of a chunk.", 1),
     "every": ("The period.", 1),
     "first": ("How many positions from the start.", 0),
+    "last": ("How many positions at the end.", 0),
     "at": ("Positions from 0. -1 is the last key.", None),
     "offset": ("Where the chosen positions begin in each period.", None),
     "width": ("How many positions of each period.", 0),
@@ -39,7 +40,8 @@ _OPTIONS: dict[str, tuple[str, int | None]] = {
     "per_head": ("Draw anew for each head.", None),
     "among": ("Draw from all keys, or from those up to the query.", None),
     "grid": ("The length of each axis. The last runs fastest.", 1),
-    "neighborhood.size": ("The odd side of the box on each axis.", 1),
+    "neighborhood.size": ("The side of the box on each axis, in tiles.", 1),
+    "tile": ("The side of a tile on each axis. Its tokens share one box.", 1),
     "neighborhood.dilation": ("The step between keys on each axis.", 1),
     "edges": ("At the border, shift the box to keep its size, or clip it.", None),
     "file": ("A .npy, .npz, .mtx or .mtx.gz file, relative to this spec.", None),
@@ -96,6 +98,7 @@ def _node() -> Schema:
             **{name: _leaf(name) for name in grammar.LEAVES},
             **groups,
             "not": {"description": "The complement of this node.", "allOf": [_NODE]},
+            "within": _within(),
             "use": {"description": "A preset, or a spec file.", "type": "string", "examples": preset_names()},
             "with": _values("Overrides for the parameters of the spec in `use`."),
             "block": _integer(1) | {"description": "Apply the node beside this to blocks of so many tokens."},
@@ -106,6 +109,20 @@ def _node() -> Schema:
     }
     bare_names = [name for name in grammar.LEAVES if not _needs_options(name)]
     return {"anyOf": [{"enum": bare_names}, {"type": "object", **mapping}]}
+
+
+def _within() -> Schema:
+    return {
+        "description": "A pattern on some of the positions, as on a sequence of their own. No other pair.",
+        "type": "object",
+        "properties": {
+            "start": _integer(None) | {"description": "The first position. A negative one counts from the end."},
+            "stop": _integer(None) | {"description": "The position after the last, by default the end."},
+            "pattern": _NODE,
+        },
+        "required": ["pattern"],
+        "additionalProperties": False,
+    }
 
 
 def _needs_options(name: str) -> bool:
@@ -127,7 +144,7 @@ def _leaf(name: str) -> Schema:
     if name == "matrix":
         schema["oneOf"] = _one_of("file", "input")
     if name in _SELECTIONS:
-        schema["oneOf"] = _one_of("first", "at", "every", "input")
+        schema["oneOf"] = _one_of("first", "last", "at", "every", "input")
         schema["dependencies"] = {option: ["every"] for option in ("offset", "width", "shift_per_head")}
     return schema
 
@@ -142,9 +159,6 @@ def _option(node: str, option: str) -> Schema:
     listed: Schema = {"type": "array", "items": entry}
     if least is not None:
         listed["minItems"] = 1
-    if (node, option) == ("neighborhood", "size"):
-        # A number with a unit is even.
-        entry["anyOf"] = [entry["anyOf"][0] | {"not": {"multipleOf": 2}}, _SUM]
     if option == "input":
         return {"description": description, "anyOf": [{"type": "string", "pattern": f"^{NAME}$"}, _REFERENCE]}
     by_reader: dict[object, Schema] = {

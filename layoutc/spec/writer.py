@@ -24,7 +24,7 @@ from layoutc.spec.grammar import NODE_NAMES
 
 _NameMatrix = Callable[[nodes.Matrix], str]
 _GROUP_NAMES = {nodes.AnyOf: "any", nodes.AllOf: "all", nodes.Heads: "heads", nodes.Layers: "layers"}
-_DEFAULTS = {"dilation": 1, "offset": 0, "width": 1, "shift_per_head": 0, "per_head": False, "among": "all"}
+_DEFAULTS = {"dilation": 1, "offset": 0, "width": 1, "shift_per_head": 0, "per_head": False, "among": "all", "start": 0}
 
 
 def dumps(pattern: Pattern) -> str:
@@ -114,6 +114,9 @@ def _node(pattern: Pattern, name_matrix: _NameMatrix) -> str | dict[str, object]
             return {"selected": {"input": pattern.name, "queries": pattern.queries, "keys": pattern.keys}}
         case nodes.Not():
             return {"not": _node(pattern.part, name_matrix)}
+        case nodes.Within():
+            bounds = _without_defaults({"start": pattern.start, "stop": pattern.stop})
+            return {"within": bounds | {"pattern": _node(pattern.part, name_matrix)}}
         case nodes.Group():
             return {_GROUP_NAMES[type(pattern)]: [_node(part, name_matrix) for part in pattern.parts]}
         case nodes.Block():

@@ -50,7 +50,7 @@ WRONG_NODES = [
     ("columns: {first: 3, width: 2}", ".columns.width", "goes with `every`"),
     ("random: {per_row: 1, among: future}", ".random.among", "'all' or 'past'"),
     ("random: {per_row: 1, per_head: maybe}", ".random.per_head", "true or false"),
-    ("neighborhood: {grid: [8], size: [4]}", ".neighborhood.size", "Use 3 or 5"),
+    ("neighborhood: {grid: [8], size: [0]}", ".neighborhood.size", "at least 1"),
     ("matrix: {file: absent.npy}", ".matrix.file", "there is no file"),
     ("causal: true", ".causal", "`causal: {tokens: true}`"),
     ("{full: {}, causal: {}}", ".causal", "two nodes"),

@@ -94,9 +94,19 @@ def _node(node, at):
             return _node(value[at.h % len(value)], at)
         case "layers":
             return _node(value[at.layer % len(value)], at)
+        case "within":
+            return _within(at, **value)
         case "use":
             return _spec(read_spec(value, **params), at)
     return _LEAVES[name](at, **value)
+
+
+def _within(at, pattern, start=0, stop=None):
+    start, stop = (max(at.n + bound, 0) if bound < 0 else bound for bound in (start, at.n if stop is None else stop))
+    if start >= stop:
+        return np.zeros((1, 1), bool)
+    i, j = (np.clip(position - start, 0, stop - start - 1) for position in (at.i, at.j))
+    return _node(pattern, replace(at, i=i, j=j, n=stop - start)) & (i + start == at.i) & (j + start == at.j)
 
 
 def _window(at, last=None, before=0, after=0, dilation=1):
@@ -105,11 +115,15 @@ def _window(at, last=None, before=0, after=0, dilation=1):
     return inside & (remainder == 0)
 
 
-def _selected(position, pairs, first=None, at=None, every=None, offset=0, width=1, shift_per_head=0, input=None):
+def _selected(
+    position, pairs, first=None, last=None, at=None, every=None, offset=0, width=1, shift_per_head=0, input=None
+):
     if input is not None:
         return pairs.sample[input][pairs.key if position is pairs.j else pairs.own_key]
     if first is not None:
         return position < first
+    if last is not None:
+        return (position >= pairs.n - last) & (position < pairs.n)
     if at is not None:
         return np.isin(position, [p if p >= 0 else pairs.n + p for p in at])
     return (position - offset - shift_per_head * pairs.h) % every < width
@@ -141,15 +155,15 @@ def _mix(x):
     return x ^ (x >> 31)
 
 
-def _neighborhood(at, grid, size, dilation=None, edges="shift"):
-    mask = True
-    axes = np.unravel_index(at.i, grid), np.unravel_index(at.j, grid), grid, size, dilation or [1] * len(grid)
-    for a, b, length, side, step in zip(*axes, strict=True):
-        class_length = (length - a % step + step - 1) // step
-        centre = a // step
+def _neighborhood(at, grid, size, dilation=None, edges="shift", tile=None):
+    mask, ones = True, [1] * len(grid)
+    axes = np.unravel_index(at.i, grid), np.unravel_index(at.j, grid), grid, size, dilation or ones, tile or ones
+    for a, b, length, side, step, tokens in zip(*axes, strict=True):
+        a, b, length = a // tokens, b // tokens, -(-length // tokens)
+        class_length, first = (length - a % step + step - 1) // step, a // step - side // 2
         if edges == "shift":
-            centre = np.minimum(np.maximum(centre, side // 2), class_length - 1 - side // 2)
-        mask = mask & (a % step == b % step) & (abs(centre - b // step) <= side // 2)
+            first = np.minimum(np.maximum(first, 0), class_length - side)
+        mask = mask & (a % step == b % step) & (b // step >= first) & (b // step < first + side)
     return mask
 
 
