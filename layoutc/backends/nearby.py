@@ -60,8 +60,9 @@ def _of_terms(call: Call) -> Hashable:
     assert call.terms is not None
     inputs, sizes = named_inputs(call.given), []
     for use in call.terms.uses:
-        *leading, last = inputs[use.node.name].shape
-        sizes.append((*leading[:2], last if isinstance(use.node, nodes.Selection) else None))
+        *leading, last = (given := inputs[use.node.name]).shape
+        strides = tuple(map(replay.stride_form, given.stride()))
+        sizes.append((*leading[:2], last if isinstance(use.node, nodes.Selection) else None, strides))
     return torch.are_deterministic_algorithms_enabled(), *sizes
 
 

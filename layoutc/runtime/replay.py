@@ -107,13 +107,18 @@ def _loose_form(shape: tuple[int, ...], strides: tuple[int, ...], sizes: tuple[i
         return rounded_up(shape[0]), shape[0] == batch, strides
     form: list[Any] = [(size == queries, size == keys) if size in (queries, keys) else size for size in shape]
     if len(shape) == 3:
-        # Kernels take only the address of what has one value for each query.
+        # Kernels take only the address of a normaliser. A launcher that passes such strides puts them in its variant.
         form.append(strides == (shape[1] * shape[2], shape[2], 1) or strides)
     else:
-        form += [stride if stride < 2 else -math.gcd(stride, _ALIGNMENT) for stride in strides]
+        form += map(stride_form, strides)
     if len(shape) == 4 and (strides[3] != 1 or shape[3] % _ALIGNMENT):
         form += *(math.gcd(size, _ALIGNMENT) for size in shape), *sorted(range(4), key=strides.__getitem__)
     return tuple(form)
+
+
+def stride_form(stride: int) -> int:
+    """All that Triton can assume of it."""
+    return stride if stride < 2 else -math.gcd(stride, _ALIGNMENT)
 
 
 def has_loose_replays() -> bool:

@@ -9,6 +9,7 @@ import torch
 import layoutc as lc
 import reference
 import with_inputs
+from layoutc import limits
 from layoutc.backends import dispatch
 from layoutc.backends.call import Arguments
 from layoutc.backends.prepare import prepare
@@ -155,6 +156,18 @@ def test_tiles_beyond_the_room_for_bitmasks_give_the_same_bits(target, kind, mon
     cache.clear_memory()
     monkeypatch.setattr(routes, "room_for", lambda *arguments: room_for(*arguments)._replace(bitmasks=2))
     reference.assert_same_bits(with_inputs.check(target, *call), expected)
+
+
+@only_on(HOPPER_INTERPRETED, HOPPER_CUDA)
+def test_the_room_for_bitmasks_yields_to_the_table_limit(target, monkeypatch):
+    from layoutc.backends.portable.listing import Lister
+
+    spec, inputs, heads, _ = kinds(128)["matrix"]
+    monkeypatch.setattr("layoutc.backends.portable.listing._SHARE_OF_LIMIT_FOR_BITMASKS", limits.max_table_bytes())
+    list_steps, rooms = Lister.list_steps, []
+    monkeypatch.setattr(Lister, "list_steps", lambda self, *rest: rooms.append(self._room) or list_steps(self, *rest))
+    with_inputs.check(target, spec, inputs, *target.inputs(1, heads, 128, 64))
+    assert {room.bitmasks for room in rooms} == {1}
 
 
 @FUSED
@@ -381,6 +394,15 @@ def test_a_recording_serves_nearby_lengths(target, kind, cache_folder, monkeypat
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_inputs_whose_rows_are_aligned_differently_share_no_recording(target, cache_folder, monkeypatch):
+    for tokens in (73, 75):
+        with_inputs.check(target, *call_of(target, "groups", tokens))
+    monkeypatch.setattr(dispatch, "fused_forward", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        with_inputs.check(target, *call_of(target, "groups", 80))
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
 @pytest.mark.parametrize("blocks", sweep([(16, 16), (1, 16), (1, 4)], 1), ids=str)
 def test_an_index_that_only_the_device_sees_spoils_its_own_queries(target, blocks, monkeypatch):
     monkeypatch.setattr(dispatch, "check_indices", lambda _: None)
@@ -429,7 +451,7 @@ def test_scattered_tokens_are_gathered_into_whole_tiles(target, kind, monkeypatc
     assert tiles <= tiles_visited(pattern, inputs, tokens, monkeypatch) / 2 <= most
 
 
-@pytest.mark.parametrize(("size", "unit"), itertools.product([1, 5, 16, 48, 64, 100, 128], [16, 64, 100]))
+@pytest.mark.parametrize(("size", "unit"), list(itertools.product([1, 5, 16, 48, 64, 100, 128], [16, 64, 100])))
 def test_the_bound_on_touched_units_holds(size, unit):
     begins = np.arange(unit) * size
     assert ((begins + size - 1) // unit - begins // unit + 1).max() <= routes.touched(size, unit)

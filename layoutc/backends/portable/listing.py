@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from layoutc import limits
 from layoutc.backends.portable.fitting import empty_indices
 from layoutc.backends.portable.picked import marks_for
 from layoutc.backends.portable.plans import Items
@@ -28,6 +29,7 @@ from layoutc.schedule.routes import Grid, Route, power_of_two
 from layoutc.schedule.settings import HopperSettings, Settings
 
 _BITMASK_PROGRAMS_PER_MULTIPROCESSOR = 16
+_SHARE_OF_LIMIT_FOR_BITMASKS = 4
 
 
 class Lister:
@@ -48,7 +50,10 @@ class Lister:
         programs = target.multiprocessors * routes.shares_per_multiprocessor(settings)
         busy = programs // (self._lists * route.copies) if splits else None
         self._settings = settings
-        self._room = routes.room_for(route, k, grid, tiling.rows_per_item, busy)
+        room = routes.room_for(route, k, grid, tiling.rows_per_item, busy)
+        # Tiles past the room are evaluated, so bitmasks are no reason to refuse a call.
+        affordable = limits.max_table_bytes() // _SHARE_OF_LIMIT_FOR_BITMASKS // (self._lists * TILE * TILE // 8)
+        self._room = room._replace(bitmasks=min(room.bitmasks, max(affordable, 1)))
         rows, columns = grid.tiles[:: -1 if route.owns_keys else 1]
         self._sizes = route._asdict() | {"groups": self._room.groups, "rows": rows, "columns": columns}
 
