@@ -52,7 +52,7 @@ class Source(enum.IntEnum):
     HIGH_ID = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Read(Feature):
     source: Source = Source.POSITION
     input: str = ""
@@ -105,7 +105,7 @@ class LoweringWithInputs(Lowering):
             return from_start
         flags = np.zeros(max(from_end) + 2, np.int32)
         flags[from_end] = 1
-        return disjoin([from_start, Chosen(side, Read(block, None, Lookup.of(flags), Source.FROM_END), 1, 1)])
+        return disjoin([from_start, Chosen(side, Read(block, None, Lookup.of(flags), source=Source.FROM_END), 1, 1)])
 
 
 def _no_matrix() -> NoReturn:
