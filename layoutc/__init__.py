@@ -24,6 +24,7 @@ from layoutc.language.constructors import (
     rows,
     selected,
     stride,
+    where,
     window,
     within,
 )
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from layoutc.ops.attention import attention
     from layoutc.ops.staged import MatMul, Softmax
     from layoutc.ops.staged_weights import attention_weights
+    from layoutc.tracing.flex import from_flex, from_mask_mod
 
 __version__ = "0.1.0"
 
@@ -61,6 +63,8 @@ __all__ = [
     "distributed",
     "dumps",
     "estimate",
+    "from_flex",
+    "from_mask_mod",
     "full",
     "global_",
     "groups",
@@ -79,6 +83,7 @@ __all__ = [
     "selected",
     "stride",
     "use",
+    "where",
     "window",
     "within",
 ]
@@ -101,6 +106,8 @@ def __getattr__(name: str) -> object:
 
         globals()[name] = getattr(staged, name)
         return globals()[name]
+    if name in ("from_flex", "from_mask_mod"):
+        return getattr(import_module("layoutc.tracing.flex"), name)
     if name in ("distributed", "hf", "nn"):
         return import_module(f"layoutc.{name}")
     raise AttributeError(f"module 'layoutc' has no attribute {name!r}")

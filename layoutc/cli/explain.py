@@ -49,7 +49,7 @@ def explain(
     count = masks.heads_or_cycle(pattern, heads, layer, inputs)
     variants = of_heads(find_variants(pattern, seq_len, count, kv_len, layer, kv_heads, inputs), head)
     request = variants[0].request
-    queries = [_position(given, request) for given in query or ()]
+    queries = [masks.query_position(given, request) for given in query or ()]
     built, described = [], []
     for variant in output.track(variants, "Compiling"):
         built.append(variant.build())
@@ -84,13 +84,6 @@ def explain(
     for finding in _findings(facts):
         output.say(f"! {finding}", "yellow")
     masks.note_left_out(len(shown), len(described))
-
-
-def _position(given: int, request: Request) -> int:
-    positions = range(request.q_offset, request.q_offset + request.seq_len)
-    if given not in positions and not -len(positions) <= given < 0:
-        raise ValueError(f"--query {given} is not among the queries, at positions {positions[0]} to {positions[-1]}")
-    return positions[given] if given < 0 else given
 
 
 def _shortened(predicate: str) -> str:

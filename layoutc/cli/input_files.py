@@ -10,8 +10,8 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from layoutc.language.data_files import array_from_npy
 from layoutc.language.inputs import refuse_unused, uses_in
-from layoutc.language.matrix_files import array_from_npy
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.spec.values import quote

@@ -8,6 +8,7 @@ from layoutc.cli import output
 from layoutc.estimator.heads import HeadCycle
 from layoutc.inspection.variants import Variant
 from layoutc.language.nodes import Pattern
+from layoutc.layout.request import Request
 from layoutc.spec.header import read_header
 from layoutc.text import counted, printable
 
@@ -16,6 +17,13 @@ _LONGEST_NAME = 60
 
 def heads_or_cycle(pattern: Pattern, heads: int | None, layer: int | None, inputs: object = None) -> int:
     return heads or HeadCycle.of(pattern, layer, inputs).heads
+
+
+def query_position(given: int, request: Request) -> int:
+    positions = range(request.q_offset, request.q_offset + request.seq_len)
+    if given not in positions and not -len(positions) <= given < 0:
+        raise ValueError(f"--query {given} is not among the queries, at positions {positions[0]} to {positions[-1]}")
+    return positions[given] if given < 0 else given
 
 
 def heading(spec: str, variants: list[Variant]) -> str:

@@ -15,7 +15,7 @@ import typer
 
 from layoutc import limits
 from layoutc.estimator.workload import DTYPES, dtype_name
-from layoutc.language.matrix_files import is_matrix_file
+from layoutc.language.data_files import is_matrix_file
 from layoutc.language.nodes import Pattern
 from layoutc.spec import load
 from layoutc.spec.scalars import UNITS

@@ -189,7 +189,7 @@ def _sample_rows(predicate: Predicate, queries: Axis, keys: Axis) -> tuple[np.nd
     for atom in dict.fromkeys(atoms(predicate)):
         if isinstance(atom, Chosen) and atom.side == "query":
             trait = queries.summary(atom).highs[0][: queries.tiles]
-        elif isinstance(atom, Entries) and not atom.is_random:
+        elif isinstance(atom, Entries) and atom.shows_structure:
             entries = np.diff(atom.matrix.indptr)[queries.positions // atom.block - atom.first_row].max(1)
             trait = np.log2(entries + 1).astype(np.int64) // 2
         else:

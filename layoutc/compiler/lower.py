@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from layoutc import limits
+from layoutc.compiler.expressions.lowering import Binding, lower_program
 from layoutc.compiler.placing import Placement
 from layoutc.compiler.predicate import (
     ALWAYS,
@@ -25,6 +26,8 @@ from layoutc.compiler.predicate import (
     disjoin,
     negate,
 )
+from layoutc.errors import SpecError
+from layoutc.expression.operations import Undefined
 from layoutc.language import nodes
 from layoutc.language.draws import draw_keys
 from layoutc.language.inputs import missing
@@ -53,6 +56,7 @@ class Lowering:
         self.heads = heads
         self.read_head = False
         self._draws: dict[str, Entries] = {}
+        self._programs: dict[tuple[str, Binding], Predicate] = {}
         self._inner: dict[Extent, Lowering] = {}
 
     def lower(self, node: nodes.Pattern, head: int, block: int = 1) -> Predicate:
@@ -76,6 +80,8 @@ class Lowering:
                 return self._neighborhood(node, block)
             case nodes.Matrix():
                 return self._matrix(node, head, block)
+            case nodes.Where():
+                return self._where(node, head, block)
             case nodes.Input():
                 raise missing(node.name)
             case nodes.Not():
@@ -134,7 +140,9 @@ class Lowering:
         if not has_pairs:
             return NEVER
         placed = Placement(begin, end, q_offset + queries, keys)(predicate)
-        return conjoin([placed, *(_within(side, Feature(block), start, stop) for side in SIDES["global"])])
+        covers_all = not begin and end >= max(keys, q_offset + queries)
+        bounds_of_sides = [_within(side, Feature(block), start, stop) for side in SIDES["global"]]
+        return placed if covers_all else conjoin([placed, *bounds_of_sides])
 
     def _random(self, node: nodes.Random, head: int, block: int) -> Predicate:
         self.read_head |= node.per_head
@@ -188,6 +196,21 @@ class Lowering:
         first_equal_head = next(index for index, other in enumerate(data.heads) if other is entries)
         name = f"{data.digest} head {first_equal_head}"
         return Entries(name, block, 0 if rows_are_positions else blocks.start, False, lambda: entries)
+
+    def _where(self, node: nodes.Where, head: int, block: int) -> Predicate:
+        if not self.extent.keys:
+            return NEVER
+        reads_head = node.data.reads("h")
+        self.read_head |= reads_head
+        binding = Binding(self.extent.query_blocks(block), self.extent.key_blocks(block), head * reads_head, block)
+
+        def misfit(error: Undefined) -> SpecError:
+            head_words = f" in head {head}" * reads_head
+            return nodes.misfit(node, f"at {binding.keys} {_units(block)}{head_words}, {error}")
+
+        if (key := (node.digest, binding)) not in self._programs:
+            self._programs[key] = lower_program(node.data, binding, misfit)
+        return self._programs[key]
 
 
 SIDES: dict[str, tuple[Side, ...]] = {"columns": ("key",), "rows": ("query",), "global": ("query", "key")}

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from layoutc import limits
+from layoutc.compiler.expressions.evaluated import Evaluated
 from layoutc.compiler.predicate import (
     UNBOUNDED,
     And,
@@ -90,4 +91,13 @@ class Placement:
             placed = spread(self.rows, atom.first_row, rows) @ atom.matrix @ spread(self.keys, 0, columns).T
             return sparse.csr_array(placed).sorted_indices()
 
-        return Entries(f"{atom.name} in {self}", block, 0, atom.is_random, make)
+        name = f"{atom.name} in {self}"
+        if not isinstance(atom, Evaluated):
+            return Entries(name, block, 0, atom.is_random, make)
+
+        def holds(row: np.ndarray, column: np.ndarray) -> np.ndarray:
+            sides = (row, self.rows), (column, self.keys)
+            inner = (np.clip(each * block, self.begin, min(end, self.end) - 1) - self.begin for each, end in sides)
+            return atom.holds(*(each // atom.block for each in inner))
+
+        return Evaluated(name, block, 0, False, make, holds=holds, words=f"{atom.words}, counting from {self.begin}")

@@ -12,10 +12,10 @@ from functools import cached_property, partial
 import numpy as np
 
 from layoutc.compiler.axis import Axis
-from layoutc.compiler.clustering import clustering_arrangements, split_by_distance
 from layoutc.compiler.cost import CostModel, HeadWork, Kernels, TileCounts, estimate_work
 from layoutc.compiler.lower import Extent
-from layoutc.compiler.orders import (
+from layoutc.compiler.ordering.clustering import clustering_arrangements, split_by_distance
+from layoutc.compiler.ordering.orders import (
     NATURAL,
     Arrangement,
     SortKey,
@@ -23,8 +23,8 @@ from layoutc.compiler.orders import (
     packing_arrangements,
     selecting_arrangement,
 )
+from layoutc.compiler.ordering.sorting import sort_tokens
 from layoutc.compiler.predicate import NEVER, And, Entries, Or, Predicate, conjoin, disjoin, factors, negate
-from layoutc.compiler.sorting import sort_tokens
 from layoutc.compiler.table import TileTable
 from layoutc.compiler.tiling import table_without_waste
 
@@ -145,7 +145,7 @@ class Planner:
         for term in terms:
             arrangements = packing_arrangements(term)
             for factor in factors(term):
-                if isinstance(factor, Entries) and not factor.is_random:
+                if isinstance(factor, Entries) and factor.shows_structure:
                     arrangements += clustering_arrangements(factor)
             families.setdefault((arrangements, is_selection(term)), []).append(term)
         parts = [disjoin(family) for family in families.values()]
@@ -238,6 +238,6 @@ def _terms(predicate: Predicate) -> list[Predicate]:
                 terms = _terms(part)
                 choices.append(terms if math.prod(map(len, choices)) * len(terms) <= _MOST_TERMS else [part])
             return [term for term in map(conjoin, itertools.product(*choices)) if term != NEVER]
-        case Entries(is_random=False):
+        case Entries(shows_structure=True):
             return list(split_by_distance(predicate))
     return [predicate]

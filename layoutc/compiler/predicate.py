@@ -111,6 +111,11 @@ class Entries:
     is_random: bool
     make: Callable[[], sparse.csr_array] = field(compare=False, repr=False)
 
+    @property
+    def shows_structure(self) -> bool:
+        """Whether the planner learns anything from listing its entries."""
+        return not self.is_random
+
     @cached_property
     def matrix(self) -> sparse.csr_array:
         return self.make()

@@ -15,6 +15,7 @@ from layoutc.compiler.arrays import Labels, pack_words
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.bands import band_looks, band_words
 from layoutc.compiler.block_grid import BlockGrid
+from layoutc.compiler.expressions.evaluated import Evaluated, EvaluatedTiles
 from layoutc.compiler.predicate import And, Atom, Band, Chosen, Entries, Not, Or, Predicate, Verdict, evaluate
 from layoutc.compiler.rectangles import fuse_rectangles
 from layoutc.compiler.repeats import Division, distinct_masks, table_of_divisions
@@ -58,7 +59,7 @@ class Tiler:
         self.queries = queries
         self.keys = keys
         self.grid = BlockGrid.of(predicate, queries, keys)
-        self._entries: dict[Entries, TiledEntries] = {}
+        self._entries: dict[Entries, TiledEntries | EvaluatedTiles] = {}
 
     def refine(self) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields runs of full tiles, each time with the rows and columns of some undecided tiles, in sorted order."""
@@ -145,9 +146,12 @@ class Tiler:
                 return Verdict(chosen.highs[level].take(span), chosen.lows[level].take(span))
         return Verdict(*self._tiled(atom).bounds(row, span, level))
 
-    def _tiled(self, atom: Entries) -> TiledEntries:
+    def _tiled(self, atom: Entries) -> TiledEntries | EvaluatedTiles:
         if atom not in self._entries:
-            self._entries[atom] = TiledEntries(atom, self.queries, self.keys)
+            axes = self.queries, self.keys
+            self._entries[atom] = (
+                EvaluatedTiles(atom, *axes) if isinstance(atom, Evaluated) else TiledEntries(atom, *axes)
+            )
         return self._entries[atom]
 
     def _region_looks(self, row: np.ndarray, span: np.ndarray, level: int, is_allowed: np.ndarray) -> Labels:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from layoutc.compiler.expressions.features import period_of
+from layoutc.expression.operations import Undefined
+from layoutc.expression.program import Program
 from layoutc.language import nodes
 from layoutc.language.binding import named_inputs
 
@@ -33,6 +39,10 @@ class HeadCycle:
                     return cls(len(data.heads), repeats=False)
                 case nodes.Input(name) if getattr(given.get(name), "ndim", 0) > 2:
                     heads_of_inputs = max(heads_of_inputs, given[name].shape[1])
+                case nodes.Where(program) if listed := _heads_in_tables(program):
+                    return cls(listed, repeats=False)
+                case nodes.Where(program):
+                    period = math.lcm(period, _period_in_heads(program))
                 case nodes.Heads(parts):
                     period = math.lcm(period, len(parts))
                 case nodes.Selected(positions=nodes.Every() as chosen):
@@ -55,6 +65,31 @@ class HeadCycle:
         if self.heads > 1:
             return f"{self.heads} heads, one whole cycle of the pattern's"
         return "head 0 alone, from which the others differ only in their random draws" if self.draws_by_head else None
+
+
+def _heads_in_tables(program: Program) -> int | None:
+    """The shortest axis that the head indexes."""
+    sizes = (
+        table.shape[axis]
+        for step in program.steps
+        if step.operation == "table" and (table := program.table_of(step)) is not None
+        for axis, operand in enumerate(step.operands)
+        if program.steps[operand].operation == "h"
+    )
+    return min(sizes, default=None)
+
+
+def _period_in_heads(program: Program) -> int:
+    """That of the values which follow from the head alone, and then meet a position."""
+    used = (step.operands for step, read in zip(program.steps, program.variables, strict=True) if read != {"h"})
+    period, heads = 1, np.arange(2 * MOST_HEADS)
+    for nth in {len(program.steps) - 1, *itertools.chain(*used)}:
+        if program.variables[nth] == {"h"}:
+            try:
+                period = math.lcm(period, period_of(program.up_to(nth).evaluate({"h": heads})) or len(heads))
+            except Undefined:
+                return len(heads)
+    return period
 
 
 def _nodes(node: nodes.Pattern, layer: int | None) -> Iterator[nodes.Pattern]:

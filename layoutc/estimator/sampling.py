@@ -50,7 +50,7 @@ def _kinds_of_row(predicate: Predicate, queries: Axis) -> list[np.ndarray]:
     for atom in dict.fromkeys(atoms(predicate)):
         if isinstance(atom, Chosen) and atom.side == "query":
             trait = queries.summary(atom).highs[0][: queries.tiles]
-        elif isinstance(atom, Entries) and not atom.is_random:
+        elif isinstance(atom, Entries) and atom.shows_structure:
             entries = np.diff(atom.matrix.indptr)[queries.positions // atom.block - atom.first_row]
             trait = np.frexp(entries.sum(1))[1]
         else:

@@ -34,8 +34,7 @@ def mask_facts(built: Built, queries: Sequence[int]) -> Facts:
     keys_per_query = np.sum([part.counts() for part in rows], axis=0)
 
     def keys_of(query: int) -> Facts:
-        row = np.array([query - request.q_offset])
-        return {"query": query, "keys": _positions(np.sort(np.concatenate([part.partners(row) for part in rows])))}
+        return {"query": query, "keys": _positions(built.keys_of(query))}
 
     return {
         "label": variant.label(),

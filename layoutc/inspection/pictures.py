@@ -13,6 +13,7 @@ from layoutc.text import percent
 
 _SHADES = " ░▒▓█"
 _ASCII_SHADES = " .:*#"
+QUERY = "Q"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Picture:
     caption: str
     layers: dict[int, Raster]
     visited: Raster | None = None
+    # A frame shows the rows and columns of a grid, and `query` is the one on it whose keys these are.
+    is_frame: bool = False
+    query: tuple[int, int] | None = None
 
     @property
     def rows(self) -> Side:
@@ -66,4 +70,6 @@ def as_characters(picture: Picture, ascii_only: bool) -> list[str]:
     shares = picture.shares().sum(0)
     levels = (shares > 0).astype(int) + (shares >= 0.25) + (shares >= 0.5) + (shares > 1 - 1e-13)
     characters = np.array(list(_ASCII_SHADES if ascii_only else _SHADES))[levels]
+    if picture.query:
+        characters[picture.query[0] // picture.rows.step, picture.query[1] // picture.columns.step] = QUERY
     return ["".join(row) for row in characters]

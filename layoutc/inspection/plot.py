@@ -18,12 +18,14 @@ from layoutc.inspection.raster import Side
 from layoutc.text import printable
 
 _PASS_COLOURS = np.array([to_rgb(colour) for colour in ("#12508f", "#d1560b", "#0b8457", "#8c3f9e")])
-_WASTED_COLOUR = np.array(to_rgb("#d5d5d5"))
+_WASTED_COLOUR, _PAPER = np.array(to_rgb("#cfcfcf")), to_rgb("#f3f2ee")
 _INK, _FAINT_INK = "#1c1c1c", "#666666"
 # However few pairs a pixel holds, it is at least this dark.
 _FAINTEST = 0.25
 _PLAIN_COLUMNS = 4
 _DPI = 100
+# In points.
+_MARGIN = 5
 # In pixels. Panels are placed by hand, so that each pixel of a raster is a whole number of the image's.
 _LEFT, _RIGHT, _ABOVE, _BELOW, _HEADER, _FOOTER = 58, 20, 28, 42, 34, 26
 _LEAST_PANEL = 256
@@ -70,29 +72,33 @@ def colours(picture: Picture) -> np.ndarray:
     hue = np.tensordot(shares, _PASS_COLOURS[[nth % len(_PASS_COLOURS) for nth in picture.layers]], (0, 0))
     hue /= np.where(total > 0, total, 1)
     strength = np.where(total > 0, _FAINTEST + (1 - _FAINTEST) * np.sqrt(total), 0)
-    paper = (
-        np.ones(3) if picture.visited is None else np.where(picture.visited.shares[..., None] > 0, _WASTED_COLOUR, 1)
-    )
+    is_visited = picture.visited is not None and picture.visited.shares[..., None] > 0
+    paper = np.where(is_visited, _WASTED_COLOUR, _PAPER)
     return np.clip(paper * (1 - strength) + hue * strength, 0, 1)
 
 
 def _draw(axes: Axes, picture: Picture) -> None:
     rows, columns = picture.rows, picture.columns
     extent = (0, columns.pixels * columns.step, rows.pixels * rows.step, 0)
-    axes.imshow(colours(picture), extent=extent, interpolation="nearest", aspect="auto")
+    axes.imshow(
+        colours(picture), extent=extent, interpolation="nearest", aspect="equal" if picture.is_frame else "auto"
+    )
     axes.set(xlim=(0, columns.length), ylim=(rows.length, 0))
     axes.set_xticks(*_ticks(columns))
     axes.set_yticks(*_ticks(rows))
     unit = "" if picture.visited is None else " slot"
+    down, across = ("row", "column") if picture.is_frame else (f"query{unit}", f"key{unit}")
     scale = f" ({columns.step:,} to a cell)" if columns.step > 1 else ""
-    axes.set_xlabel(f"key{unit}{scale}", color=_FAINT_INK, labelpad=2)
-    axes.set_ylabel(f"query{unit}", color=_FAINT_INK, labelpad=2)
-    axes.tick_params(colors=_FAINT_INK, length=2, labelsize=8)
+    axes.set_xlabel(across + scale, color=_FAINT_INK, labelpad=2)
+    axes.set_ylabel(down, color=_FAINT_INK, labelpad=2)
+    axes.tick_params(colors=_FAINT_INK, length=_MARGIN, labelsize=8)
+    # Any line would pass for a global first row or column, and the other way round. So there is a margin instead.
     for spine in axes.spines.values():
-        # Set off from the image, or the frame would hide a global first row or column.
-        spine.set(color="#bbbbbb", linewidth=0.72, position=("outward", 2))
-    name = axes.set_title(picture.title, loc="left", fontsize=9, color=_INK)
-    caption = axes.set_title(picture.caption, loc="right", fontsize=8, color=_FAINT_INK)
+        spine.set(color=_PAPER, linewidth=2 * _MARGIN, zorder=-1)
+    if picture.query:
+        axes.plot(picture.query[1] + 0.5, picture.query[0] + 0.5, "o", color=tuple(_PASS_COLOURS[1]), clip_on=False)
+    name = axes.set_title(picture.title, loc="left", pad=_MARGIN + 3, fontsize=9, color=_INK)
+    caption = axes.set_title(picture.caption, loc="right", pad=_MARGIN + 3, fontsize=8, color=_FAINT_INK)
     room = axes.get_window_extent().width - caption.get_window_extent().width - 8
     name.set_fontsize(float(np.clip(9 * room / name.get_window_extent().width, 5, 9)))
 

@@ -12,6 +12,7 @@ from layoutc.compiler.cost import Kernels
 from layoutc.compiler.predicate import Predicate
 from layoutc.compiler.table import TILE, TileTable
 from layoutc.inspection.input_words import describe_head
+from layoutc.inspection.rows import Rows
 from layoutc.inspection.words import describe_numbers, describe_predicate
 from layoutc.language import nodes
 from layoutc.layout.build import build_contents
@@ -87,6 +88,12 @@ class Built:
     @property
     def tiles(self) -> int:
         return sum(count_tiles(part.table) for part in self.passes)
+
+    def keys_of(self, query: int) -> np.ndarray:
+        """Ascending, for the query at this position."""
+        request = self.variant.request
+        rows = (Rows(part, request.seq_len, request.kv_len) for part in self.passes)
+        return np.sort(np.concatenate([each.partners(np.array([query - request.q_offset])) for each in rows]))
 
     @property
     def density(self) -> float:

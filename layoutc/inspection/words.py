@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from layoutc.compiler.expressions.evaluated import Evaluated
 from layoutc.compiler.predicate import UNBOUNDED, And, Band, Chosen, Entries, Feature, Not, Or, Predicate
 
 _MOST_LISTED = 16
@@ -36,6 +37,8 @@ def describe_predicate(predicate: Predicate) -> str:
             return _chosen(predicate)
         case Phrase():
             return predicate.name
+        case Evaluated(block=block):
+            return f"each pair{f' of blocks of {block}' * (block > 1)} by itself ({predicate.words})"
         case Entries(block=block):
             row, column = Feature(block).written("i"), Feature(block).written("j")
             return f"{column} in random({row})" if predicate.is_random else f"matrix[{row}, {column}]"

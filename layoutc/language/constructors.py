@@ -10,9 +10,11 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from layoutc import limits
 from layoutc.errors import SpecError
+from layoutc.expression.parsing import parse
 from layoutc.language import fields, nodes
+from layoutc.language.data_files import matrix_from_file
+from layoutc.language.flex_advice import advice_for_flex
 from layoutc.language.matrices import matrix_from_object
-from layoutc.language.matrix_files import matrix_from_file
 from layoutc.language.nodes import Pattern
 
 
@@ -182,6 +184,14 @@ def matrix(data: Any = None, *, file: str | os.PathLike[str] | None = None, inpu
     if file is not None:
         raise SpecError(f"expected a path, got {type(file).__name__}", field="file")
     return nodes.Matrix(matrix_from_object(data))
+
+
+def where(text: str) -> Pattern:
+    """The pairs for which an expression in i, j, h and the length n is true, such as "(i - j) % 4 == 0"."""
+    if not isinstance(text, str):
+        fix = advice_for_flex(text) or 'Write it as lc.where("i - j < 256").'
+        raise SpecError(f"expected the text of an expression, got {type(text).__name__}", field="where", fix=fix)
+    return nodes.Where(parse(text))
 
 
 def groups(*, input: str) -> Pattern:

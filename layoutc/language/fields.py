@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from layoutc.errors import SpecError
-from layoutc.language.flex_advice import advice_for_block_mask
+from layoutc.language.flex_advice import advice_for_flex
 from layoutc.language.nodes import Pattern
 
 _LARGEST = (1 << 63) - 1
@@ -60,7 +60,7 @@ def pattern(value: object, field: str) -> Pattern:
     if not isinstance(value, Pattern):
         fix = "Call it, as in lc.causal()." if callable(value) else "Wrap data in lc.matrix(...)."
         raise SpecError(
-            f"expected a pattern, got {type(value).__name__}", field=field, fix=advice_for_block_mask(value) or fix
+            f"expected a pattern, got {type(value).__name__}", field=field, fix=advice_for_flex(value) or fix
         )
     return value
 

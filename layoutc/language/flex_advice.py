@@ -1,27 +1,23 @@
-"""What to tell someone who passes a FlexAttention `BlockMask` for a pattern."""
+"""What to tell someone who passes something of FlexAttention's for a pattern."""
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
+_MASK_MOD_ARGUMENTS = 4
 
-def advice_for_block_mask(mask: Any) -> str | None:
-    """The expression that gives its pairs, or None if `mask` is something else."""
+
+def is_block_mask(value: Any) -> bool:
     flex = sys.modules.get("torch.nn.attention.flex_attention")
-    if flex is None or not isinstance(mask, flex.BlockMask):
-        return None
-    (height, width), (queries, keys) = mask.BLOCK_SIZE, mask.seq_lengths
-    has_batch = len(mask.shape) > 3 and mask.shape[0] > 1
-    blocks = "mask.to_dense()" + "[0]" * has_batch
-    pattern = f"lc.block({height}, lc.matrix({blocks}))"
-    if height != width:
-        tokens = f"{blocks}.repeat_interleave({height}, -2).repeat_interleave({width}, -1)"
-        pattern = f"lc.matrix({tokens}[..., :{queries}, :{keys}])"
-    names = ""
-    # The tables name whole blocks, and `mask_mod` picks the pairs within them.
-    if mask.mask_mod is not flex.noop_mask:
-        pattern += f" & lc.matrix(create_mask(mask.mask_mod, 1, heads, {queries}, {keys}, mask.kv_indices.device))"
-        names = f", with the number of query heads and {flex.__name__}.create_mask"
-    whose = "the pairs of its first sequence, since a batch shares one pattern" if has_batch else "its pairs"
-    return f"To convert this BlockMask to {whose}, write `{pattern}`{names}."
+    return flex is not None and isinstance(value, flex.BlockMask)
+
+
+def advice_for_flex(value: Any) -> str | None:
+    """None if it is neither a `BlockMask` nor a function of four arguments."""
+    if is_block_mask(value):
+        return "To convert a BlockMask, write lc.from_flex(mask)."
+    if inspect.isfunction(value) and value.__code__.co_argcount == _MASK_MOD_ARGUMENTS:
+        return "To convert a mask function, write lc.from_mask_mod(function)."
+    return None

@@ -15,7 +15,7 @@ from scipy import sparse
 
 from layoutc import limits
 from layoutc.errors import SpecError
-from layoutc.language.flex_advice import advice_for_block_mask
+from layoutc.language.flex_advice import advice_for_flex
 from layoutc.language.graphs import adjacency
 
 # An additive mask blocks a pair with -100 or less, which a bias may lift a little. Read as "non-zero", it would mean
@@ -60,7 +60,7 @@ def matrix_from_object(source: Any) -> MatrixData:
         source = adjacency(source, networkx)
     elif torch is not None and isinstance(source, torch.Tensor):
         return _from_tensor(source.detach().cpu(), torch)
-    elif advice := advice_for_block_mask(source):
+    elif advice := advice_for_flex(source):
         raise SpecError("expected an array, got BlockMask", field="matrix", fix=advice)
     elif not sparse.issparse(source):
         source = _as_array(source)

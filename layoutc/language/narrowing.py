@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from layoutc import limits
+from layoutc.expression.program import Builder
 from layoutc.language import fields, nodes
 from layoutc.language.draws import seed_of_head
 from layoutc.language.matrices import MatrixData
@@ -46,6 +47,10 @@ def _narrow(node: Pattern, heads: range) -> Pattern:
             if heads.stop > len(data.heads):
                 raise nodes.misfit(node, f"it has {len(data.heads)} heads, but stop is {heads.stop}")
             return nodes.Matrix(MatrixData.from_heads(data.heads[heads.start : heads.stop]), origin=node.origin)
+        case nodes.Where(program) if program.reads("h") and heads.start:
+            builder = Builder()
+            head = builder.add("add", builder.add("h"), builder.constant(heads.start))
+            return nodes.Where(builder.finish(builder.include(program, {"h": head})[-1]), origin=node.origin)
         case nodes.Heads(parts):
             return nodes.Heads(tuple(_narrow(parts[head % len(parts)], heads) for head in heads[: len(parts)]))
     return map_parts(node, lambda part: _narrow(part, heads))

@@ -11,6 +11,7 @@ from typing import Literal, NoReturn
 
 from layoutc import limits, registry
 from layoutc.errors import SpecError
+from layoutc.expression.program import Program
 from layoutc.language.matrices import MatrixData
 
 
@@ -49,7 +50,9 @@ class Pattern:
             layer_cycle=math.lcm(len(children) if isinstance(self, Layers) else 1, *(c.layer_cycle for c in children)),
             inputs=tuple(sorted(inputs)),
             has_terms=isinstance(self, Input | Drawn) or any(child.has_terms for child in children),
-            data_bytes=self.data.nbytes if isinstance(self, Matrix) else sum(child.data_bytes for child in children),
+            data_bytes=self.data.nbytes
+            if isinstance(self, Matrix | Where)
+            else sum(child.data_bytes for child in children),
             _digest_in_block=self._hash(in_block=True),
             _depth=depth,
             _node_count=node_count,
@@ -209,9 +212,25 @@ class Matrix(Pattern):
         return self.data.digest
 
 
-def misfit(node: Neighborhood | Matrix, problem: str) -> SpecError:
+@dataclass(frozen=True, eq=False)
+class Where(Pattern):
+    """`file` is as for `Matrix`."""
+
+    data: Program
+    file: Path | None = None
+    origin: Origin | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def _content(self, in_block: bool) -> object:
+        return self.data.digest
+
+
+# What a spec may keep in a file of its own.
+Data = MatrixData | Program
+
+
+def misfit(node: Neighborhood | Matrix | Where, problem: str) -> SpecError:
     if node.origin is None:
-        return SpecError(problem, field="matrix" if isinstance(node, Matrix) else "grid")
+        return SpecError(problem, field="grid" if isinstance(node, Neighborhood) else type(node).__name__.lower())
     return SpecError(problem, field=node.origin.field, file=node.origin.file, line=node.origin.line)
 
 

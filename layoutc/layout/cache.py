@@ -140,8 +140,8 @@ def _planner_version() -> str:
     """The source of all that makes a layout, the cost models included. No one can forget to bump it."""
     package = Path(__file__).parent.parent
     digest = hashlib.sha256(sys.modules["layoutc"].__version__.encode())
-    for stage in ("language", "compiler", "layout"):
-        for path in sorted((package / stage).glob("*.py")):
+    for stage in ("expression", "language", "compiler", "layout"):
+        for path in sorted((package / stage).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

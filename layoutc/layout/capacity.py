@@ -79,6 +79,12 @@ def length_dependent_node(node: nodes.Pattern) -> str | None:
             return "`neighborhood`"
         case nodes.Matrix():
             return "`matrix`"
+        case nodes.Where(program) if program.reads("n"):
+            return "`where` with n"
+        case nodes.Where(program) if program.reads("row"):
+            return "a BlockMask that is not square"
+        case nodes.Where(program) if program.may_end:
+            return "a mask function that indexes a tensor by a position, or divides by one"
         case nodes.Not() | nodes.Block():
             return length_dependent_node(node.part)
         case nodes.Group():

@@ -12,8 +12,9 @@ from scipy import sparse
 
 from layoutc import spec
 from layoutc.atomic import write_atomically
+from layoutc.expression import storage
 from layoutc.language.matrices import MatrixData
-from layoutc.language.nodes import Pattern
+from layoutc.language.nodes import Data, Pattern
 from layoutc.layout.contents import Contents, checksum
 from layoutc.layout.validate import validate
 
@@ -81,11 +82,14 @@ def _flatten_pattern(pattern: Pattern, arrays: dict[str, np.ndarray]) -> dict[st
         arrays[f"{name}.indices"] = head.indices.astype(np.int32, copy=False)
         return name
 
-    def name_matrix(data: MatrixData) -> str:
-        matrices[data.digest] = {"shape": list(map(int, data.shape)), "heads": list(map(store, data.heads))}
+    def name_data(data: Data) -> str:
+        if isinstance(data, MatrixData):
+            matrices[data.digest] = {"shape": list(map(int, data.shape)), "heads": list(map(store, data.heads))}
+        else:
+            arrays.update({f"function.{data.digest}.{name}": each for name, each in storage.to_arrays(data).items()})
         return data.digest
 
-    return {"pattern": spec.to_plain(pattern, name_matrix), "matrices": matrices}
+    return {"pattern": spec.to_plain(pattern, name_data), "matrices": matrices}
 
 
 def _unflatten_pattern(manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> Pattern:
@@ -95,8 +99,11 @@ def _unflatten_pattern(manifest: dict[str, Any], arrays: dict[str, np.ndarray]) 
         head.check_format(full_check=True)
         return head
 
-    def find_matrix(name: str) -> MatrixData:
+    def find_data(name: str) -> Data:
+        prefix = f"function.{name}."
+        if of_function := {key.removeprefix(prefix): each for key, each in arrays.items() if key.startswith(prefix)}:
+            return storage.from_arrays(of_function)
         matrix = manifest["matrices"][name]
         return MatrixData.from_heads(restore(head, matrix["shape"]) for head in matrix["heads"])
 
-    return spec.from_plain(manifest["pattern"], find_matrix)
+    return spec.from_plain(manifest["pattern"], find_data)

@@ -11,7 +11,7 @@ from layoutc.compiler.cost import Kernels
 from layoutc.compiler.lower import Extent, Lowering
 from layoutc.compiler.predicate import Predicate
 from layoutc.language.binding import bind
-from layoutc.language.flex_advice import advice_for_block_mask
+from layoutc.language.flex_advice import advice_for_flex
 from layoutc.language.inputs import Sizes
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
@@ -105,4 +105,4 @@ def not_a_pattern(value: object, expected: str) -> TypeError:
     fix = "Read a file or a preset with lc.load(...)."
     if hasattr(value, "shape"):
         fix = "A mask is not taken for a pattern: to mean its non-zero entries, pass lc.matrix(mask)."
-    return TypeError(f"expected {expected}, got {type(value).__name__}. {advice_for_block_mask(value) or fix}")
+    return TypeError(f"expected {expected}, got {type(value).__name__}. {advice_for_flex(value) or fix}")

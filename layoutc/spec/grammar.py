@@ -67,7 +67,7 @@ GROUPS = {
     "heads": constructors.heads,
     "layers": constructors.layers,
 }
-NODE_NAMES = (*LEAVES, *GROUPS, "not", "within", "use")
+NODE_NAMES = (*LEAVES, *GROUPS, "not", "where", "within", "use")
 WITHIN_BOUNDS = ("start", "stop")
 _NODE_KEYS = (*NODE_NAMES, "block", "with")
 _TOP_KEYS = ("pattern", "causal", "params", "name", "description", "version", "$schema")
@@ -98,6 +98,8 @@ def node_entries(node: Value) -> tuple[str, dict[str, Value]]:
             continue
         if names and name in _options_of(names[0]):
             raise value.place.error(f"`{name}` is an option of `{names[0]}`", f"Indent it under `{names[0]}:`.")
+        if names == ["where"] and value.content is None:
+            raise value.place.error("a comma has cut the expression short", "Put it in quotes.")
         fix = f"For the preset, write `use: {name}`." if name in preset_names() else _key_fix(name, value, _NODE_KEYS)
         raise value.place.error(f"unknown node {quote(name)}", fix)
     if len(names) > 1:
@@ -128,6 +130,15 @@ def within_entries(body: Value) -> dict[str, Value]:
     if "pattern" not in body.content:
         raise body.place.error("`pattern` is missing", fix)
     return body.content
+
+
+def file_of_where(body: Value) -> Value | None:
+    """None if it is text."""
+    if isinstance(body.content, str):
+        return None
+    if not isinstance(body.content, dict) or list(body.content) != ["file"]:
+        raise body.expected("the text of an expression", 'Write it as `where: "i - j < 256"`, with the quotes.')
+    return body.content["file"]
 
 
 def leaf_options(name: str, body: Value) -> dict[str, Value]:

@@ -47,6 +47,14 @@ class Params:
         is_reference = isinstance(value.content, str) and REFERENCE.fullmatch(value.content)
         return self._resolve_scalar(value) if is_reference else value
 
+    def resolve_within_text(self, value: Value) -> str:
+        """With each parameter's whole number in brackets."""
+
+        def number(reference: re.Match[str]) -> str:
+            return f"({scalars.integer(self._lookup(reference[1], value))})"
+
+        return re.sub(rf"\$({NAME})", number, scalars.text(value))
+
     def check_overrides_were_read(self) -> None:
         for name, override in self._unread_overrides.items():
             raise override.place.error(

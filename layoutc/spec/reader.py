@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,9 @@ from pathlib import Path
 
 from layoutc import limits
 from layoutc.errors import SpecError
+from layoutc.expression.parsing import check_length
 from layoutc.language import constructors, nodes
+from layoutc.language.data_files import program_from_file
 from layoutc.language.matrices import MatrixData
 from layoutc.language.nodes import Pattern
 from layoutc.spec import grammar, scalars, sources
@@ -19,6 +22,7 @@ from layoutc.spec.syntax import MAX_VALUES, TOO_MANY, Document, parse
 from layoutc.spec.values import TOO_DEEP, Place, Value, from_python, located, quote
 
 _TEXT_NAME = "<string>"
+_CHARACTERS_PER_NODE = 4
 
 
 def load(path_or_preset: str | os.PathLike[str], /, **params: object) -> Pattern:
@@ -49,9 +53,9 @@ def use(name_or_path: str | os.PathLike[str], /, **params: object) -> Pattern:
     return load(name_or_path, **params)
 
 
-def from_plain(document: object, find_matrix: Callable[[str], MatrixData]) -> Pattern:
-    """The inverse of `to_plain`. It opens no file; `find_matrix` raises LookupError for a name that it lacks."""
-    return _EmbeddedReader(from_python(document, Place(None)), find_matrix).pattern()
+def from_plain(document: object, find_data: Callable[[str], nodes.Data]) -> Pattern:
+    """The inverse of `to_plain`. It opens no file; `find_data` raises LookupError for a name that it lacks."""
+    return _EmbeddedReader(from_python(document, Place(None)), find_data).pattern()
 
 
 def _keywords(params: Mapping[str, object], file: str) -> dict[str, Value]:
@@ -142,6 +146,8 @@ class _SpecReader:
             return constructors.block(tokens_per_block, pattern)
 
     def _branch(self, name: str, body: Value) -> Pattern:
+        if name == "where":
+            return _with_origin(self._where(body), body.place)
         if name == "not":
             part = self._node(body)
             with located(body.place):
@@ -150,6 +156,14 @@ class _SpecReader:
             entries = grammar.within_entries(body)
             bounds = {key: self._params.resolve(entries[key]) for key in grammar.WITHIN_BOUNDS if key in entries}
             part, numbers = self._node(entries["pattern"]), {key: scalars.integer(each) for key, each in bounds.items()}
+            # So that `stop: -$text` holds without any text.
+            at_end = [
+                key for key, number in numbers.items() if not number and str(entries[key].content).lstrip()[0] == "-"
+            ]
+            if "stop" in at_end:
+                del numbers["stop"]
+            if "start" in at_end:
+                numbers["stop"] = 0
             with located(body.place, bounds):
                 return constructors.within(part, **numbers)
         if not isinstance(body.content, list):
@@ -161,7 +175,7 @@ class _SpecReader:
     def _leaf(self, name: str, body: Value) -> Pattern:
         written = grammar.leaf_options(name, body)
         if "file" in written:
-            return _with_origin(self._matrix(self._params.resolve_path(written["file"])), body.place)
+            return _with_origin(self._stored(nodes.Matrix, self._params.resolve_path(written["file"])), body.place)
         leaf = grammar.LEAVES[name]
         options = {option: self._params.resolve(value) for option, value in written.items()}
         keywords = {option: leaf.options[option](value) for option, value in options.items()}
@@ -172,10 +186,27 @@ class _SpecReader:
         # A parameter is best corrected where its value was given, unless that was outside any file.
         return _with_origin(pattern, (options if options["grid"].place.line else written)["grid"].place)
 
-    def _matrix(self, file: Value) -> Pattern:
-        path = self._folder / scalars.text(file)
+    def _where(self, body: Value) -> Pattern:
+        if file := grammar.file_of_where(body):
+            return self._stored(nodes.Where, self._params.resolve_path(file))
+        with located(body.place):
+            check_length(scalars.text(body))
+        # An expression is work to parse, as so many nodes are.
+        self._expansion.spend_nodes(len(scalars.text(body)) // _CHARACTERS_PER_NODE, body)
+        text = self._params.resolve_within_text(body)
+        with located(body.place):
+            return constructors.where(text)
+
+    def _stored(self, kind: type[nodes.Matrix | nodes.Where], file: Value) -> Pattern:
+        path = (self._folder / scalars.text(file)).absolute()
+
+        def read() -> Pattern:
+            return (
+                constructors.matrix(file=path) if kind is nodes.Matrix else nodes.Where(program_from_file(path), path)
+            )
+
         with located(file.place):
-            return self._expansion.once(path, file, lambda: constructors.matrix(file=path))
+            return self._expansion.once((kind.__name__, path), file, read)
 
     def _use(self, target: Value, arguments: Value | None) -> Pattern:
         target = self._params.resolve_path(target)
@@ -201,7 +232,7 @@ class _SpecReader:
 
 
 def _with_origin(node: Pattern, place: Place) -> Pattern:
-    assert isinstance(node, nodes.Neighborhood | nodes.Matrix)
+    assert isinstance(node, nodes.Neighborhood | nodes.Matrix | nodes.Where)
     return node if place.file is None else replace(node, origin=nodes.Origin(place.file, place.line, place.field()))
 
 
@@ -210,18 +241,18 @@ def _contents(value: Value) -> Hashable:
 
 
 class _EmbeddedReader(_SpecReader):
-    """Reads a spec that is stored within another file, together with its matrices."""
+    """Reads a spec that is stored within another file, together with its data."""
 
-    def __init__(self, root: Value, find_matrix: Callable[[str], MatrixData]) -> None:
+    def __init__(self, root: Value, find_data: Callable[[str], nodes.Data]) -> None:
         super().__init__(_Expansion(), root, {}, Path())
-        self._find_matrix = find_matrix
+        self._find_data = find_data
 
-    def _matrix(self, file: Value) -> Pattern:
-        name = scalars.text(file)
-        try:
-            return nodes.Matrix(self._find_matrix(name))
-        except LookupError:
-            raise file.place.error(f"no matrix {quote(name)} is stored with the pattern") from None
+    def _stored(self, kind: type[nodes.Matrix | nodes.Where], file: Value) -> Pattern:
+        with contextlib.suppress(LookupError):
+            data = self._find_data(scalars.text(file))
+            if isinstance(node := nodes.Matrix(data) if isinstance(data, MatrixData) else nodes.Where(data), kind):
+                return node
+        raise file.place.error(f"no {kind.__name__.lower()} {quote(scalars.text(file))} is stored with the pattern")
 
     def _use(self, target: Value, arguments: Value | None) -> Pattern:
         raise target.place.error("a stored pattern cannot hold `use`")

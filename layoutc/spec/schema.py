@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from layoutc import limits
 from layoutc.spec import grammar, scalars
 from layoutc.spec.params import NAME, REFERENCE, SUM
 from layoutc.spec.sources import preset_names
@@ -98,6 +99,7 @@ def _node() -> Schema:
             **{name: _leaf(name) for name in grammar.LEAVES},
             **groups,
             "not": {"description": "The complement of this node.", "allOf": [_NODE]},
+            "where": _where(),
             "within": _within(),
             "use": {"description": "A preset, or a spec file.", "type": "string", "examples": preset_names()},
             "with": _values("Overrides for the parameters of the spec in `use`."),
@@ -109,6 +111,17 @@ def _node() -> Schema:
     }
     bare_names = [name for name in grammar.LEAVES if not _needs_options(name)]
     return {"anyOf": [{"enum": bare_names}, {"type": "object", **mapping}]}
+
+
+def _where() -> Schema:
+    saved = {"description": "A mask function that lc.save wrote.", "type": "string"}
+    return {
+        "description": "The pairs for which an expression in i, j, h, the length n and $parameters is true.",
+        "anyOf": [
+            {"type": "string", "minLength": 1, "maxLength": limits.MAX_EXPRESSION_CHARACTERS},
+            {"type": "object", "properties": {"file": saved}, "required": ["file"], "additionalProperties": False},
+        ],
+    }
 
 
 def _within() -> Schema:

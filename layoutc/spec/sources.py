@@ -10,7 +10,7 @@ from pathlib import Path
 
 from layoutc import limits
 from layoutc.errors import SpecError
-from layoutc.language.matrix_files import is_matrix_file
+from layoutc.language.data_files import is_matrix_file
 from layoutc.spec.decoding import clean_text
 from layoutc.spec.syntax import Document, parse
 from layoutc.spec.values import normal_name, suggest

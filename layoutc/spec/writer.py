@@ -15,38 +15,40 @@ import yaml
 from layoutc import limits
 from layoutc.atomic import replacing
 from layoutc.errors import SpecError
+from layoutc.expression.writing import text_of
 from layoutc.language import nodes
+from layoutc.language.data_files import is_matrix_file, matrix_from_file, program_from_file, write_npz
 from layoutc.language.matrices import MatrixData
-from layoutc.language.matrix_files import is_matrix_file, matrix_from_file, write_npz
 from layoutc.language.nodes import Pattern
 from layoutc.spec.decoding import check_size
 from layoutc.spec.grammar import NODE_NAMES
 
-_NameMatrix = Callable[[nodes.Matrix], str]
+_NameData = Callable[[nodes.Matrix | nodes.Where], str]
 _GROUP_NAMES = {nodes.AnyOf: "any", nodes.AllOf: "all", nodes.Heads: "heads", nodes.Layers: "layers"}
 _DEFAULTS = {"dilation": 1, "offset": 0, "width": 1, "shift_per_head": 0, "per_head": False, "among": "all", "start": 0}
 
 
 def dumps(pattern: Pattern) -> str:
-    """YAML that `loads` reads as an equal pattern. A matrix must still be in the file that it was read from."""
+    """YAML that `loads` reads as an equal pattern. Its data must still be in the file that it was read from."""
     checked: set[tuple[Path, str]] = set()
 
-    def name_matrix(matrix: nodes.Matrix) -> str:
+    def name_data(node: nodes.Matrix | nodes.Where) -> str:
+        field, what = ("matrix", "matrix") if isinstance(node, nodes.Matrix) else ("where", "mask function")
         fix = "Use lc.save(pattern, path), which writes the data beside the spec."
-        if matrix.file is None:
-            raise SpecError("text cannot hold a matrix that is only in memory", field="matrix", fix=fix)
-        if (matrix.file, matrix.data.digest) not in checked and not _holds(matrix.file, matrix.data):
-            raise SpecError(f"{matrix.file} has changed or gone since it was read", field="matrix", fix=fix)
-        checked.add((matrix.file, matrix.data.digest))
-        return str(matrix.file)
+        if node.file is None:
+            raise SpecError(f"text cannot hold a {what} that is only in memory", field=field, fix=fix)
+        if (node.file, node.data.digest) not in checked and not _holds(node.file, node.data):
+            raise SpecError(f"{node.file} has changed or gone since it was read", field=field, fix=fix)
+        checked.add((node.file, node.data.digest))
+        return str(node.file)
 
-    text = _as_yaml(_document(pattern, name_matrix))
+    text = _as_yaml(_document(pattern, name_data))
     check_size(text, None)
     return text
 
 
 def save(pattern: Pattern, path: str | os.PathLike[str]) -> None:
-    """Writes a spec, as JSON if `path` ends in .json and else as YAML, with each matrix in a .npz file beside it."""
+    """Writes a spec, as JSON if `path` ends in .json and else as YAML, with its data in .npz files beside it."""
     path = Path(path)
     if is_matrix_file(path):
         raise ValueError(f"{path} names a matrix file; save the spec as .yaml or .json")
@@ -54,14 +56,14 @@ def save(pattern: Pattern, path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"cannot save {path}: there is no folder {path.parent}")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name the spec file within it")
-    files: dict[str, tuple[Path, MatrixData]] = {}
+    files: dict[str, tuple[Path, nodes.Data]] = {}
 
-    def name_matrix(data: MatrixData) -> str:
+    def name_data(data: nodes.Data) -> str:
         if data.digest not in files:
             files[data.digest] = _data_path(path, data), data
         return files[data.digest][0].name
 
-    document = to_plain(pattern, name_matrix)
+    document = to_plain(pattern, name_data)
     text = json.dumps(document, indent=2) + "\n" if path.suffix.lower() == ".json" else _as_yaml(document)
     check_size(text, str(path))
     # The spec goes last, so it never names data that is not there yet.
@@ -73,21 +75,21 @@ def save(pattern: Pattern, path: str | os.PathLike[str]) -> None:
         stream.write(text.encode())
 
 
-def to_plain(pattern: Pattern, name_matrix: Callable[[MatrixData], str]) -> object:
-    """The spec as JSON data, with `name_matrix(data)` as the `file` of each matrix."""
-    return _document(pattern, lambda matrix: name_matrix(matrix.data))
+def to_plain(pattern: Pattern, name_data: Callable[[nodes.Data], str]) -> object:
+    """The spec as JSON data, with `name_data(data)` as the `file` of each node that has one."""
+    return _document(pattern, lambda node: name_data(node.data))
 
 
-def _document(pattern: Pattern, name_matrix: _NameMatrix) -> dict[str, object]:
+def _document(pattern: Pattern, name_data: _NameData) -> dict[str, object]:
     if not isinstance(pattern, Pattern):
         raise TypeError(f"expected a pattern, got {type(pattern).__name__}")
     match pattern:
         case nodes.AllOf(parts=(*rest, nodes.Causal(tokens=True))):
-            return {"causal": True, "pattern": _node(nodes.AllOf.join(tuple(rest)), name_matrix)}
-    return {"pattern": _node(pattern, name_matrix)}
+            return {"causal": True, "pattern": _node(nodes.AllOf.join(tuple(rest)), name_data)}
+    return {"pattern": _node(pattern, name_data)}
 
 
-def _node(pattern: Pattern, name_matrix: _NameMatrix) -> str | dict[str, object]:
+def _node(pattern: Pattern, name_data: _NameData) -> str | dict[str, object]:
     match pattern:
         case nodes.Full():
             return "full"
@@ -103,7 +105,9 @@ def _node(pattern: Pattern, name_matrix: _NameMatrix) -> str | dict[str, object]
             defaults = {"dilation": [1] * len(pattern.grid), "edges": "shift"}
             return {"neighborhood": _without_defaults(_options(pattern), defaults)}
         case nodes.Matrix():
-            return {"matrix": {"file": name_matrix(pattern)}}
+            return {"matrix": {"file": name_data(pattern)}}
+        case nodes.Where():
+            return {"where": text_of(pattern.data) or {"file": name_data(pattern)}}
         case nodes.Flags():
             return {pattern.axis: {"input": pattern.name}}
         case nodes.Groups():
@@ -113,14 +117,14 @@ def _node(pattern: Pattern, name_matrix: _NameMatrix) -> str | dict[str, object]
         case nodes.Selection():
             return {"selected": {"input": pattern.name, "queries": pattern.queries, "keys": pattern.keys}}
         case nodes.Not():
-            return {"not": _node(pattern.part, name_matrix)}
+            return {"not": _node(pattern.part, name_data)}
         case nodes.Within():
             bounds = _without_defaults({"start": pattern.start, "stop": pattern.stop})
-            return {"within": bounds | {"pattern": _node(pattern.part, name_matrix)}}
+            return {"within": bounds | {"pattern": _node(pattern.part, name_data)}}
         case nodes.Group():
-            return {_GROUP_NAMES[type(pattern)]: [_node(part, name_matrix) for part in pattern.parts]}
+            return {_GROUP_NAMES[type(pattern)]: [_node(part, name_data) for part in pattern.parts]}
         case nodes.Block():
-            part = _node(pattern.part, name_matrix)
+            part = _node(pattern.part, name_data)
             if isinstance(part, str):
                 return {"block": pattern.size, part: {}}
             # A mapping has room for one `block`, and a union of one node is that node.
@@ -152,14 +156,14 @@ def _as_yaml(document: object) -> str:
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=120)
 
 
-def _holds(path: Path, data: MatrixData) -> bool:
+def _holds(path: Path, data: nodes.Data) -> bool:
     try:
-        return matrix_from_file(path).digest == data.digest
+        return (matrix_from_file if isinstance(data, MatrixData) else program_from_file)(path).digest == data.digest
     except SpecError:
         return False
 
 
-def _data_path(spec: Path, data: MatrixData) -> Path:
+def _data_path(spec: Path, data: nodes.Data) -> Path:
     """A file named after its content, so that saving again never alters what another spec refers to."""
     suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     paths = (spec.with_name(f"{spec.stem}.{data.digest[:12]}{suffix}.npz") for suffix in suffixes)

@@ -56,7 +56,7 @@ def test_each_head_is_drawn_with_the_plan_that_compile_gives_it():
 
 def test_the_terminal_picture():
     printed = succeeds("show", "streaming", "--seq-len", 16, "--size", 16, "--set", "keys=4", "--set", "sinks=1")
-    assert [line[1:17] for line in printed.splitlines()[2:10]] == [
+    assert [line[2:18] for line in printed.splitlines()[2:10]] == [
         "█▓              ",
         "███▓            ",
         "█▓███▓          ",
@@ -66,6 +66,28 @@ def test_the_terminal_picture():
         "█        ▓███▓  ",
         "█          ▓███▓",
     ]
+
+
+VIDEO = "sliding_tile --seq-len 123 --set grid=[5,4,6] --set tile=[1,2,2] --set size=[2,1,1] --set text_before=3"
+VIDEO = [*VIDEO.split(), "--set", "text_after=0"]
+
+
+def test_a_query_s_keys_are_drawn_frame_by_frame(tmp_path):
+    printed = succeeds("show", *VIDEO, "--query", 3 + 2 * 24 + 6 + 2)
+    assert "query 59, at [2, 1, 2], sees 11 keys, of which 3 lie outside the grid" in " ".join(printed.split())
+    assert re.findall(r"frame (\d)", printed) == ["1", "2"]
+    assert re.findall(r"│ (.{6}) *│", printed) == ["  ██  ", "  ██  ", "  ██  ", "  Q█  ", *[" " * 6] * 4]
+    succeeds("show", *VIDEO, "--query", 0, "-o", tmp_path / "a.png")
+    assert Image.open(tmp_path / "a.png").width == 3 * (plot._LEFT + plot._LEAST_PANEL + plot._RIGHT)
+
+
+def test_a_grid_can_be_given():
+    temporal = ["temporal", "--seq-len", "26", "--set", "frame=8", "--set", "radius=0", "--set", "text_before=2"]
+    printed = succeeds("show", *temporal, "--query", -1, "--grid", "3,2,4", "--grid-start", 2)
+    assert re.findall(r"│ (.{4}) *│", printed) == [*[" " * 4] * 3, "   █", "   █", "   Q"]
+    assert "pass --grid" in fails("show", *temporal, "--query", 0)
+    assert "ends after 32 tokens" in fails("show", *temporal, "--query", 0, "--grid", "4,8")
+    assert "needs --query" in fails("show", *temporal, "--grid", "4,4")
 
 
 def test_heads_layers_and_passes_are_chosen():

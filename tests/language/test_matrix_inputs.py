@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import io, sparse
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
+from torch.nn.attention.flex_attention import create_block_mask
 
 import layoutc as lc
 
@@ -142,28 +142,11 @@ def test_other_graphs_do_not_warn(labels):
         assert lc.matrix(nx.DiGraph([labels])) == lc.matrix([[0, 1], [0, 0]])
 
 
-def advised_pairs(mask, queries, keys):
-    """The pairs of the expression that each way to misuse a BlockMask advises, for two heads."""
-    advice = set()
-    for misuse in (lc.matrix, lc.not_, lambda mask: lc.compile(mask, queries)):
-        with pytest.raises((TypeError, lc.SpecError)) as caught:
-            misuse(mask)
-        advice.add(re.search("`(.*)`", str(caught.value))[1])
-    (expression,) = advice
-    pattern = eval(expression, {"lc": lc, "create_mask": create_mask, "mask": mask, "heads": 2})
-    return lc.compile(pattern, queries, heads=2, kv_len=keys, q_offset=0).token_mask()
+@pytest.mark.parametrize("misuse", [lc.matrix, lc.not_, lc.where, lambda mask: lc.compile(mask, 32)])
+def test_what_belongs_to_flex_is_pointed_to_its_converter(misuse):
+    def causal(b, h, i, j):
+        return j <= i
 
-
-@pytest.mark.parametrize(("batch", "block"), [(None, 16), (2, 16), (None, (16, 8))])
-def test_the_advice_for_a_block_mask_gives_its_pairs(batch, block):
-    def allows(sequence, head, i, j):
-        return (j <= i) & (i - j < 5 + 9 * head + sequence)
-
-    mask = create_block_mask(allows, batch, 2, 40, 50, device="cpu", BLOCK_SIZE=block)
-    assert np.array_equal(advised_pairs(mask, 40, 50), allows(0, *np.ogrid[:2, :40, :50]))
-
-
-def test_the_advice_for_a_block_mask_without_a_function():
-    counts, columns = torch.tensor([[[1, 1]]]).int(), torch.tensor([[[[1, 0], [0, 1]]]]).int()
-    pairs = advised_pairs(BlockMask.from_kv_blocks(counts, columns, BLOCK_SIZE=16), 32, 32)
-    assert np.array_equal(pairs, [np.kron([[0, 1], [1, 0]], np.ones((16, 16)))] * 2)
+    for value, converter in ((create_block_mask(causal, 1, 1, 32, 32, "cpu"), "from_flex"), (causal, "from_mask_mod")):
+        with pytest.raises((TypeError, lc.SpecError), match=f"write lc.{converter}"):
+            misuse(value)

@@ -53,6 +53,13 @@ def test_neighborhoods_of_any_size_and_tile(seed):
 OPTIONS = {"size": [1, 2, 3, 4, 6, 30], "dilation": [1, 1, 2], "tile": [1, 2, 3, 4, 8, 20]}
 
 
+def test_in_a_spec_minus_zero_is_the_end():
+    text = "params: {text: 0}\npattern: {within: {%s: -$text, pattern: full}}"
+    assert lc.loads(text % "stop") == lc.within(lc.full())
+    assert lc.loads(text % "stop", text=2) == lc.within(lc.full(), stop=-2)
+    assert lc.compile(lc.loads(text % "start"), 5).density == 0
+
+
 def test_an_even_box_has_one_more_key_before_its_centre():
     mask = lc.compile(lc.neighborhood([8], [4]), 8).token_mask()[0]
     assert [np.flatnonzero(mask[row]).tolist() for row in (0, 4, 7)] == [[0, 1, 2, 3], [2, 3, 4, 5], [4, 5, 6, 7]]

@@ -12,10 +12,11 @@ from processes import ROOT, run_python
 LAYERS = """
     atomic errors lru registry text
     limits
+    expression
     language
     spec compiler
     layout
-    schedule codegen
+    schedule codegen tracing
     kernels runtime estimator
     backends
     ops inspection
@@ -28,7 +29,7 @@ LAYERS = """
 """
 RANKS = {name: rank for rank, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 # What plans and estimates runs without torch and Triton, which take seconds to import.
-LIGHT = ("language", "spec", "compiler", "layout", "schedule", "estimator", "importers")
+LIGHT = ("expression", "language", "spec", "compiler", "layout", "schedule", "estimator", "importers")
 EXPORTS_TO_TORCH = {"layoutc.layout.flex"}
 MOST_FILES = 20
 

@@ -35,6 +35,32 @@ def fixed_per_head(h, i, j, stride, summary):
     return (j <= i) & ((i // stride == j // stride) | (j % stride // summary == (-1 - h) % (stride // summary)))
 
 
+def beside_text(on_video):
+    """Of a predicate whose positions count from the video's start."""
+
+    def predicate(h, i, j, text_before, text_after, **params):
+        tokens = i.size - text_before - text_after
+        row, column = (np.clip(position - text_before, 0, tokens - 1) for position in (i, j))
+        return on_video(row, column, **params) | (row + text_before != i) | (column + text_before != j)
+
+    return predicate
+
+
+@beside_text
+def sliding_tile(i, j, grid, tile, size):
+    tiles = np.array(grid) // tile
+    i, j = (
+        np.ravel_multi_index(tuple(map(np.floor_divide, np.unravel_index(each, grid), tile)), tiles) for each in (i, j)
+    )
+    return natten(0, i, j, tiles, size)
+
+
+@beside_text
+def radial(i, j, frame):
+    doublings = np.log2(np.maximum(abs(i // frame - j // frame), 1)).astype(int)
+    return (j < frame) | (abs(i % frame - j % frame) + 1 <= frame / 2**doublings)
+
+
 # A preset's length, parameters and predicate. The lengths leave a ragged last block or chunk.
 CASES = {
     "local": (150, {"keys": 33}, lambda h, i, j, keys: (i - j >= 0) & (i - j < keys)),
@@ -64,6 +90,22 @@ CASES = {
     "chunked": (150, {"size": 40}, lambda h, i, j, size: (j <= i) & (i // size == j // size)),
     "prefix_lm": (150, {"prefix": 37}, lambda h, i, j, prefix: (j <= i) | (j < prefix)),
     "natten": (5 * 6 * 7, {"grid": (5, 6, 7), "size": (3, 1, 5)}, natten),
+    "sliding_tile": (
+        8 * 4 * 9 + 5,
+        {"grid": (8, 4, 9), "tile": (2, 2, 3), "size": (3, 1, 1), "text_before": 0, "text_after": 5},
+        sliding_tile,
+    ),
+    "spatial": (
+        150,
+        {"radius": 11, "sinks": 9, "text_before": 6, "text_after": 0},
+        beside_text(lambda i, j, radius, sinks: (abs(i - j) <= radius) | (j < sinks)),
+    ),
+    "temporal": (
+        150,
+        {"frame": 20, "radius": 2, "text_before": 6, "text_after": 4},
+        beside_text(lambda i, j, frame, radius: abs(i % frame - j % frame) <= radius),
+    ),
+    "radial": (20 * 18 + 3, {"frame": 18, "text_before": 0, "text_after": 3}, radial),
     "axial": (
         7 * 12,
         {"width": 12},
@@ -96,8 +138,21 @@ def test_gemma3(layer):
     assert_means(spec.load("gemma3", keys=10), 50, lambda h, i, j: (j <= i) & ((layer == 5) | (i - j < 10)), layer)
 
 
+@pytest.mark.parametrize("layer", range(2))
+def test_swin_is_windows_on_a_rolled_image_that_do_not_wrap(layer):
+    def predicate(h, i, j):
+        sides = zip(np.divmod(i, 15), np.divmod(j, 15), (10, 15), strict=True)
+        rolled = [
+            ((a - 2 * layer) % length // 5 == (b - 2 * layer) % length // 5) & (abs(a - b) < 5)
+            for a, b, length in sides
+        ]
+        return rolled[0] & rolled[1]
+
+    assert_means(spec.load("swin", width=15, window=5, shift=2), 150, predicate, layer)
+
+
 def test_every_preset_is_tested():
-    assert set(spec.preset_names()) == {*CASES, "phi3_small", "gemma3"}
+    assert set(spec.preset_names()) == {*CASES, "phi3_small", "gemma3", "swin"}
 
 
 @pytest.mark.parametrize("name", spec.preset_names())

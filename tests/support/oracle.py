@@ -96,6 +96,8 @@ def _node(node, at):
             return _node(value[at.layer % len(value)], at)
         case "within":
             return _within(at, **value)
+        case "where":
+            return _where(at, value)
         case "use":
             return _spec(read_spec(value, **params), at)
     return _LEAVES[name](at, **value)
@@ -107,6 +109,12 @@ def _within(at, pattern, start=0, stop=None):
         return np.zeros((1, 1), bool)
     i, j = (np.clip(position - start, 0, stop - start - 1) for position in (at.i, at.j))
     return _node(pattern, replace(at, i=i, j=j, n=stop - start)) & (i + start == at.i) & (j + start == at.j)
+
+
+def _where(at, text):
+    """Python itself is the reference."""
+    holds = np.frompyfunc(eval(f"lambda i, j: bool({text})", {"h": at.h, "n": at.n}), 2, 1)
+    return holds(at.i.astype(object), at.j.astype(object)).astype(bool)
 
 
 def _window(at, last=None, before=0, after=0, dilation=1):

@@ -1,4 +1,4 @@
-"""Reads and writes the files that hold a matrix, each with its own library."""
+"""Reads and writes the files that hold a matrix or a mask function, each with its own library."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from numpy.lib.format import open_memmap
 from scipy import sparse
 
 from layoutc.errors import SpecError
+from layoutc.expression import storage
+from layoutc.expression.program import Program
 from layoutc.language.matrices import MatrixData, check_size, matrix_from_coordinates, matrix_from_object
 from layoutc.language.matrix_market import read_matrix_market
 
@@ -47,9 +49,7 @@ def matrix_from_file(path: Path) -> MatrixData:
     read, shown = _reader_of(path), repr(str(path)[:500])
     if read is None:
         raise SpecError(f"{shown} ends in none of {', '.join(_READERS)}", field="file", fix=_HOW_TO_SAVE)
-    # Unlike Path.is_file, this also answers for names that no file can have.
-    if not os.path.isfile(path):  # noqa: PTH113
-        raise SpecError(f"there is no file {shown}", field="file", fix="In a spec, paths start from the spec's folder.")
+    _existing(path)
     try:
         return read(path)
     except SpecError as error:
@@ -70,8 +70,33 @@ def array_from_npy(path: Path) -> np.ndarray:
         raise ValueError(f"cannot read {shown} ({reason}). Write one array with numpy.save.") from None
 
 
-def write_npz(data: MatrixData, stream: BinaryIO) -> None:
-    """Writes SciPy's .npz format: CSR for one head, 3-D COO for several."""
+def program_from_file(path: Path) -> Program:
+    shown = _existing(path)
+    try:
+        _check_unpacked_size(path)
+        with np.load(path, allow_pickle=False) as arrays:
+            return storage.from_arrays(arrays)
+    except _UNREADABLE as error:
+        reason = " ".join(str(error).split())[:200]
+        raise SpecError(
+            f"cannot read {shown} ({reason})", field="file", fix="Only lc.save writes such a file."
+        ) from None
+
+
+def _existing(path: Path) -> str:
+    """As a message shows it."""
+    shown = repr(str(path)[:500])
+    # Unlike Path.is_file, this also answers for names that no file can have.
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise SpecError(f"there is no file {shown}", field="file", fix="In a spec, paths start from the spec's folder.")
+    return shown
+
+
+def write_npz(data: MatrixData | Program, stream: BinaryIO) -> None:
+    """A matrix is in SciPy's format: CSR for one head, 3-D COO for several."""
+    if isinstance(data, Program):
+        np.savez_compressed(stream, **storage.to_arrays(data))  # type: ignore[arg-type]
+        return
     if len(data.heads) == 1:
         sparse.save_npz(stream, data.heads[0])
         return
@@ -89,9 +114,13 @@ def _read_npy(path: Path) -> MatrixData:
     return matrix_from_object(open_memmap(path, mode="r"))
 
 
-def _read_npz(path: Path) -> MatrixData:
+def _check_unpacked_size(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         check_size(sum(member.file_size for member in archive.infolist()))
+
+
+def _read_npz(path: Path) -> MatrixData:
+    _check_unpacked_size(path)
     with np.load(path, allow_pickle=False) as arrays:
         if len(arrays) == 1:
             return matrix_from_object(arrays[arrays.files[0]])

@@ -6,7 +6,7 @@ import numpy as np
 
 from layoutc.compiler.arrays import Labels, expand_ranges, stable_order
 from layoutc.compiler.axis import natural_order
-from layoutc.compiler.orders import SortKey, joint_cycle
+from layoutc.compiler.ordering.orders import SortKey, joint_cycle
 from layoutc.compiler.summary import TileShapes
 from layoutc.compiler.table import HOLE, TILE
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from layoutc.compiler.orders import Arrangement
+from layoutc.compiler.ordering.orders import Arrangement
 from layoutc.compiler.predicate import Entries, Feature, Lookup
 from layoutc.compiler.table import TILE
 

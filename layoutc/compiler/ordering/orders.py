@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -93,19 +93,30 @@ def joint_cycle(keys: Iterable[object]) -> tuple[int, int]:
 
 
 def packing_arrangements(term: Predicate) -> tuple[Arrangement, ...]:
-    """For an intersection: sort by the residues that query and key must share, then into boxes of its grid."""
+    """For an intersection: sort by the residues or ids that query and key must share, then into boxes of its grid."""
     bands = [factor for factor in factors(term) if isinstance(factor, Band)]
-    residues = tuple(band.key for band in bands if band.key.modulus is not None and band.grid_length is None)
+    residues = [band for band in bands if band.grid_length is None and _is_worth_sorting(band)]
+    # A range of values stays together only within the classes of the equalities.
+    residues.sort(key=lambda band: band.low != band.high)
     axes = [band for band in bands if band.grid_length is not None]
-    by_residue = Arrangement(residues, residues)
-    found = [by_residue, Arrangement(residues, residues, padded=True)] if residues else []
+    by_residue = Arrangement(tuple(band.query for band in residues), tuple(band.key for band in residues))
+    found = [by_residue, replace(by_residue, padded=True)] if residues else []
     # Chunks need no sorting, but they fill fewer tiles if each begins on a tile's edge.
     chunks = [band.key for band in bands if band.low == band.high and band.key.modulus is None and band.key.divisor > 1]
     if chunks and not residues and math.lcm(chunks[0].divisor, TILE) > max(chunks[0].divisor, TILE):
         found.append(Arrangement((chunks[0],), (chunks[0],), padded=True))
+    if chunks and residues and chunks[0].divisor % (TILE * math.prod(band.key.modulus or 1 for band in residues)):
+        found.append(by_residue.then(Arrangement((chunks[0],), (chunks[0],), padded=True)))
     if len(axes) > 1:
         found += [by_residue.then(boxes) for boxes in _box_arrangements(axes[:_MOST_GRID_AXES])]
     return tuple(found)
+
+
+def _is_worth_sorting(band: Band) -> bool:
+    """Ascending ids are sorted already, but their groups may gain from padding."""
+    if band.key.modulus is not None or band.key.lookup is None:
+        return band.key.modulus is not None
+    return band.low == band.high or bool((np.diff(band.key.lookup.values) < 0).any())
 
 
 _MOST_GRID_AXES = 8

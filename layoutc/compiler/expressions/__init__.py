@@ -1,0 +1,1 @@
+"""Finds the atoms in a program: bands and chosen rows or columns wherever it can, and evaluated pairs elsewhere."""

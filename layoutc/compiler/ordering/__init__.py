@@ -1,0 +1,1 @@
+"""Which orders of tokens a predicate suggests, and how to sort by them."""

@@ -1,0 +1,1 @@
+"""Turns FlexAttention's functions into programs, by running them on tensors that record their operations."""

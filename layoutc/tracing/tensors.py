@@ -1,0 +1,277 @@
+"""Tensors that hold steps of a program in place of numbers. Most are single ones, and some are short vectors."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
+
+from layoutc import limits
+from layoutc.errors import SpecError
+from layoutc.expression.operations import COMPARISONS
+from layoutc.expression.program import Builder
+from layoutc.tracing.elementwise import Arithmetic
+
+_MOST_ELEMENTS = 4096
+# These only move elements, so they can move the numbers of steps.
+_MOVES = {
+    *(
+        "alias",
+        "clone",
+        "detach",
+        "view",
+        "_unsafe_view",
+        "expand",
+        "squeeze",
+        "unsqueeze",
+        "permute",
+        "t",
+        "transpose",
+    ),
+    *("select", "slice", "unbind", "split", "split_with_sizes", "stack", "cat", "flip", "repeat", "roll", "lift_fresh"),
+}
+_FILLS = {"ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full"}
+_REDUCTIONS = {"any": "max", "all": "min", "sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+def untraceable(operation: str, fix: str | None = None) -> SpecError:
+    """Names the line of the user's function that is running."""
+    frame = next(each for each in reversed(traceback.extract_stack()) if not each.filename.startswith(_LIBRARIES))
+    return SpecError(f"cannot trace {operation}", field=frame.name, fix=fix, file=frame.filename, line=frame.lineno)
+
+
+class Traced(Tensor):
+    """`steps` is int64 in its own shape. For part of a captured tensor it waits, as more indices may follow."""
+
+    builder: Builder
+    _steps: Tensor | None
+    # The captured tensor, and the indices of its leading axes.
+    _part: tuple[Tensor, list[Traced]] | None
+
+    @staticmethod
+    def __new__(cls: Any, builder: Builder, shape: Sequence[int], dtype: torch.dtype) -> Traced:
+        made = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        made.builder, made._steps, made._part = builder, None, None
+        return made
+
+    @classmethod
+    def of(cls, builder: Builder, steps: Any, dtype: torch.dtype) -> Traced:
+        steps = torch.as_tensor(np.asarray(steps, np.int64), device="cpu")
+        made = cls(builder, steps.shape, dtype)
+        made._steps = steps
+        return made
+
+    @property
+    def steps(self) -> Tensor:
+        if self._steps is None:
+            assert self._part is not None
+            _check_size(self)
+            table, indices = self._part
+            rest, builder = table.shape[len(indices) :], self.builder
+            others = (
+                np.vectorize(builder.constant, otypes=[np.int64])(each.astype(object)) for each in np.indices(rest)
+            )
+            leading = (each.steps.numpy().reshape((*each.shape, *[1] * len(rest))) for each in indices)
+            read = functools.partial(builder.add, "table", value=_table_in(builder, table))
+            self._steps = torch.as_tensor(_mapped(read, [*leading, *others]), device="cpu")
+        return self._steps
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Traced({list(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Indexing would otherwise ask a single index for its value.
+        if function is Tensor.__getitem__:
+            return _indexed(*args)
+        if (name := getattr(function, "__name__", "")) in ("tolist", "numpy", "__array__", "__setitem__", "data_ptr"):
+            raise untraceable(f"`{name}`")
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        builder = next(each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Traced)).builder
+        name = operation.overloadpacket.__name__
+        if name == "_local_scalar_dense":
+            fix = "Write &, | and ~ for and, or and not, and torch.where, torch.minimum or clamp for if and min."
+            raise untraceable("the use of a position as a Python number or condition", fix)
+        is_in_place = operation._schema.is_mutable
+        if is_in_place and (not isinstance(args[0], Traced) or "out" in kwargs or args[0].ndim):
+            raise untraceable(f"`{name}`, which changes a tensor in place", "Write x = x | y for x |= y.")
+        try:
+            plain_name = name if name.endswith("__") else name.removesuffix("_")
+            found = _Operation(builder, operation, plain_name, args, kwargs).result()
+        except TypeError as error:
+            # An operator would take this for NotImplemented, after which == gives False.
+            raise untraceable(f"`{name}` with these arguments") from error
+        if is_in_place:
+            args[0]._steps = found.steps
+        return args[0] if is_in_place else found
+
+
+class _Operation:
+    def __init__(self, builder: Builder, operation: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        self._builder, self._operation, self._name, self._args, self._kwargs = builder, operation, name, args, kwargs
+
+    def result(self) -> Any:
+        builder, name, args = self._builder, self._name, self._args
+        if name in _FILLS:
+            return self._example()
+        if name == "_to_copy":
+            convert = Arithmetic(builder, dtype := self._kwargs.get("dtype") or args[0].dtype).converted
+            return Traced.of(builder, _mapped(lambda step: convert(step, args[0].dtype), [args[0].steps]), dtype)
+        if name in _MOVES:
+            return self._moved()
+        if name in _REDUCTIONS or (name in ("min", "max") and len(args) == 1):
+            return self._reduced(_REDUCTIONS.get(name, name))
+        if name in ("searchsorted", "bucketize"):
+            return self._searched(*(args[:2] if name == "searchsorted" else args[1::-1]))
+        if name == "isin":
+            found = (args[0].unsqueeze(-1) == torch.as_tensor(args[1]).flatten()).any(-1)
+            return ~found if self._kwargs.get("invert") else found
+        if name == "take" or (name == "index_select" and args[1] == 0):
+            return _indexed(args[0].flatten(), args[1]) if name == "take" else _indexed(args[0], args[2].reshape(-1))
+        if not Arithmetic(builder, torch.int64).rule(name, self._kwargs) or self._operation._overloadname == "dim":
+            raise untraceable(f"`{name}`", "Use elementwise operations, and index captured tensors.")
+        dtype = self._example().dtype
+        arithmetic = Arithmetic(builder, torch.result_type(*map(_stand_in, args)) if name in COMPARISONS else dtype)
+        return Traced.of(
+            builder, _mapped(arithmetic.rule(name, self._kwargs), [steps_of(builder, each) for each in args]), dtype
+        )
+
+    def _example(self) -> Any:
+        """Torch itself checks the arguments, and tells the dtype."""
+        keywords = {name: value for name, value in self._kwargs.items() if name != "device"}
+        return self._operation(*tree_map(_stand_in, self._args), **tree_map(_stand_in, keywords))
+
+    def _moved(self) -> Any:
+        dtype = tree_flatten(self._example())[0][0].dtype
+
+        def as_steps(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return torch.as_tensor(
+                steps_of(self._builder, value if value.dtype == dtype else value.to(dtype)), device="cpu"
+            )
+
+        moved = self._operation(*tree_map(as_steps, self._args), **self._kwargs)
+        return tree_map(lambda steps: Traced.of(self._builder, steps, dtype), moved)
+
+    def _reduced(self, operation: str) -> Traced:
+        example, steps = self._example(), self._args[0].steps.numpy()
+        axes = (
+            self._args[1]
+            if len(self._args) > 1 and self._args[1] not in (None, []) and steps.ndim
+            else range(steps.ndim)
+        )
+        axes = [axes] if isinstance(axes, int) else list(axes)
+        rows = np.moveaxis(steps, axes, range(-len(axes), 0)).reshape(example.numel(), -1)
+        if not rows.size:
+            return Traced.of(self._builder, steps_of(self._builder, example), example.dtype)
+        arithmetic = Arithmetic(self._builder, example.dtype)
+        join = functools.partial(arithmetic.step, operation)
+        found = [functools.reduce(join, map(arithmetic.converted, row)) for row in rows.tolist()]
+        return Traced.of(self._builder, np.reshape(found, example.shape), example.dtype)
+
+    def _searched(self, edges: Any, wanted: Any) -> Traced:
+        if isinstance(edges, Traced) or edges.ndim != 1 or self._kwargs.get("sorter") is not None:
+            raise untraceable(f"`{self._name}` in anything but one captured, sorted vector")
+        side = "right" if self._kwargs.get("right") or self._kwargs.get("side") == "right" else "left"
+        search = functools.partial(self._builder.add, f"search_{side}", value=_table_in(self._builder, edges))
+        return Traced.of(self._builder, _mapped(search, [wanted.steps]), torch.int64)
+
+
+def steps_of(builder: Builder, value: Any) -> np.ndarray | None:
+    """A captured tensor or a number gives constants."""
+    if value is None or isinstance(value, Traced):
+        return None if value is None else value.steps.numpy()
+    if isinstance(value, Tensor):
+        _check_size(value)
+    numbers = np.array(value.tolist() if isinstance(value, Tensor) else value, object)
+    return np.asarray(np.vectorize(builder.constant, otypes=[np.int64])(numbers))
+
+
+def _mapped(rule: Any, operands: Sequence[Any]) -> np.ndarray:
+    arrays = np.broadcast_arrays(*(np.asarray(each) for each in operands))
+    found = [rule(*each) for each in zip(*(array.ravel().tolist() for array in arrays), strict=True)]
+    return np.array(found, np.int64).reshape(arrays[0].shape)
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        _check_size(value)
+    return torch.ones(value.shape, dtype=value.dtype, device="cpu") if isinstance(value, Tensor) else value
+
+
+def _check_size(tensor: Tensor) -> None:
+    if tensor.numel() > _MOST_ELEMENTS:
+        problem = f"an operation on {tensor.numel():,} elements for each pair, over the limit of {_MOST_ELEMENTS:,}"
+        raise untraceable(problem, "Index a captured tensor down to single elements first.")
+
+
+def _table_in(builder: Builder, tensor: Tensor) -> int:
+    if tensor.is_meta or tensor.is_complex() or tensor.layout != torch.strided:
+        raise untraceable("a captured tensor that is not dense and real, or holds no values")
+    limits.check_table_bytes(tensor.numel() * (1 if tensor.dtype == torch.bool else 8), "a captured tensor")
+    is_narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return builder.table((tensor.float() if is_narrow else tensor).numpy(force=True))
+
+
+def _indexed(source: Tensor, index: Any) -> Traced:
+    entries = list(index) if isinstance(index, tuple) else [index]
+    traced = [each for each in entries if isinstance(each, Traced)]
+    if isinstance(source, Traced) and not traced:
+        return (
+            Traced.of(source.builder, source.steps[index], source.dtype)
+            if source._part is None or source._part[1][0].ndim or _has_tensors(entries)
+            else _part_of(*source._part, entries)
+        )
+    if isinstance(source, Traced) and (source._part is None or any(each.ndim for each in source._part[1])):
+        raise untraceable("indexing by a position into a tensor that depends on one")
+    if _has_tensors(entries) or any(each.dtype == torch.bool or each.is_floating_point() for each in traced):
+        raise untraceable("an index that is a list, a captured vector, or not of integers")
+    if any(each.ndim for each in traced) and not all(isinstance(each, Traced) for each in entries[: len(traced)]):
+        raise untraceable("a vector of indices after a slice")
+    return _part_of(*(source._part if isinstance(source, Traced) and source._part else (source, [])), entries)
+
+
+def _has_tensors(entries: list[Any]) -> bool:
+    return any(
+        isinstance(each, list) or (isinstance(each, Tensor) and not isinstance(each, Traced) and each.ndim)
+        for each in entries
+    )
+
+
+def _part_of(table: Tensor, indices: list[Traced], entries: list[Any]) -> Traced:
+    """Applies the plain entries at once, and moves the axes of the traced ones to the front."""
+    if any(each is ... for each in entries):
+        at = next(nth for nth, each in enumerate(entries) if each is ...)
+        entries[at : at + 1] = [slice(None)] * (
+            table.ndim - len(indices) - sum(each is not None for each in entries) + 1
+        )
+    entries = [*indices, *entries]
+    axes = [each for each in entries if each is None or isinstance(each, slice | Traced)]
+    traced = [(nth, each) for nth, each in enumerate(axes) if isinstance(each, Traced)]
+    table = table[tuple(slice(None) if isinstance(each, Traced) else each for each in entries)]
+    table, indices = table.movedim([nth for nth, _ in traced], list(range(len(traced)))), [each for _, each in traced]
+    shape = (*np.broadcast_shapes(*(each.shape for each in indices)), *table.shape[len(indices) :])
+    made = Traced(indices[0].builder, shape, table.dtype)
+    # An index may yet be changed in place.
+    made._part = table, [Traced.of(each.builder, each.steps, each.dtype) for each in indices]
+    return made
+
+
+def trace(function: Callable[..., Any], builder: Builder, variables: Sequence[int]) -> Any:
+    """What it returns for these steps as int64 arguments."""
+    # In inference mode, torch would hand over composite operations whole.
+    with torch.inference_mode(False), torch.no_grad():
+        return function(*(Traced.of(builder, step, torch.int64) for step in variables))
