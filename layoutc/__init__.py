@@ -108,7 +108,7 @@ def __getattr__(name: str) -> object:
         return globals()[name]
     if name in ("from_flex", "from_mask_mod"):
         return getattr(import_module("layoutc.tracing.flex"), name)
-    if name in ("distributed", "hf", "nn"):
+    if name in ("diffusers", "distributed", "hf", "nn"):
         return import_module(f"layoutc.{name}")
     raise AttributeError(f"module 'layoutc' has no attribute {name!r}")
 

@@ -13,6 +13,7 @@ from public_names import resolve, signature_of
 FOLDER = ROOT / "tests" / "data" / "public"
 MODULES = [
     "layoutc",
+    "layoutc.diffusers",
     "layoutc.distributed",
     "layoutc.hf",
     "layoutc.nn",
@@ -57,6 +58,7 @@ def json_keys(value, path):
 
 def test_names_keep_their_arguments_and_none_is_exported_unlisted():
     pytest.importorskip("transformers")
+    pytest.importorskip("diffusers.models")
     lines = listed("python.txt")
     names = [line.partition("(")[0] for line in lines]
     assert exported() - set(names) == set()

@@ -20,7 +20,7 @@ LAYERS = """
     kernels runtime estimator
     backends
     ops inspection
-    nn hf compat distributed
+    nn hf diffusers compat distributed
     importers
     __init__
     bench
