@@ -8,7 +8,15 @@ from torch import nn
 
 from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.diffusers.families import find_transformer, self_attention_of
-from layoutc.diffusers.processors import TAG, Layer, check_processor, refuse_parallelism, unwrapped, wrap_processor
+from layoutc.diffusers.processors import (
+    TAG,
+    Layer,
+    ProcessorSetter,
+    check_processor,
+    refuse_parallelism,
+    refuse_replaced_processor,
+    unwrapped,
+)
 from layoutc.language.inputs import refuse_inputs
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
@@ -46,9 +54,9 @@ def apply(model: _Model, pattern: Pattern, backend: str = "auto") -> _Model:
     # Nothing is refused from here on, so a refusal leaves the model as it was.
     _restore(transformer)
     for module, own in zip(modules, patterns, strict=True):
-        wrap_processor(module)
-        # Fusing CogVideoX's projections or loading an adapter replaces the processors, which must not lose the pattern.
-        setattr(module, TAG, Layer(own, backend, module.register_forward_pre_hook(wrap_processor)))
+        setattr(module, TAG, Layer(own, backend, module.register_forward_pre_hook(refuse_replaced_processor)))
+        module.set_processor = ProcessorSetter(module)
+        module.set_processor(module.processor)
     return model
 
 
@@ -64,6 +72,7 @@ def _restore(transformer: Any) -> bool:
     tagged = [module for module in self_attention_of(transformer) if TAG in vars(module)]
     for module in tagged:
         vars(module).pop(TAG).hook.remove()
+        del module.set_processor
         module.set_processor(unwrapped(module.processor))
     # CogVideoX sets these aside while its projections are fused, and later puts them back.
     aside = getattr(transformer, "original_attn_processors", None) or {}

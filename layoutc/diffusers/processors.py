@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,11 +104,30 @@ class _KeepingMasks:
         return mask
 
 
-def wrap_processor(module: Any, _arguments: tuple[Any, ...] = ()) -> None:
-    """Also a forward pre-hook."""
+class ProcessorSetter:
+    """A module's `set_processor` under a pattern. diffusers calls it to fuse CogVideoX's projections, for one."""
+
+    def __init__(self, module: Any) -> None:
+        # In a cycle, the weights would outlive their model until the next collection.
+        self._module = weakref.ref(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessorSetter, (self._module(),)
+
+    def __call__(self, processor: Any) -> None:
+        module: Any = self._module()
+        # Any other is refused when it is called. To raise here would leave an adapter half loaded.
+        type(module).set_processor(module, PatternProcessor(processor) if type(processor) in _SERVED else processor)
+
+
+def refuse_replaced_processor(module: Any, _arguments: tuple[Any, ...]) -> None:
+    """A forward pre-hook: the module would run without its pattern."""
     if not isinstance(module.processor, PatternProcessor):
         check_processor(module.processor)
-        module.set_processor(PatternProcessor(module.processor))
+        raise RuntimeError(
+            f"{type(module).__name__} has a pattern, but a {type(module.processor).__name__} was assigned to its "
+            "`processor`. Use `set_processor`, or call layoutc.diffusers.apply again."
+        )
 
 
 def unwrapped(processor: Any) -> Any:

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import pickle
 import runpy
+import weakref
 
 import pytest
 import torch
@@ -65,10 +66,16 @@ def test_a_copy_has_a_pattern_of_its_own(family, clone):
     model, given = build(family), inputs_of(family)
     dense, before = output(model, given), attributes(model)
     twin = clone(apply(model, PATTERN))
+    twin.set_attn_processor({name: getattr(each, "original", each) for name, each in twin.attn_processors.items()})
     sparse = output(twin, given)
     assert torch.equal(output(remove(twin), given), dense)
     assert attributes(twin) == before
     assert torch.equal(output(model, given), sparse)
+
+
+def test_a_model_is_freed_as_soon_as_it_is_dropped():
+    module = weakref.ref(apply(build("wan"), PATTERN).blocks[0].attn1)
+    assert module() is None
 
 
 def test_unfusing_after_remove_brings_back_the_first_processors():
@@ -153,6 +160,16 @@ def test_a_custom_processor_is_refused_whenever_it_is_set(processor):
     with pytest.raises(NotImplementedError, match=refusal):
         apply(model, PATTERN)
     assert model.attn_processors == processors
+
+
+def test_a_default_processor_keeps_the_pattern_if_it_is_set_and_is_refused_if_it_is_assigned():
+    (model, reference), given, processor = pair("flux"), inputs_of("flux"), FluxAttnProcessor()
+    model.set_attn_processor(processor)
+    assert_same(output(model, given), output(reference, given))
+    model.transformer_blocks[0].attn.processor = processor
+    with pytest.raises(RuntimeError, match="a FluxAttnProcessor was assigned"):
+        output(model, given)
+    assert set(remove(model).attn_processors.values()) == {processor}
 
 
 def test_processors_that_were_taken_from_under_a_pattern_are_refused():

@@ -52,12 +52,14 @@ def test_the_whole_model_is_one_graph(family, has_checkpoints):
 
 @pytest.mark.long
 def test_inductor_follows_new_padding_without_compiling_again():
-    (model, reference), given = pair("hunyuan", LOCAL, num_single_layers=0), inputs_of("hunyuan")
-    compiled = torch.compile(model, fullgraph=True)
-    assert_same(output(compiled, given), output(reference, given))
-    given["encoder_attention_mask"] = given["encoder_attention_mask"].flip(0)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same(output(compiled, given), output(reference, given))
+    """On one attention module: Inductor takes a minute over the rest of a model."""
+    module, reference = (model.transformer_blocks[0].attn for model in pair("hunyuan", LOCAL))
+    compiled = torch.compile(module, fullgraph=True)
+    video, text = torch.randn(BATCH, VIDEO, 32), torch.randn(BATCH, TEXT, 32)
+    for padded, stance in (([[0], [3]], "default"), ([[4], [1]], "fail_on_recompile")):
+        mask = torch.arange(VIDEO + TEXT) < VIDEO + TEXT - torch.tensor(padded)
+        with torch.no_grad(), torch.compiler.set_stance(stance):
+            assert_same(compiled(video, text, attention_mask=mask), reference(video, text, attention_mask=mask))
 
 
 @pytest.mark.long
@@ -74,7 +76,8 @@ def test_a_compiled_model_follows_apply_and_remove():
 def test_projections_that_are_fused_between_apply_and_compile():
     (model, reference), given = pair("cogvideox", LOCAL, num_layers=1), inputs_of("cogvideox")
     model.fuse_qkv_projections()
-    assert_same(output(torch.compile(model, fullgraph=True, backend="eager"), given), output(reference, given))
+    model.enable_gradient_checkpointing()
+    assert_same(torch.compile(model, fullgraph=True, backend="eager")(**given).sample, output(reference, given))
 
 
 @pytest.mark.long
