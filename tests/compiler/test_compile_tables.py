@@ -7,7 +7,8 @@ import pytest
 
 import layoutc as lc
 import plans
-from layoutc.compiler import arrays, bands, repeats, retile, sorting, summary, tiling
+from layoutc.compiler import arrays, bands, repeats, retile, summary, tiling
+from layoutc.compiler.ordering import sorting
 from random_specs import Case, random_case
 from sweeps import sweep
 
