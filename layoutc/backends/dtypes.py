@@ -26,6 +26,11 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
     )
 
 
+def precise_dtype(tensor: Tensor) -> torch.dtype:
+    """The same, where float32 would be less accurate than dense attention, and a CPU can afford float64."""
+    return torch.float64 if tensor.is_cpu and tensor.dtype == torch.float32 else working_dtype(tensor)
+
+
 def _has_quick_float64(device: torch.device) -> bool:
     if device.type != "cuda":
         return False

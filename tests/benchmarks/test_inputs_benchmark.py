@@ -38,7 +38,7 @@ def run(*arguments):
 @pytest.mark.parametrize("case", sweep(CASES, quick=1))
 def test_each_case_is_checked_and_timed_against_a_peer(case, capsys):
     assert run(case) == 0
-    name, _, _, ours, peer, ratio, _, error, _ = table_rows(capsys)[0]
+    name, _, _, ours, peer, ratio, *_, error, _ = table_rows(capsys)[0]
     assert name == case and float(error) < 1e-5
     assert float(ratio.removesuffix("x")) == pytest.approx(float(ours) / float(peer), rel=0.1, abs=0.01)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from layoutc.backends.bounds import read_bounds
 from layoutc.backends.call import LOG2_E, Call, Upstream
-from layoutc.backends.dtypes import accumulator_dtype, empty_lse, without_autocast
+from layoutc.backends.dtypes import empty_lse, precise_dtype, without_autocast
 from layoutc.backends.torch import tiles
 from layoutc.backends.torch.decoding import decode
 from layoutc.backends.torch.slabs import Origin
@@ -88,7 +88,7 @@ def backward(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
 
 def _static_part(call: Call) -> Call:
     """In the dtype of sums, since its results are added to."""
-    q, k, v = (tensor.to(accumulator_dtype(tensor)) for tensor in (call.q, call.k, call.v))
+    q, k, v = (tensor.to(precise_dtype(tensor)) for tensor in (call.q, call.k, call.v))
     return replace(call, given=call.given._replace(q=q, k=k, v=v), terms=None)
 
 

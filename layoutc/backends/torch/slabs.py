@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import Call
-from layoutc.backends.dtypes import working_dtype
+from layoutc.backends.dtypes import precise_dtype, working_dtype
 from layoutc.backends.torch.strips import StripPass, build_strips
 from layoutc.compiler.table import TILE
 from layoutc.layout.contents import Contents
 from layoutc.runtime.tables import DeviceTables, tables_for
+from layoutc.schedule.policy import MOST_DECODING_QUERIES
 
 # Elements in one working tensor. A CPU is quickest while they stay in its cache; other devices want few launches.
 _CPU_ELEMENTS_PER_THREAD = 1 << 19
@@ -115,11 +116,16 @@ class Slab:
     origin: Origin | None
 
 
+def dtype_of_slabs(q: Tensor) -> torch.dtype:
+    """With few queries, nothing evens out the rounding of a recomputed weight in its key's gradients."""
+    return precise_dtype(q) if q.shape[2] <= MOST_DECODING_QUERIES else working_dtype(q)
+
+
 def slabs(call: Call, origin: Origin | None) -> Iterator[Slab]:
     origin = origin or Origin.of(call) if call.scoring_options else None
     layout, device = call.layout, call.q.device
     batch, heads, queries, dim = call.q.shape
-    workspace = Workspace(device, working_dtype(call.q))
+    workspace = Workspace(device, dtype_of_slabs(call.q))
     pairs_per_slab = max(workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
     heads_by_plan = tables_for(layout, ("heads", heads), device, functools.partial(_list_heads, layout.contents, heads))
     for index, plan in enumerate(layout.contents.plans):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layoutc.backends.bounds import refuse_capture
 from layoutc.backends.call import LOG2_E, Call
-from layoutc.backends.dtypes import working_dtype
+from layoutc.backends.dtypes import precise_dtype
 from layoutc.backends.terms.inputs import check_indices
 from layoutc.backends.terms.operands import Operands
 from layoutc.backends.torch.draws import HostDraws
@@ -71,7 +71,7 @@ class TermTiles:
         refuse_capture(call.q.device, "its 'torch' backend lists the tiles of inputs", "The fused backends do not.")
         self._call, operands = call, Operands(call, HostDraws(call))
         # Sums are built up tile by tile, which in float32 would round more often than dense attention does.
-        self.dtype = torch.float64 if call.q.is_cpu and call.q.dtype == torch.float32 else working_dtype(call.q)
+        self.dtype = precise_dtype(call.q)
         self._lists, heads = list[TermList](), call.q.shape[1]
         for term in call.terms.by_queries:
             lists = count_lists(term, heads, operands.heads_of)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, Upstream
-from layoutc.backends.dtypes import empty_lse, without_autocast, working_dtype
+from layoutc.backends.dtypes import empty_lse, without_autocast
 from layoutc.backends.torch.scoring import Pairs
-from layoutc.backends.torch.slabs import Origin, Slab, assign, scatter_add, select, slabs
+from layoutc.backends.torch.slabs import Origin, Slab, assign, dtype_of_slabs, scatter_add, select, slabs
 from layoutc.backends.torch.strips import StripPass, Strips
 from layoutc.compiler.table import TILE
 
@@ -33,7 +33,7 @@ def forward(call: Call, origin: Origin | None = None) -> tuple[Tensor, Tensor]:
 
 
 def backward(call: Call, upstream: Upstream, origin: Origin | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, scale, grad_lse = working_dtype(call.q), call.given.actual_scale, upstream.grad_lse
+    dtype, scale, grad_lse = dtype_of_slabs(call.q), call.given.actual_scale, upstream.grad_lse
     is_grouped = call.q.shape[1] != call.k.shape[1]
     dq = torch.empty_like(call.q)
     dk, dv = (torch.zeros_like(x, dtype=dtype) if is_grouped else torch.empty_like(x) for x in (call.k, call.v))
