@@ -194,6 +194,10 @@ def matmul(left: tl.tensor, right: tl.tensor, total: tl.tensor, V: tl.constexpr)
         product = tl.dot(left.to(tl.float64), right.to(tl.float64)).to(tl.float32)
         if total is not None:
             product += total
+    elif V.precision == "ieee" and total is not None:
+        # One chain of roundings through all the tiles of a long row would lose more than dense attention does.
+        # Triton would fold a plain sum back into the product.
+        product = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
     elif INTERPRETED:
         product = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=V.precision)
     else:
