@@ -12,6 +12,7 @@ from layoutc.backends.terms.inputs import named_inputs
 from layoutc.language import nodes
 from layoutc.layout.capacity import all_see_themselves, capacity_for
 from layoutc.runtime import replay
+from layoutc.schedule.fitting import rounded_up
 
 _OFFSET, _LONGEST = (Arguments._fields.index(name) - TENSOR_COUNT for name in ("q_offset", "max_seqlen"))
 assert _LONGEST == _OFFSET + 1
@@ -63,7 +64,9 @@ def _of_terms(call: Call) -> Hashable:
         *leading, last = (given := inputs[use.node.name]).shape
         strides = tuple(map(replay.stride_form, given.stride()))
         sizes.append((*leading[:2], last if isinstance(use.node, nodes.Selection) else None, strides))
-    return torch.are_deterministic_algorithms_enabled(), *sizes
+    cuts = 0 if call.given.cu_seqlens is None else call.given.cu_seqlens.shape[-1]
+    rooms = map(rounded_up, (call.q.shape[2], call.k.shape[2], cuts))
+    return torch.are_deterministic_algorithms_enabled(), *rooms, *sizes
 
 
 def _describe(

@@ -27,20 +27,20 @@ class _Address(int):
         return int(self)
 
 
-def launcher_by_value(compiled: Any, programs: int, fill: Callable[..., tuple[Any, ...]]) -> Callable[..., None]:
-    """A function of the stream and the values from which `fill` gives the kernel's arguments."""
-    return functools.partial(_through, compiled.run, compiled, programs, fill)
+def launcher_by_value(compiled: Any, fill: Callable[..., tuple[Any, ...]]) -> Callable[..., None]:
+    """A function of the number of programs, the stream, and the values from which `fill` gives the arguments."""
+    return functools.partial(_through, compiled.run, compiled, fill)
 
 
 def launcher_by_address(compiled: Any, programs: int, fill: Callable[..., tuple[Any, ...]]) -> Callable[..., None]:
-    """The same where the values are all tensors. `fill` gets stand-ins for them."""
+    """The same for so many `programs`, where the values are all tensors. `fill` gets stand-ins for them."""
     if (parts := _take_apart(compiled.run)) is None:
-        return launcher_by_value(compiled, programs, fill)
-    c_launcher, rehearse = parts[0], functools.partial(_through, parts[1], compiled, programs, fill)
+        return functools.partial(launcher_by_value(compiled, fill), programs)
+    c_launcher, rehearse = parts[0], functools.partial(_through, parts[1], compiled, fill, programs)
     return lambda stream, *tensors: c_launcher(*_c_arguments(rehearse, stream, *map(_address_of, tensors)))
 
 
-def _through(run: Callable[..., None], compiled: Any, programs: int, fill: Any, stream: int, *values: Any) -> None:
+def _through(run: Callable[..., None], compiled: Any, fill: Any, programs: int, stream: int, *values: Any) -> None:
     # As `CompiledKernel.__getitem__` calls it, less the hooks.
     run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *fill(values))
 

@@ -15,6 +15,12 @@ def check_programs(programs: int) -> None:
         raise ValueError(f"the call needs {programs:,} programs, over CUDA's limit of {_MOST_PROGRAMS:,}")
 
 
+def count_programs(copies: int, items: int, resident: int | None = None) -> int:
+    """For `copies` of each item. So many `resident` programs would share them, and each take one ticket too many."""
+    check_programs(copies * items + (resident or 0))
+    return copies * items if resident is None else min(copies * items, resident)
+
+
 @contextlib.contextmanager
 def on_device(device: torch.device) -> Iterator[None]:
     """Triton launches on the current device, wherever the tensors are."""

@@ -38,6 +38,11 @@ _thread = _Thread()
 class _Size(int):
     """A derived number, which can be told from an equal constant."""
 
+    def _refuse(self, _: object) -> Any:
+        raise AssertionError("a launcher computed with a length without its `Target`, and a replay would not follow")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __rfloordiv__ = _refuse
+
 
 class Replay:
     def __init__(self, steps: list[_Step], later_slots: list[Any], results: list[int], tables: DeviceTables) -> None:
@@ -100,16 +105,19 @@ class Recorder:
         return Replay(self._steps, self._later_slots, kept, self._tables)
 
     def _make(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        made = function(*arguments)
+        made = function(*map(_plain, arguments))
         # Whether a conversion returns its own argument follows from the key.
         if not any(made is argument for argument in arguments):
             self._slot_of[made] = self._add_step(function, [self._slot_for(argument) for argument in arguments])
         return made
 
     def _derive(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        how = (function, *((*self._varying_slot(argument),) or (None, argument) for argument in arguments))
+        slots = list(map(self._varying_slot, arguments))
+        if not any(slots):
+            return function(*arguments)
+        how = (function, *((*slot,) or (None, argument) for slot, argument in zip(slots, arguments, strict=True)))
         if how not in self._derived:
-            value = function(*arguments)
+            value = function(*map(_plain, arguments))
             self._derived[how] = value = _Size(value) if isinstance(value, int) else value
             self._varying[id(value)] = self._add_step(function, list(map(self._slot_for, arguments))), value
         return self._derived[how]
@@ -136,14 +144,14 @@ class Recorder:
 
     def _launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
         plain = {name: _plain(value) for name, value in arguments.items()}
-        compiled, slots = self._real.launch(kernel, programs, plain), list[int]()
+        compiled, slots = self._real.launch(kernel, int(programs), plain), list[int]()
         _, fill = self._template(tuple(arguments[name] for name in kernel.arg_names), slots, compiled is not None)
         assert fill is not None
-        if compiled is None:
-            launch = _interpreted(self._real, kernel, programs, fill)
+        if compiled is None or self._loose:
+            launch = _interpreted(self._real, kernel, fill) if compiled is None else launcher_by_value(compiled, fill)
+            self._add_step(launch, [self._slot_for(programs), self._stream, *slots])
         else:
-            launch = (launcher_by_value if self._loose else launcher_by_address)(compiled, programs, fill)
-        self._add_step(launch, [self._stream, *slots])
+            self._add_step(launcher_by_address(compiled, programs, fill), [self._stream, *slots])
         return compiled
 
     def _template(self, value: Any, slots: list[int], by_address: bool) -> tuple[Any, _Filler | None]:
@@ -169,6 +177,7 @@ class Recorder:
             return slot[0]
         if isinstance(value, Tensor):
             self._tables.borrow([value])
+        assert _plain(value) is value, "a length is hidden in a tuple"
         self._later_slots.append(value)
         return self._stream + len(self._later_slots)
 
@@ -206,5 +215,8 @@ def _rebased(kind: type, fields: dict[str, Any], nth: int, tensors: Sequence[Any
     return descriptor
 
 
-def _interpreted(target: Target, kernel: Any, programs: int, fill: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _, *tensors: target.launch(kernel, programs, dict(zip(kernel.arg_names, fill(tensors), strict=True)))
+def _interpreted(target: Target, kernel: Any, fill: Callable[..., Any]) -> Callable[..., Any]:
+    def launch(programs: int, _: int, *values: Any) -> Any:
+        return target.launch(kernel, programs, dict(zip(kernel.arg_names, fill(values), strict=True)))
+
+    return launch

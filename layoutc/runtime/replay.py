@@ -4,7 +4,7 @@ All that a launcher decides follows from the call's *key*: its numbers, and the 
 comes a second time, the run is recorded. For that, a launcher must make every tensor and launch through its `Target`.
 Only checked calls are recorded, so arguments whose key has a replay need no checking.
 
-Calls on sequences also have a *loose* key, which nearby lengths share. Its replay works out anew whatever the launcher
+Calls on sequences also have a *loose* key, which a size class shares. Its replay works out anew whatever the launcher
 passed through `Target.derive`. All else that the launcher decides must follow from the loose key. That key keeps which
 sizes are equal, so it too stands for the checks.
 """
@@ -22,11 +22,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layoutc.layout.capacity import capacity_for
 from layoutc.lru import LruCache
 from layoutc.runtime.launching import on_device
 from layoutc.runtime.tables import Holder
 from layoutc.runtime.target import Target
-from layoutc.schedule.fitting import rounded_up
+from layoutc.schedule import policy
 
 if TYPE_CHECKING:
     from layoutc.runtime.recording import Replay
@@ -43,6 +44,8 @@ _ALIGNMENT = 16
 _MOST_KEYS = 512
 # Where lengths change, a key is likely to come once for each layer and never again, which repays no recording.
 _RUNS_WORTH_A_RECORDING = 128
+# The decoding kernel is launched for its exact number of queries.
+_LONGEST_TOLD_APART = policy.MOST_DECODING_QUERIES
 # Triton passes larger strides in 64 bits. The room is for those of tensors that are made like these.
 _LARGEST_LOOSE_EXTENT = 1 << 30
 
@@ -87,7 +90,7 @@ def find(key: Hashable) -> Replay | None:
 def loose_key_of(signature: Hashable, tensors: Sequence[Tensor], sizes: tuple[int, int, int]) -> Hashable:
     """Of tensors that have a key. `sizes` are the batch, the queries and the keys. None if a tensor is too large."""
     batch, queries, keys = sizes
-    key: list[Any] = [signature, batch, rounded_up(queries), rounded_up(keys)]
+    key: list[Any] = [signature, batch, _class_of(queries), _class_of(keys)]
     for x in tensors:
         if (form := _loose_form(x.shape, x.stride(), sizes)) is None:
             return None
@@ -97,6 +100,10 @@ def loose_key_of(signature: Hashable, tensors: Sequence[Tensor], sizes: tuple[in
     return tuple(key)
 
 
+def _class_of(length: int) -> int:
+    return length if length <= _LONGEST_TOLD_APART else capacity_for(length)
+
+
 @functools.lru_cache(maxsize=64)
 def _loose_form(shape: tuple[int, ...], strides: tuple[int, ...], sizes: tuple[int, int, int]) -> Hashable:
     """It keeps what Triton specialises a kernel on, for these strides and for a dense copy's."""
@@ -104,7 +111,7 @@ def _loose_form(shape: tuple[int, ...], strides: tuple[int, ...], sizes: tuple[i
         return None
     batch, queries, keys = sizes
     if len(shape) == 1:
-        return rounded_up(shape[0]), shape[0] == batch, strides
+        return min(shape[0], 2), shape[0] == batch, strides
     form: list[Any] = [(size == queries, size == keys) if size in (queries, keys) else size for size in shape]
     if len(shape) == 3:
         # Kernels take only the address of a normaliser. A launcher that passes such strides puts them in its variant.

@@ -38,7 +38,7 @@ class Target:
     make: Callable[..., Any] = operator.call
     # The same, for a tensor whose values are left unset. The first argument is a tensor on its device.
     allocate: Callable[..., Any] = operator.call
-    # The same, for a kernel's argument that holds a length or a stride.
+    # The same, for whatever follows from a length or a stride: a kernel's argument, a size or a number of programs.
     derive: Callable[..., Any] = operator.call
     # `launch` starts to compile its kernel, and runs nothing.
     only_builds: bool = False

@@ -1,4 +1,4 @@
-"""A recording of a call on sequences serves nearby lengths. Nothing may tell that from an ordinary run."""
+"""A recording of a call on sequences serves its size class. Nothing may tell that from an ordinary run."""
 
 import itertools
 import math
@@ -21,8 +21,8 @@ from layoutc.runtime import replay
 
 pytestmark = pytest.mark.usefixtures("cache_folder", "poisoned_memory")
 PATTERN = lc.window(last=9) | (lc.stride(4) & lc.causal())
-# These round alike, and are all odd.
-LENGTHS = (65, 67, 71)
+# These share a size class, and are all odd.
+LENGTHS = (65, 67, 91)
 
 
 def run(target, kind, tokens):
@@ -36,10 +36,10 @@ def run(target, kind, tokens):
     padding = (torch.arange(tokens, device=q.device) % 5 == 2)[None]
     options = {
         "plain": {},
-        "chunk": {"q_offset": tokens - 55},
+        "chunk": {"q_offset": tokens % 20},
         "static cache": {"q_offset": numbers(tokens - 50), "starts": numbers(3)},
         "decoding": {"key_padding_mask": padding},
-        "packed": {"cu_seqlens": numbers(*range(16 + (tokens == 71)), tokens - 2), "max_seqlen": tokens - 12},
+        "packed": {"cu_seqlens": numbers(*range(3 if tokens < 91 else 17), tokens - 2), "max_seqlen": tokens},
         "padding and dropout": {"key_padding_mask": padding, "dropout_p": 0.2},
         "every option": {"softcap": 5.0, "alibi_slopes": numbers(0.1)},
     }[kind]
@@ -134,35 +134,59 @@ def test_a_length_that_stays_gets_a_recording_of_its_own(target, monkeypatch):
     reference.assert_same_bits(run(target, "plain", 18), expected)
 
 
-KERNELS_BY_KEY = """
-    import collections, json, torch
+REPLAYS_AND_RUNS = """
+    import json, torch
     import layoutc as lc
     from ahead_of_time import Launch
     from layoutc.backends import dispatch
     from layoutc.runtime import replay
     from layoutc.runtime.target import Target
 
-    pattern, launched, by_key = lc.load("strided", stride=16), [], collections.defaultdict(set)
-    target = Target(90, 132, runs_gluon=True, launch=lambda *launch: launched.append(Launch(*launch, 90)))
+    def described(value):
+        if isinstance(value, torch.Tensor):
+            return value.shape, value.stride(), value.dtype
+        if hasattr(value, "block_shape"):
+            return described(value.base), value.shape, value.strides
+        return tuple(map(described, value)) if isinstance(value, tuple) else value
 
-    def launch(launcher, key, loose, *_):
+    def note(kernel, programs, arguments):
+        named = {name: arguments[name] for name in kernel.arg_names}
+        launched.append((Launch(kernel, programs, named, 90).identity(), programs, described(tuple(named.values()))))
+
+    def launch_both_ways(launcher, key, loose, tensors, holder, target):
+        def counted(target):
+            counts["runs"] += 1
+            return launcher(target)
+
         launched.clear()
-        results = launcher(target)
-        by_key[loose.key].add(tuple((each.identity(), each.programs) for each in launched))
+        launcher(target)
+        expected, launched[:] = launched[:], []
+        results = launch(counted, None, loose._replace(note=None), tensors, holder, target)
+        assert launched == expected, next(pair for pair in zip(launched, expected) if pair[0] != pair[1])
+        kernels = [identity for identity, *_ in launched]
+        assert kernels_by_key.setdefault((loose.key, loose.variant), kernels) == kernels
+        counts["calls"] += 1
         return results
 
-    dispatch.runs_kernels, dispatch.target_of, replay.launch = lambda *_: True, lambda _: target, launch
-    for n in range(1025, 1060):
-        q = torch.empty(2, 2, n, dim, dtype=torch.float16, requires_grad=True)
-        options = {"key_padding_mask": torch.zeros(2, n, dtype=torch.bool), "dropout_p": 0.1}
+    launched, counts, kernels_by_key, launch = [], {"runs": 0, "calls": 0}, {}, replay.launch
+    target = Target(90, 132, runs_gluon=True, launch=note)
+    dispatch.runs_kernels, dispatch.target_of, replay.launch = lambda *_: True, lambda _: target, launch_both_ways
+    strided, with_long_rows = lc.load("strided", stride=16), lc.window(before=9, after=9) | lc.global_(first=2)
+    for nth, n in enumerate([*range(1025, 2048, 96), 2047, 1024 + 16, 1024 + 64]):
+        q, k, v = (torch.empty(2, 2, n, dim, dtype=torch.float16, requires_grad=True) for _ in "qkv")
+        options = {"key_padding_mask": torch.zeros(2, 2048, dtype=torch.bool)[:, :n]}
         bias = torch.empty(2, 1, 1, 2048, dtype=torch.float16)[..., :n]
-        lc.attention(q, q + 1, q + 2, pattern, bias=bias, **options).sum().backward()
-        lc.attention(q[:, :, -1:], q, q + 1, pattern, **options)
-    print(json.dumps([len(each) for each in by_key.values()]))
+        lc.attention(q, k, v, strided, bias=bias, **options).sum().backward()
+        lc.attention(q[:, :, -1:], k, v, strided, **options)
+        lc.attention(q, k, v, with_long_rows, starts=torch.tensor([0, nth])).sum().backward()
+        packing = {"cu_seqlens": torch.tensor([*range(1 + 3 * nth), n]), "max_seqlen": n}
+        lc.attention(q[:1], k[:1], v[:1], with_long_rows, **packing).sum().backward()
+    print(json.dumps(counts))
 """
 
 
 @pytest.mark.parametrize("dim", [64, 20])
-def test_calls_with_one_loose_key_launch_the_same_kernels_on_the_same_grids(dim):
-    distinct = run_compiling(f"\n    dim = {dim}" + KERNELS_BY_KEY)
-    assert set(distinct) == {1} and len(distinct) <= 20
+def test_one_recording_launches_what_any_length_of_its_class_would(dim):
+    """Each of the seven passes runs twice, and twice more if it depends on whether 16 divides the length."""
+    counts = run_compiling(f"\n    dim = {dim}" + REPLAYS_AND_RUNS)
+    assert counts["calls"] == 14 * 7 and counts["runs"] <= 4 * 7

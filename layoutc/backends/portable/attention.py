@@ -67,7 +67,7 @@ def backward(
     if written < call.k.shape[2]:
         dk, dv = (make(_with_zeros_from, each, written) for each in (dk, dv))
     lse, d_out = make(Tensor.contiguous, upstream.lse), make(with_vectors_in_memory, upstream.grad_out)
-    statistics = target.allocate(Tensor.new_empty, lse, _statistics_shape(call))
+    statistics = _statistics(call, target, lse)
     row_sums = make(_two_zeros_for_each, lse) if is_exact_float32(call.q) else None
     measuring = [] if row_sums is None else [Sweep("dq", call, target, q_launch, planner, splits=False)]
     ends = write_slack(call, target, by_query=dq, dk=dk, dv=dv)
@@ -82,14 +82,18 @@ def backward(
             launch = kind("dq", call, plan, target, lse, tensors, measures=sweep is not by_queries)
             split_dq = launch.scratch()
             launch.arguments = dict.fromkeys(("added_dk", "added_dv")) | launch.arguments
-            launch.arguments.update(_about(statistics), d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq)
+            launch.arguments.update(
+                _about(statistics, target), d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq
+            )
             launch.run()
             _combine_gradients(launch, dq, split_dq)
     by_token = planner and len(by_keys) and make(_statistics_by_token, lse, delta, row_sums, d_lse)
     for kind, plan in by_keys.launches(ends):
         launch = kind("dkv", call, plan, target, lse, inputs | {"dk": dk, "dv": dv})
         split_dk, split_dv = launch.scratch(), launch.scratch()
-        launch.arguments.update(_about(by_token if plan.term else statistics), split_dk=split_dk, split_dv=split_dv)
+        launch.arguments.update(
+            _about(by_token if plan.term else statistics, target), split_dk=split_dk, split_dv=split_dv
+        )
         launch.run()
         _combine_gradients(launch, dk, split_dk, dv, split_dv)
     if added and len(by_keys):
@@ -104,8 +108,9 @@ def _fit(sweeps: list[Sweep], call: Call, target: Target, ends: Tensor | None) -
         sweep.plans = [next(fitted) for _ in sweep.plans]
 
 
-def _about(statistics: Any) -> dict[str, Any]:
-    return {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
+def _about(statistics: Any, target: Target) -> dict[str, Any]:
+    stride = target.derive(Tensor.size, statistics, 4)
+    return {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": stride}
 
 
 def _statistics_by_token(lse: Tensor, delta: Tensor | None, row_sums: Tensor | None, d_lse: Tensor | None) -> Tensor:
@@ -159,17 +164,17 @@ def _with_zeros_from(total: Tensor, token: int) -> Tensor:
     return total.detach()  # `make` takes a function that returns its own argument for one that does nothing.
 
 
-def _statistics_shape(call: Call) -> tuple[int, ...]:
+def _statistics(call: Call, target: Target, lse: Tensor) -> Tensor:
     """[batch, heads, passes, statistic, slots]: what dK/dV needs of each query, in each pass's order of them."""
-    plans, passes, slots = call.layout.contents.plans, 1, rounded_up(call.q.shape[2])
+    plans, passes, slots = call.layout.contents.plans, 1, None
     if call.sequences is None:
         passes, slots = max(map(len, plans)), max(part.table.rows for plan in plans for part in plan) * TILE
-    return (
-        *call.q.shape[:2],
-        passes,
-        3 if is_exact_float32(call.q) else 2,
-        -(-slots // TALLEST_TILE) * TALLEST_TILE,
-    )
+    return target.allocate(_empty_statistics, lse, passes, 3 if is_exact_float32(call.q) else 2, slots)
+
+
+def _empty_statistics(lse: Tensor, passes: int, count: int, slots: int | None) -> Tensor:
+    slots = rounded_up(lse.shape[2]) if slots is None else slots
+    return lse.new_empty((*lse.shape[:2], passes, count, -(-slots // TALLEST_TILE) * TALLEST_TILE))
 
 
 def with_vectors_in_memory(gradient: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from layoutc.kernels.backward_q import attention_backward_q
 from layoutc.kernels.forward import attention_forward
 from layoutc.kernels.records import Variant, constants, strided_of
 from layoutc.layout.capacity import shared_formula
-from layoutc.runtime.launching import check_programs
+from layoutc.runtime.launching import count_programs
 from layoutc.runtime.target import Target
 from layoutc.schedule.launches import Load
 from layoutc.schedule.settings import Kernel, Settings
@@ -58,7 +58,7 @@ class Launch:
 
         self.tables, order_batch_stride = plan.tables, 0
         if plan.tables.padding is not None:
-            order_batch_stride = plan.tables.padding.stride(0)
+            order_batch_stride = target.derive(Tensor.stride, plan.tables.padding, 0)
         elif (padding := call.given.key_padding_mask) is not None:
             side = "own_orders" if kernel == "dkv" else "walk_orders"
             orders = target.make(_mark_padding, getattr(plan.tables, side), padding)
@@ -163,13 +163,8 @@ class Launch:
         """For the results of splits. By default, with room for a token's vector."""
         if not self.plan.splits:
             return None
-        shape = (
-            self.batch,
-            self.plan.splits,
-            self.plan.tiling.height,
-            values_per_token or self.slices * self.slice_dim,
-        )
-        return self.target.allocate(Tensor.new_empty, self.lse, shape)
+        shape = self.batch, self.plan.splits, self.plan.tiling.height, values_per_token or self.slices * self.slice_dim
+        return self.target.allocate(_empty_floats, self.lse, *shape)
 
     def run(self) -> None:
         settings = self.plan.settings
@@ -187,10 +182,13 @@ class Launch:
         batches = 1 if items.names_rows else self.batch
         listed = {"items": items.most, "heavy_items": items.heavy, "list_start": items.start, "batches": batches}
         arguments = arguments | listed | {"tables": self.tables._replace(items=items.records)}
-        programs = batches * items.most * self.slices
-        check_programs(programs + (most_programs or 0))
+        programs = self.target.derive(count_programs, batches * self.slices, items.most, most_programs)
         named = {name: arguments[name] for name in kernel.arg_names}
-        self.target.launch(kernel, min(programs, most_programs or programs), named | options)
+        self.target.launch(kernel, programs, named | options)
+
+
+def _empty_floats(lse: Tensor, *shape: int) -> Tensor:
+    return lse.new_empty(shape)
 
 
 def _tma_strides(tensor: Tensor) -> list[int]:

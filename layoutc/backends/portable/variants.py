@@ -14,7 +14,6 @@ from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided
 from layoutc.kernels.scores import scoring_type
 from layoutc.runtime.target import Target
-from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.settings import slice_dim_for
 
 VECTOR_BYTES = 16
@@ -143,11 +142,15 @@ def term_bounds(call: Call, target: Target, q_offset: int | Tensor) -> dict[str,
     return {
         "bounds": Bounds(cu_seqlens, call.given.starts, q_offset if is_on_device else None),
         "cut_count": 0 if cu_seqlens is None else target.derive(Tensor.size, cu_seqlens, -1),
-        "cut_halvings": 0 if cu_seqlens is None else rounded_up(cu_seqlens.shape[-1]).bit_length(),
+        "cut_halvings": 0 if cu_seqlens is None else target.derive(_halvings_to_search, cu_seqlens),
         "q_offset": 0 if is_on_device else q_offset,
         "queries": target.derive(tokens_of, call.q),
         "keys": target.derive(tokens_of, call.k),
     }
+
+
+def _halvings_to_search(cu_seqlens: Tensor) -> int:
+    return cu_seqlens.shape[-1].bit_length()
 
 
 def count_matrices(call: Call) -> int:
