@@ -33,7 +33,7 @@ class Machine(NamedTuple):
         return f"Triton {self.triton} with ptxas {self.ptxas} on {self.card}"
 
 
-VALIDATED = (Machine("NVIDIA H100 80GB HBM3", "3.6.0", "12.8"),)
+VALIDATED = tuple(Machine(card, "3.6.0", "12.8") for card in ("NVIDIA H100 80GB HBM3", "NVIDIA H200"))
 
 
 def fault_of(call: Call, target: Target, is_backward: bool) -> str | None:

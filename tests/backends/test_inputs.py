@@ -139,7 +139,7 @@ def test_long_rows_and_columns_are_split(target, kind, monkeypatch):
     combined, combine = [], Launch.combine_splits
 
     def count_and_combine(launch, *arguments, **keywords):
-        for items in launch.plan.lists[1:] if launch.plan.term else ():
+        for items in launch.plan.lists[1:] if launch.plan.term and not launch.target.only_builds else ():
             combined.append(int(items.records[items.start]))
         combine(launch, *arguments, **keywords)
 

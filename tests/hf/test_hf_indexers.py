@@ -8,6 +8,8 @@ from random_specs import to_pattern
 from sweeps import sweep
 from targets import TRITON_CUDA, TRITON_INTERPRETED, only_on
 
+pytest.importorskip("transformers", minversion="5.26", reason="earlier indexers compute with a dense mask")
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*the pattern looks ahead")
 
 MODELS = ["deepseek_v32", "glm_moe_dsa", "hy_v4", "axk2", "qwen4"]

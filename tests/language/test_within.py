@@ -122,7 +122,7 @@ IMAGE = {"within": {"start": 1, "stop": 37, "pattern": {"neighborhood": {"grid":
 )
 def test_each_packed_document_has_its_own_bounds(target, spec):
     (q, k, v), bounds = target.inputs(1, 1, 120, 16), [0, 50, 58, 120]
-    inputs = {name: np.arange(120)[None] % 30 == 0 for name in to_pattern(spec).inputs}
+    inputs = {name: np.arange(120)[None] % 7 == 0 for name in to_pattern(spec).inputs}
     mask = with_inputs.mask_of_sequences(spec, inputs, q, k, with_inputs.documents(bounds))
     with_inputs.check(target, spec, inputs, q, k, v, mask, cu_seqlens=torch.tensor(bounds, device=q.device))
 

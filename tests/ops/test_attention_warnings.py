@@ -21,7 +21,8 @@ def test_a_staged_call_that_needs_more_memory_than_dense_warns_once_at_the_calle
 
 @only_on(TORCH_CPU, TRITON_CUDA)
 def test_a_pattern_that_touches_every_tile_warns_of_its_speed(target):
-    shape = (4, 16, 4000, 64) if target.device == "cuda" else (1, 1, 4000, 64)
+    # At other lengths a GPU draws the keys itself, and visits no tiles.
+    shape = (4, 16, 4096, 64) if target.device == "cuda" else (1, 1, 4000, 64)
     q = torch.zeros(shape, device=target.device, dtype=target.dtype)
     with pytest.warns(lc.SparseSpeedWarning):
         lc.attention(q, q, q, lc.random(20, seed=7))

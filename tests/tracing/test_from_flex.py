@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, create_mask, noop_mask, or_masks
 
 import layoutc as lc
+import reference
 from benchmarks import cases, masks
 from plans import visited_per_allowed
 from random_expressions import TorchExpressions
@@ -78,7 +79,7 @@ def test_captured_tensors_are_copied(ids):
 def test_a_length_that_the_tensors_just_cover(target, ids):
     q, k, v = target.inputs(1, 1, 100, 16)
     found = target.attention(q, k, v, lc.from_mask_mod(lambda b, h, i, j: ids[i] == ids[j]))
-    torch.testing.assert_close(found, target.attention(q, k, v, lc.stride(5)))
+    reference.assert_accurate({"out": found}, q, k, v, (ids[:, None] == ids).numpy())
 
 
 def test_it_is_stored_like_any_pattern(ids, tmp_path):
