@@ -82,14 +82,16 @@ def _accumulate(
     for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         queries = walked_tokens(row, loop, step, V, PARTIAL)
         q_tile = load_walked_tile(walked.q, queries, item.first_dim, V, not PARTIAL)
-        d_out_tile = load_walked_tile(walked.d_out, queries, item.first_dim, V, not PARTIAL)
+        d_out_tile = load_walked_tile(walked.d_out, queries, item.first_dim, V.for_values, not PARTIAL)
         lse = _statistic(walked, 0, queries, V, PARTIAL)
         delta = _statistic(walked, 1, queries, V, PARTIAL)
         products = pair_products(own.k_tile, own.k, item.tokens, q_tile, walked.q.head, queries, V)
         if starts_at_delta:
             d_weights = matmul(own.v_tile, d_out_tile.T, (-delta)[None, :].broadcast_to(V.height, V.width), V)
         else:
-            d_weights = pair_products(own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out.head, queries, V)
+            d_weights = pair_products(
+                own.v_tile, own.v, item.tokens, d_out_tile, walked.d_out.head, queries, V.for_values
+            )
         pairs = pairs_of(row, queries, V, not PARTIAL)
         weights = weights_of(products, score_scale, lse[None, :], row.scoring, pairs, V)
         if V.renormalises:
@@ -143,10 +145,10 @@ def attention_backward_kv(
     item = find_item(tables, list_start, batches, items, heavy_items, walks, order_batch_stride, keys, V)
     k_head, v_head = head_of(k, item.batch, item.head, V), head_of(v, item.batch, item.head, V)
     k_tile = load_tile(k_head, item.tokens, item.first_dim, V)
-    own = Owned(k_tile, load_tile(v_head, item.tokens, item.first_dim, V), k_head, v_head)
+    own = Owned(k_tile, load_tile(v_head, item.tokens, item.first_dim, V.for_values), k_head, v_head)
 
     total_dk = tl.zeros([V.height, V.slice_dim], tl.float32)
-    total_dv = tl.zeros([V.height, V.slice_dim], tl.float32)
+    total_dv = tl.zeros([V.height, V.for_values.slice_dim], tl.float32)
     for nth in tl.range(walks):
         walk = find_walk(item, nth, order_batch_stride, queries, V)
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, heads, passes, V)
@@ -157,4 +159,4 @@ def attention_backward_kv(
         for partial in tl.static_range(0 if V.has_full else 1, 2):
             total_dk, total_dv = _accumulate(total_dk, total_dv, own, walked, row, score_scale, FORMULA, V, partial)
     finish_gradient(dk, split_dk, splits, item, keys, total_dk * scale, V)
-    finish_gradient(dv, split_dv, splits, item, keys, kept_share(total_dv, scoring, V), V)
+    finish_gradient(dv, split_dv, splits, item, keys, kept_share(total_dv, scoring, V), V.for_values)

@@ -105,9 +105,9 @@ def _accumulate(
     for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(row, loop, step, V, PARTIAL)
         k_tile = load_walked_tile(k, keys, item.first_dim, V, all_real)
-        v_tile = load_walked_tile(v, keys, item.first_dim, V, all_real)
+        v_tile = load_walked_tile(v, keys, item.first_dim, V.for_values, all_real)
         products = pair_products(own.q_tile, own.q, item.tokens, k_tile, k.head, keys, V)
-        d_weights = pair_products(own.d_out_tile, own.d_out, item.tokens, v_tile, v.head, keys, V)
+        d_weights = pair_products(own.d_out_tile, own.d_out, item.tokens, v_tile, v.head, keys, V.for_values)
         pairs = pairs_of(row, keys, V, all_real)
         weights = weights_of(products, score_scale, own.lse[:, None], row.scoring, pairs, V)
         d_weights = undropped_gradient(d_weights, row.scoring, pairs, V)
@@ -130,15 +130,16 @@ def _accumulate(
                 dk = matmul(d_products.T, own.q_tile, None, V) * added.scale
                 add_tile(added.dk, keys, item.first_dim, dk, V)
                 dv = matmul(narrow(kept, k_tile.dtype).T, own.d_out_tile, None, V)
-                add_tile(added.dv, keys, item.first_dim, kept_share(dv, row.scoring, V), V)
+                add_tile(added.dv, keys, item.first_dim, kept_share(dv, row.scoring, V), V.for_values)
     return Sums(dq, weight_sum, product_sum)
 
 
 @triton.jit
 def _delta(out: Head, d_out: Head, d_out_tile: tl.tensor, item: Item, V: tl.constexpr) -> tl.tensor:
     delta = tl.zeros([V.height], tl.float32)
-    for nth in tl.static_range(V.slices):
-        d_out_slice = d_out_tile if V.slices == 1 else load_tile(d_out, item.tokens, nth * V.slice_dim, V)
+    is_whole: tl.constexpr = V.slices == 1 and V.head_dim <= V.slice_dim
+    for nth in tl.static_range((V.head_dim - 1) // V.slice_dim + 1):
+        d_out_slice = d_out_tile if is_whole else load_tile(d_out, item.tokens, nth * V.slice_dim, V)
         delta += tl.sum(
             load_tile(out, item.tokens, nth * V.slice_dim, V).to(tl.float32) * d_out_slice.to(tl.float32), 1
         )
@@ -204,7 +205,7 @@ def attention_backward_q(
     is_real = item.tokens.is_real
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
-    d_out_tile = load_tile(d_out_head, item.tokens, item.first_dim, V)
+    d_out_tile = load_tile(d_out_head, item.tokens, item.first_dim, V.for_values)
     # An infinite normaliser gives an empty or unreal row no weights, whatever its scores.
     own_lse = tl.load(lse + rows, is_real, other=_INFINITY)
     own_lse = tl.where(own_lse == -_INFINITY, _INFINITY, own_lse)
@@ -218,7 +219,7 @@ def attention_backward_q(
     elif V.continues:
         own_delta = tl.load(delta + rows, is_real, other=0.0)
     else:
-        own_delta = _delta(head_of(out, item.batch, item.head, V), d_out_head, d_out_tile, item, V)
+        own_delta = _delta(head_of(out, item.batch, item.head, V), d_out_head, d_out_tile, item, V.for_values)
         own_delta = less_d_lse(own_delta, d_lse, rows, is_real)
         if delta is not None:
             tl.store(delta + rows, own_delta, is_real)

@@ -98,6 +98,7 @@ def clear_slack(
     keys: tl.tensor,
     q_offset: tl.tensor,
     V: tl.constexpr,
+    FOR_VALUES: tl.constexpr,
 ) -> None:
     """For the output and `lse`, or for the three gradients. `ends` gets the end of the keys that each row may read.
 
@@ -120,10 +121,10 @@ def clear_slack(
     share = Share(batch, head, nth * TOKENS_PER_PROGRAM, tl.where(is_bad, float("nan"), 0.0))
     if lse is not None:
         lse += head_index(batch, head, heads) * queries
-    _clear(by_query, lse, share, 0, tl.minimum(start - q_offset, queries), V)
-    _clear(by_query, lse, share, queries_end, queries, V)
+    _clear(by_query, lse, share, 0, tl.minimum(start - q_offset, queries), V if lse is None else FOR_VALUES)
+    _clear(by_query, lse, share, queries_end, queries, V if lse is None else FOR_VALUES)
     if dk is not None and head < kv_heads:
         _clear(dk, None, share, 0, start, V)
-        _clear(dv, None, share, 0, start, V)
+        _clear(dv, None, share, 0, start, FOR_VALUES)
         _clear(dk, None, share, end, keys, V)
-        _clear(dv, None, share, end, keys, V)
+        _clear(dv, None, share, end, keys, FOR_VALUES)

@@ -159,10 +159,10 @@ def attention_decode(
     rows = head_index(batch, own.index, heads) * queries + index
     if V.has_splits:
         rows = rows * (passes * splits_per_pass) + split
-        tl.store(scratch_tile(split_out, rows, first_dim, V), out_tile, own.is_real[:, None])
+        tl.store(scratch_tile(split_out, rows, first_dim, V.for_values), out_tile, own.is_real[:, None])
         tl.store(split_lse + rows, lse_tile, own.is_real)
     else:
-        store_tile(_across_heads(out, batch, index, V), own, first_dim, out_tile, V)
+        store_tile(_across_heads(out, batch, index, V), own, first_dim, out_tile, V.for_values)
         tl.store(lse + rows, lse_tile, own.is_real)
 
 
@@ -182,12 +182,12 @@ def combine_decode_splits(
     nth = tl.arange(0, MOST_SPLITS)
     rows = row.to(tl.int64) * splits + nth
     part_lse = tl.load(split_lse + rows, nth < splits, other=MINUS_INFINITY)
-    parts = tl.load(scratch_tile(split_out, rows, first_dim, V), (nth < splits)[:, None], other=0.0)
+    parts = tl.load(scratch_tile(split_out, rows, first_dim, V.for_values), (nth < splits)[:, None], other=0.0)
     peak = tl.maximum(tl.max(part_lse, 0, keep_dims=True), NO_PEAK)
     shares = tl.exp2(part_lse - peak)
     state = Softmax(tl.sum(parts * shares[:, None], 0, keep_dims=True), peak, tl.sum(shares, 0, keep_dims=True))
     out_tile, lse_tile = finished(state)
     index = tl.full([1], row % queries, tl.int32)
     out_head = head_of(out, row // queries // heads, row // queries % heads, V)
-    store_tile(out_head, Tokens(0, index, index < queries, index), first_dim, out_tile, V)
+    store_tile(out_head, Tokens(0, index, index < queries, index), first_dim, out_tile, V.for_values)
     tl.store(lse + row + tl.arange(0, 1), lse_tile)

@@ -33,7 +33,7 @@ def _initial(
     if V.continues:
         queries = Tokens(item.tokens.first_slot, item.tokens.index, item.tokens.is_real & resumes, item.tokens.position)
         lse = tl.load(earlier_lse, queries.is_real, other=MINUS_INFINITY)
-        earlier = load_tile(out, queries, item.first_dim, V).to(tl.float32)
+        earlier = load_tile(out, queries, item.first_dim, V.for_values).to(tl.float32)
         state = resumed(earlier / scoring.keep_scale if V.has_dropout else earlier, lse)
     else:
         state = begun(V)
@@ -46,7 +46,7 @@ def _store(
 ) -> None:
     if V.continues:
         tl.debug_barrier()  # Every warp must have read the earlier result before any replaces it.
-    store_tile(out, item.tokens, item.first_dim, kept_share(out_tile, scoring, V), V)
+    store_tile(out, item.tokens, item.first_dim, kept_share(out_tile, scoring, V), V.for_values)
     tl.store(lse, lse_tile, item.tokens.is_real)
 
 
@@ -127,7 +127,7 @@ def attention_forward(
     out_tile, lse_tile = finished(state)
     if V.has_splits and item.split >= 0:
         rows = scratch_rows(item.batch, item.split, splits, V)
-        tl.store(scratch_tile(split_out, rows, item.first_dim, V), out_tile)
+        tl.store(scratch_tile(split_out, rows, item.first_dim, V.for_values), out_tile)
         tl.store(split_lse + rows, lse_tile)
     else:
         _store(out_head, lse + rows_of(item, heads, queries, V), item, out_tile, lse_tile, scoring, V)
@@ -161,7 +161,7 @@ def combine_forward_splits(
     weighted, peak, total = _initial(out_head, earlier_lse + own_rows, item, True, scoring, V)
     for split in tl.range(first_split, end_split, loop_unroll_factor=SPLITS_IN_FLIGHT):
         rows = scratch_rows(item.batch, split, splits, V)
-        part = resumed(tl.load(scratch_tile(split_out, rows, item.first_dim, V)), tl.load(split_lse + rows))
+        part = resumed(tl.load(scratch_tile(split_out, rows, item.first_dim, V.for_values)), tl.load(split_lse + rows))
         new_peak = tl.maximum(peak, part.peak)
         decay, share = tl.exp2(peak - new_peak), tl.exp2(part.peak - new_peak) * part.total
         weighted = weighted * decay[:, None] + part.weighted * share[:, None]

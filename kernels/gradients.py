@@ -77,18 +77,19 @@ def combine_gradient_splits(
     order_batch_stride: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """Adds up the splits of each split row, always in the same order. The second gradient may be None."""
+    """Adds up the splits of each split row, always in the same order. The second gradient is dV, or None."""
     if V.has_sequences:  # noqa: SIM102
         if is_spare(tables, list_start, batches, V):
             return
     item = find_item(tables, list_start, batches, items, 0, 1, order_batch_stride, length, V)
     first_split, end_split = splits_of(item, V)
-    tile, second = tl.zeros([V.height, V.slice_dim], tl.float32), tl.zeros([V.height, V.slice_dim], tl.float32)
+    tile = tl.zeros([V.height, V.slice_dim], tl.float32)
+    second = tl.zeros([V.height, V.for_values.slice_dim], tl.float32)
     for split in tl.range(first_split, end_split, loop_unroll_factor=SPLITS_IN_FLIGHT):
         rows = scratch_rows(item.batch, split, splits, V)
         tile += tl.load(scratch_tile(scratch, rows, item.first_dim, V))
         if second_scratch is not None:
-            second += tl.load(scratch_tile(second_scratch, rows, item.first_dim, V))
+            second += tl.load(scratch_tile(second_scratch, rows, item.first_dim, V.for_values))
     _write(gradient, item, length, tile, V)
     if second_scratch is not None:
-        _write(second_gradient, item, length, second, V)
+        _write(second_gradient, item, length, second, V.for_values)

@@ -23,7 +23,7 @@ class Softmax(NamedTuple):
 
 @triton.jit
 def begun(V: tl.constexpr) -> Softmax:
-    weighted = tl.zeros([V.height, V.slice_dim], tl.float32)
+    weighted = tl.zeros([V.height, V.for_values.slice_dim], tl.float32)
     return Softmax(weighted, tl.full([V.height], NO_PEAK, tl.float32), tl.zeros([V.height], tl.float32))
 
 
@@ -52,7 +52,7 @@ def absorb(
     weights = tl.exp2(scores * late_scale - peak[:, None])
     decay = tl.exp2(state.peak - peak)
     total = state.total * decay + tl.sum(weights, 1)
-    v_tile = load_walked_tile(v, keys, first_dim, V, ALL_REAL)
+    v_tile = load_walked_tile(v, keys, first_dim, V.for_values, ALL_REAL)
     kept = narrow(drop(weights, scoring, pairs, V), v_tile.dtype)
     return Softmax(matmul(kept, v_tile, state.weighted * decay[:, None], V), peak, total)
 

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -10,7 +11,9 @@ from torch import Tensor
 @functools.cache
 def constants(record: Any, **values: object) -> Any:
     """A record of compile-time constants. Equal ones are the same object."""
-    return record(*map(tl.constexpr, record(**values)))
+    # The interpreter does not look into a constant for the fields of a record.
+    bare = record if triton.knobs.runtime.interpret else ()
+    return record(*(value if isinstance(value, bare) else tl.constexpr(value) for value in record(**values)))
 
 
 class Strided(NamedTuple):
@@ -70,7 +73,7 @@ class Variant(NamedTuple):
     height: tl.constexpr
     width: tl.constexpr
     head_dim: tl.constexpr
-    # The head size is covered by `slices` slices of `slice_dim`. There is more than one only if one would not fit.
+    # A tile holds `slice_dim` of the head size. A wider result is made by an item's `slices` programs.
     slice_dim: tl.constexpr
     slices: tl.constexpr
     # Every token's vector begins at a multiple of this many elements.
@@ -114,6 +117,8 @@ class Variant(NamedTuple):
     query_block: tl.constexpr = 0
     key_block: tl.constexpr = 0
     adds_to_keys: tl.constexpr = False
+    # The same constants with the head size of v, the output and their gradients. These here are for q and k.
+    for_values: tl.constexpr = None
 
     def __hash__(self) -> int:
         """Triton hashes this at every launch, and `constants` makes only one of each."""

@@ -140,7 +140,7 @@ def load_tile(
 ) -> tl.tensor:
     """[tokens, slice_dim], with zeros for unreal tokens and past the head size."""
     addresses, is_dim = _addresses(head, tokens, first_dim, V)
-    if V.slice_dim * V.slices != V.head_dim:
+    if V.head_dim % V.slice_dim != 0 or V.slice_dim * V.slices > V.head_dim:
         tile = tl.load(addresses, tokens.is_real[:, None] & is_dim, other=0.0)
     elif ALL_REAL:
         tile = tl.load(addresses)
@@ -219,11 +219,11 @@ def pair_products(
 
     The tiles at hand serve when one slice is all of it. Otherwise every slice is fetched in turn.
     """
-    if V.slices == 1:
+    if V.slices == 1 and V.head_dim <= V.slice_dim:
         products = matmul(own_tile, walked_tile.T, None, V)
     else:
         products = tl.zeros([V.height, V.width], tl.float32)
-        for nth in tl.range(V.slices, num_stages=1):
+        for nth in tl.range((V.head_dim - 1) // V.slice_dim + 1, num_stages=1):
             own_slice = load_tile(own_head, own, nth * V.slice_dim, V)
             products = matmul(own_slice, load_tile(walked_head, walked, nth * V.slice_dim, V).T, products, V)
     return products

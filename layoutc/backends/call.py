@@ -158,6 +158,15 @@ class Call:
     def v(self) -> Tensor:
         return self.given.v
 
+    @property
+    def dims(self) -> tuple[int, int]:
+        """The head size of q and k, and that of v."""
+        return self.q.shape[3], self.v.shape[3]
+
+    @property
+    def widest_dim(self) -> int:
+        return max(self.dims)
+
     @cached_property
     def scoring_options(self) -> list[str]:
         return [name for name in options_of(self.given) if name not in PLACING_OPTIONS]

@@ -15,7 +15,7 @@ from torch import Tensor
 from layoutc.backends import nearby
 from layoutc.backends.availability import announce, runs_kernels
 from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Upstream
-from layoutc.backends.dtypes import accumulator_dtype, empty_lse
+from layoutc.backends.dtypes import accumulator_dtype, empty_lse, empty_out
 from layoutc.backends.prepare import prepare, warn_if_wasteful
 from layoutc.backends.terms.inputs import check_indices
 from layoutc.backends.torch import attention as torch_backend
@@ -36,7 +36,7 @@ def forward(given: Arguments) -> Sequence[Tensor]:
         return run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
     if (call := prepare(given, may_decode=True, is_fused=is_fused)) is None:
-        return torch.zeros_like(given.q), empty_lse(given.q).fill_(-math.inf)
+        return empty_out(given.q, given.v).zero_(), empty_lse(given.q).fill_(-math.inf)
     if not call.has_size_classes and call.terms is None:
         warn_if_wasteful(call.layout, "fused" if is_fused else "torch", given)
     if not is_fused:
@@ -151,7 +151,7 @@ def _with_bias_gradients(
 def _compile_ahead_once(call: Call) -> None:
     """The first call of a process would otherwise compile its kernels one after another."""
     q, trains = call.q, call.q.requires_grad or call.k.requires_grad or call.v.requires_grad
-    kind = (call.given.backend, q.device, q.dtype, q.shape[3], trains)
+    kind = (call.given.backend, q.device, q.dtype, q.shape[3], call.v.shape[3], trains)
     if q.is_cuda and not call.decodes and kind not in _compiled_ahead and not is_capturing(q.device):
         _compiled_ahead.add(kind)
         compile_ahead(call, target_of(q.device), trains)

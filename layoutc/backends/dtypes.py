@@ -1,4 +1,4 @@
-"""Which dtypes a call computes in."""
+"""Which dtypes a call computes in, and the tensors of its results."""
 
 from __future__ import annotations
 
@@ -36,6 +36,18 @@ def _has_quick_float64(device: torch.device) -> bool:
         return False
     major, minor = torch.cuda.get_device_capability(device)
     return major * 10 + minor in FLOAT64_TENSOR_CORES
+
+
+def empty_out(q: Tensor, v: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """With the head size of v, and its heads and tokens in the order that q has them in memory."""
+    (batch, heads, queries, head_dim), value_dim = q.shape, v.shape[3]
+    if value_dim == head_dim:
+        return torch.empty_like(q, dtype=dtype)
+    if heads > 1 and queries > 1 and q.stride(1) < q.stride(2):
+        return torch.empty_permuted(
+            (batch, heads, queries, value_dim), (0, 2, 1, 3), dtype=dtype or q.dtype, device=q.device
+        )
+    return q.new_empty((batch, heads, queries, value_dim), dtype=dtype)
 
 
 def empty_lse(q: Tensor) -> Tensor:

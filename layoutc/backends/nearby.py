@@ -86,5 +86,6 @@ def _describe(
         longest > 0 and capacity_for(longest),
         queries == capacity_for(keys),
     )
-    others = (types, numbers[:_OFFSET], numbers[_LONGEST + 1 :], wanted_bias, heads, kv_heads, head_dim, relations)
+    sizes = (heads, kv_heads, head_dim, tensors[first + 2].shape[3])
+    others = (types, numbers[:_OFFSET], numbers[_LONGEST + 1 :], wanted_bias, sizes, relations)
     return replay.loose_key_of(others, tensors, (batch, queries, keys)), offset, longest, keys

@@ -217,13 +217,12 @@ def exact_layout(arguments: Arguments, kernels: Kernels | None = None, pattern: 
 
 def warn_if_wasteful(layout: Layout, path: str, given: Arguments) -> None:
     q, k, v = given.q, given.k, given.v
-    batch, heads, _, head_dim = q.shape
-    sizes = {"batch": batch, "heads": heads, "kv_heads": k.shape[1], "head_dim": head_dim}
+    sizes, dims = {"batch": len(q), "heads": q.shape[1], "kv_heads": k.shape[1]}, (q.shape[3], v.shape[3])
     training = q.requires_grad or k.requires_grad or v.requires_grad
     lengths = None
     if (layout.seq_len, layout.kv_len) != (q.shape[2], k.shape[2]):
         lengths = (q.shape[2], k.shape[2], _offset_on_host(given))
-    warn_once(layout, path, **sizes, dtype=q.dtype, training=training, on_gpu=q.is_cuda, lengths=lengths)
+    warn_once(layout, path, **sizes, dims=dims, dtype=q.dtype, training=training, on_gpu=q.is_cuda, lengths=lengths)
 
 
 def _offset_on_host(given: Arguments) -> int | None:

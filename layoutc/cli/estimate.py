@@ -57,6 +57,10 @@ def estimate(
     head_dim: Annotated[
         int, typer.Option("--head-dim", min=1, max=limits.MAX_HEAD_DIM, metavar="N", help="The size of a head.")
     ] = 64,
+    value_dim: Annotated[
+        int | None,
+        typer.Option("--value-dim", min=1, max=limits.MAX_HEAD_DIM, metavar="N", help="That of v, if it differs."),
+    ] = None,
     dtype: Dtype = "bfloat16",
     kv_len: KvLen = None,
     layer: Layer = None,
@@ -95,7 +99,7 @@ def estimate(
     inputs = load_inputs(input_files, pattern, layer)
     with output.working("Counting tiles"):
         call = (seq_len, batch, heads, head_dim, dtype, not inference, kv_heads, kv_len, layer)
-        report = estimate_pattern(pattern, *call, ranks=ranks, documents=lengths, inputs=inputs)
+        report = estimate_pattern(pattern, *call, value_dim=value_dim, ranks=ranks, documents=lengths, inputs=inputs)
     if as_json:
         output.print_json(report.to_dict())
     else:

@@ -69,7 +69,9 @@ class HeadExchange:
             for call in self.calls
         ]
         # A rank with no head passes its empty q on, which keeps both exchanges in its backward pass.
-        out = torch.cat(outs, dim=1) if len(outs) > 1 else outs[0] if outs else q
+        out = (
+            torch.cat(outs, dim=1) if len(outs) > 1 else outs[0] if outs else q[..., :1].expand(-1, -1, -1, v.shape[3])
+        )
         return exchange((out,), (self.query_route.reversed(),), group)[0]
 
 

@@ -101,12 +101,12 @@ class _Exchange(torch.autograd.Function):
 
 
 def _move(tensors: Sequence[Tensor], routes: Sequence[Route], group: dist.ProcessGroup) -> tuple[Tensor, ...]:
-    like, rank = tensors[0], group.rank()
+    rank = group.rank()
     for route in routes:
         if route.tables is not None:
             route.tables.mark_used()
-    outgoing = _Buffer(like, [route.source for route in routes], rank)
-    incoming = _Buffer(like, [route.target for route in routes], rank)
+    outgoing = _Buffer(tensors, [route.source for route in routes], rank)
+    incoming = _Buffer(tensors, [route.target for route in routes], rank)
     for peer, nth in outgoing.pieces:
         rows = routes[nth].source.rows[peer]
         outgoing.pieces[peer, nth].copy_(tensors[nth][:, rows.heads, rows.tokens])
@@ -118,24 +118,23 @@ def _move(tensors: Sequence[Tensor], routes: Sequence[Route], group: dist.Proces
         for peer, rows in enumerate(routes[nth].target.rows):
             if rows.count:
                 piece = tensors[nth][:, kept.heads, kept.tokens] if peer == rank else incoming.pieces[peer, nth]
-                yield rows, piece.reshape(len(like), *rows.shape, like.shape[3])
+                yield rows, piece.reshape(len(tensors[nth]), *rows.shape, tensors[nth].shape[3])
 
-    return tuple(_land(like, route.target, arrivals(nth)) for nth, route in enumerate(routes))
+    return tuple(_land(tensors[nth], route.target, arrivals(nth)) for nth, route in enumerate(routes))
 
 
 class _Buffer:
     """Rank by rank, the rows of each tensor. A rank's own rows stay out of it."""
 
-    def __init__(self, like: Tensor, ends: Sequence[End], rank: int) -> None:
-        batch, dim = len(like), like.shape[3]
+    def __init__(self, tensors: Sequence[Tensor], ends: Sequence[End], rank: int) -> None:
         self.sizes = [0] * len(ends[0].rows)
         shapes = {}
         for peer in range(len(self.sizes)):
             for nth, end in enumerate(ends):
                 if peer != rank and end.rows[peer].count:
-                    shapes[peer, nth] = batch, *end.rows[peer].shape, dim
+                    shapes[peer, nth] = len(tensors[nth]), *end.rows[peer].shape, tensors[nth].shape[3]
                     self.sizes[peer] += math.prod(shapes[peer, nth])
-        self.flat = like.new_empty(sum(self.sizes))
+        self.flat = tensors[0].new_empty(sum(self.sizes))
         pieces = self.flat.split([math.prod(shape) for shape in shapes.values()])
         self.pieces = {place: piece.view(shapes[place]) for place, piece in zip(shapes, pieces, strict=True)}
 

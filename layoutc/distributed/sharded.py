@@ -78,7 +78,7 @@ def _attend(q: Any, k: Any, v: Any, pattern: Any, group: Any, layer: Any, scale:
             layer, scale = checked_layer(pattern, layer), checks.checked_scale(scale)
             refuse_inputs(in_layer(pattern, layer), "distributed attention")
             scale = q.shape[-1] ** -0.5 if scale is None else scale
-            sizes = queries.shape[1:], keys.shape[1:], queries.dtype
+            sizes = queries.shape[1:], keys.shape[1:], values.shape[3], queries.dtype
             slot = _slots.get(
                 (in_layer(pattern, layer).digest, sizes, exchange, q.device, peers.rank, peers.count), _Slot
             )
@@ -86,7 +86,8 @@ def _attend(q: Any, k: Any, v: Any, pattern: Any, group: Any, layer: Any, scale:
         facts = {
             "the pattern": pattern,
             "q's shape": list(q.shape),
-            "k's and v's shape": list(k.shape),
+            "k's shape": list(k.shape),
+            "v's shape": list(v.shape),
             "the dtype": queries.dtype,
             "the device type": q.device.type,
             "which inputs need gradients": f"[{', '.join(learned)}]",
@@ -98,7 +99,7 @@ def _attend(q: Any, k: Any, v: Any, pattern: Any, group: Any, layer: Any, scale:
         if q.numel() == 0 or k.numel() == 0 or peers.count == 1:
             return attention_on_one_rank(q, k, v, pattern, layer=layer, scale=scale)
         if slot.plan is None or not all_have_plans:
-            slot.plan = make_plan(*_whole_call(queries, keys, pattern, layer, peers.count), exchange, q.device, peers)
+            slot.plan = make_plan(*_whole_call(queries, values, pattern, layer, peers.count), exchange, q.device, peers)
         out = slot.plan.run(queries, keys, values, scale, peers.group)
     return out if q.ndim == 4 else out.squeeze(1)
 
@@ -111,8 +112,10 @@ def _check_choices(pattern: object, exchange: object) -> None:
     checks.check_choice("exchange", exchange, ("auto", *EXCHANGES))
 
 
-def _whole_call(q: Tensor, k: Tensor, pattern: Pattern, layer: int | None, ranks: int) -> tuple[Request, Workload]:
+def _whole_call(q: Tensor, v: Tensor, pattern: Pattern, layer: int | None, ranks: int) -> tuple[Request, Workload]:
     """For one batch row. Bytes and work both grow with the batch, so one plan serves every batch size."""
-    (_, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    (_, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
     request = Request.checked(pattern, ranks * queries, heads, ranks * keys, None, layer)
-    return request, Workload(1, heads, kv_heads, request.seq_len, request.kv_len, dim, dtype_name(q.dtype), True)
+    return request, Workload(
+        1, heads, kv_heads, request.seq_len, request.kv_len, dim, value_dim, dtype_name(q.dtype), True
+    )

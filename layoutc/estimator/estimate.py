@@ -37,6 +37,7 @@ def estimate(
     kv_len: int | None = None,
     layer: int | None = None,
     *,
+    value_dim: int | None = None,
     ranks: int | None = None,
     documents: Iterable[int] | None = None,
     inputs: Mapping[str, Any] | None = None,
@@ -51,6 +52,7 @@ def estimate(
         dtype: "float16", "bfloat16" or "float32", or torch's dtype of that name.
         training: whether `peak_bytes`, the times and the warnings include the backward pass.
         layer: which layer this is, for a pattern that has `layers`.
+        value_dim: the head size of v and the output, if it is not `head_dim`.
         ranks: also counts what `layoutc.distributed.attention` exchanges and computes on each of so many ranks.
         documents: in place of `seq_len`, the lengths of the documents that one call packs with `cu_seqlens`.
         inputs: one sample's arrays or tensors, as for `compile`. It stands for every row of the batch.
@@ -77,7 +79,7 @@ def estimate(
             refuse_inputs(request.without_layer().pattern, f"an estimate for {'documents' if documents else 'ranks'}")
         heads = request.heads
         request = request.bound(inputs, checked_group(heads, kv_heads))
-    workload = Workload.checked(request, batch, heads, kv_heads, head_dim, dtype, training)
+    workload = Workload.checked(request, batch, heads, kv_heads, head_dim, value_dim, dtype, training)
     if isinstance(pattern, Layout):
         census = Census(request, heads, pattern)
     elif documents is None:

@@ -46,9 +46,13 @@ class Launches:
 
     workload: Workload
     each: list[Launch]
-    owns_keys: bool
+    kernel: Kernel
     is_fitted: bool
     cta: HopperSettings | None
+
+    @property
+    def owns_keys(self) -> bool:
+        return self.kernel == "dkv"
 
     @classmethod
     def of(cls, kernel: Kernel, workload: Workload, census: Census) -> Launches:
@@ -58,7 +62,7 @@ class Launches:
             {each: Counter(head.passes for head in heads) for each, heads in zip(classes, nth, strict=True) if heads}
             for nth in itertools.zip_longest(*by_class)
         ]
-        return cls(workload, launches, owns_keys, bool(census.classes), cta_for(kernel, workload, census))
+        return cls(workload, launches, kernel, bool(census.classes), cta_for(kernel, workload, census))
 
     @property
     def consumers(self) -> int:
@@ -90,10 +94,12 @@ class Launches:
         return size
 
     def split_bytes(self) -> int:
-        """The float32 results of the splits that long rows are cut into, for one tensor."""
-        head_dim = self.workload.head_dim
-        slice_dim = settings.slice_dim_for(head_dim, self.workload.itemsize)
-        width = settings.hopper_slice_dim(head_dim) if self.cta else -(-head_dim // slice_dim) * slice_dim
+        """The float32 results of the splits that long rows are cut into."""
+        slicing = settings.slicing_for(self.kernel, *self.workload.dims, self.workload.itemsize)
+        if self.cta:
+            slicing = settings.Slicing(*map(settings.hopper_slice_dim, self.workload.dims))
+        of_keys, of_values, slices = slicing
+        width = slices * {"forward": of_values, "dq": of_keys, "dkv": of_keys + of_values}[self.kernel]
         splits = max(map(self._room_for_splits, self.each))
         return int(self.workload.batch * splits * TILE * width * _FLOAT32)
 

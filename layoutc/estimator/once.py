@@ -33,7 +33,7 @@ def warn_once(
     batch: int,
     heads: int,
     kv_heads: int,
-    head_dim: int,
+    dims: tuple[int, int],
     dtype: Hashable,
     training: bool,
     on_gpu: bool,
@@ -54,7 +54,7 @@ def warn_once(
             request = Request.checked(request.pattern, lengths[0], request.heads, *lengths[1:], None, request.kernels)
         if batch * heads * max(request.seq_len, TILE) * max(request.kv_len, TILE) <= _TRIVIAL_PAIRS:
             return
-        sizes = (batch, heads, kv_heads, request.seq_len, request.kv_len, head_dim)
+        sizes = (batch, heads, kv_heads, request.seq_len, request.kv_len, *dims)
         census = Census(request, heads, None if lengths else layout, _BUDGET)
         if lengths:
             census.classes = [Census(layout.contents.request, heads, layout, _BUDGET)]
@@ -64,7 +64,7 @@ def warn_once(
                 _warned.add((layout.digest, path, type(warning)))
                 warn_at_caller(warning)
 
-    _judged.get((layout.digest, path, batch, heads, kv_heads, head_dim, dtype, training, on_gpu), judge)
+    _judged.get((layout.digest, path, batch, heads, kv_heads, dims, dtype, training, on_gpu), judge)
 
 
 def _judge(path: str, workload: Workload, census: Census, on_gpu: bool) -> list[Warning | None]:
@@ -76,6 +76,6 @@ def _judge(path: str, workload: Workload, census: Census, on_gpu: bool) -> list[
     if on_gpu and path != "torch":
         if speed.SPARSE[path](workload, census, None) > advice.TRIVIAL_SECONDS:
             found.append(advice.speed_warning(path, workload, census))
-    elif census.tile_density * workload.query_rows * workload.kv_len * workload.head_dim > _TRIVIAL_PLAIN_WORK:
+    elif census.tile_density * workload.query_rows * workload.kv_len * workload.mean_dim > _TRIVIAL_PLAIN_WORK:
         found.append(advice.plain_speed_warning(path, workload, census))
     return found

@@ -96,7 +96,7 @@ class Split:
     def combine(self, loads: Sequence[dict[str, Load]]) -> Ranks:
         """From every rank's `loads`. The choice is made for training, so that inference gives the same bits."""
         call, passes = self.workload, 2 if self.workload.training else 1
-        head_bytes = call.head_dim * call.itemsize
+        head_bytes = round(call.mean_dim * call.itemsize)
         sent, received, tiles, seconds = {}, {}, {}, {}
         for name in EXCHANGES:
             rows = np.array([load[name].rows_from for load in loads])

@@ -114,8 +114,9 @@ def facts_of(report: Report) -> list[tuple[str, str]]:
         for heads, tokens in ((call.heads, call.seq_len), (call.kv_heads, call.kv_len))
     )
     mode = "training" if call.training else "inference"
+    keys = f"k and v {k}" if call.value_dim == call.head_dim else f"k {k}, v {[*k[:3], call.value_dim]}"
     facts = [
-        ("call", f"q {q}, k and v {k}, {call.dtype}, {mode}"),
+        ("call", f"q {q}, {keys}, {call.dtype}, {mode}"),
         *([("packed", _describe(call.documents))] if call.documents else []),
         *([("taken for", report._heads_taken)] if report._heads_taken else []),
         ("pair density", _with_range(report.density, report.head_density)),

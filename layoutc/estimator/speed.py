@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from layoutc.compiler.cost import Kernels
 from layoutc.compiler.table import TILE
@@ -30,7 +31,7 @@ class _Rate:
     softmax: float
     dimension: float
 
-    def seconds_per_pair(self, head_dim: int, itemsize: int) -> float:
+    def seconds_per_pair(self, head_dim: float, itemsize: int) -> float:
         return (self.softmax + self.dimension * head_dim * (_FLOAT32_SLOWDOWN if itemsize > 2 else 1)) * _PICOSECOND
 
 
@@ -56,12 +57,9 @@ def fused(workload: Workload, census: Census, tile_density: float | None = None)
         count * len(group) * model.of_group(group) for group, count in Counter(kernels.groups(census.work)).items()
     )
     if kernels.family == "hopper":
-        rates, dimensions = _HOPPER, hopper_slice_dim(workload.head_dim)
+        rates, dimensions = _HOPPER, fmean(map(hopper_slice_dim, workload.dims))
     else:
-        rates, slice_dim = _PORTABLE, slice_dim_for(workload.head_dim, workload.itemsize)
-        slices = -(-workload.head_dim // slice_dim)
-        # Each slice of a wide head repeats the score products, which are half of the work.
-        dimensions = slices * slice_dim * (slices + 1) // 2
+        rates, dimensions = _PORTABLE, fmean(_sliced_dimensions(dim, workload.itemsize) for dim in workload.dims)
     if tile_density is not None:
         all_work += tile_density * census.heads * census.grid_tiles * (steps / census.tiles if steps else 1) - steps
     per_pair = rates[workload.training].seconds_per_pair(dimensions, workload.itemsize)
@@ -69,6 +67,12 @@ def fused(workload: Workload, census: Census, tile_density: float | None = None)
         workload.batch * all_work * TILE * TILE * per_pair,
         _one_pass_over_tensors(workload, _share_of_keys(census)),
     )
+
+
+def _sliced_dimensions(dim: int, itemsize: int) -> int:
+    """Each slice of a wide head repeats the score products, which are half of the work."""
+    slices = -(-dim // (slice_dim := slice_dim_for(dim, itemsize)))
+    return slices * slice_dim * (slices + 1) // 2
 
 
 def staged(workload: Workload, census: Census, block_density: float | None = None) -> float:
@@ -79,7 +83,7 @@ def staged(workload: Workload, census: Census, block_density: float | None = Non
     if workload.training:
         traffic, products = traffic + 2 * 4 + 5 * workload.itemsize, 6
     # Smaller blocks share fewer operands, unless they lie side by side.
-    operands = _STAGED_PRODUCT.seconds_per_pair(workload.head_dim, workload.itemsize) * (TILE / census.block) ** 0.5
+    operands = _STAGED_PRODUCT.seconds_per_pair(workload.mean_dim, workload.itemsize) * (TILE / census.block) ** 0.5
     per_pair = traffic / _BYTES_PER_SECOND + products * operands
     return workload.batch * blocks * census.block**2 * per_pair + _one_pass_over_tensors(
         workload, _share_of_keys(census)
@@ -89,7 +93,7 @@ def staged(workload: Workload, census: Census, block_density: float | None = Non
 def dense_fused(workload: Workload, census: Census, share_of_tiles: float) -> float:
     """SDPA's cuDNN backend with no mask, visiting that share of all tiles."""
     steps = workload.batch * workload.heads * (census.grid_tiles * share_of_tiles + census.grid_rows * _DENSE_ROW)
-    per_pair = _DENSE[workload.training].seconds_per_pair(max(workload.head_dim, 32), workload.itemsize)
+    per_pair = _DENSE[workload.training].seconds_per_pair(max(workload.mean_dim, 32), workload.itemsize)
     return max(steps * TILE * TILE * per_pair, _one_pass_over_tensors(workload))
 
 
@@ -111,8 +115,9 @@ def _share_of_keys(census: Census) -> float:
 
 
 def _one_pass_over_tensors(workload: Workload, share_of_keys: float = 1) -> float:
-    forward = 2 * (workload.q_bytes + workload.k_bytes * share_of_keys)
-    backward = forward + 2 * (workload.q_bytes + workload.k_bytes)
+    by_query = workload.q_bytes + workload.out_bytes
+    forward = by_query + workload.kv_bytes * share_of_keys
+    backward = forward + by_query + workload.kv_bytes
     return (forward + backward * workload.training) / _BYTES_PER_SECOND
 
 

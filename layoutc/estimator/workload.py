@@ -31,6 +31,7 @@ class Workload:
     seq_len: int
     kv_len: int
     head_dim: int
+    value_dim: int
     dtype: str
     training: bool
     # The lengths of those that are packed into the one batch row.
@@ -38,18 +39,27 @@ class Workload:
 
     @classmethod
     def checked(
-        cls, request: Request, batch: Any, heads: int, kv_heads: Any, head_dim: Any, dtype: Any, training: Any
+        cls,
+        request: Request,
+        batch: Any,
+        heads: int,
+        kv_heads: Any,
+        head_dim: Any,
+        value_dim: Any,
+        dtype: Any,
+        training: Any,
     ) -> Workload:
         kv_heads = heads // checked_group(heads, kv_heads)
-        head_dim = whole_number(head_dim, "head_dim", 1)
-        if head_dim > limits.MAX_HEAD_DIM:
-            raise ValueError(f"head_dim must be at most {limits.MAX_HEAD_DIM}, got {head_dim}")
+        dims = (
+            _checked_dim(head_dim, "head_dim"),
+            _checked_dim(head_dim if value_dim is None else value_dim, "value_dim"),
+        )
         if dtype_name(dtype) not in DTYPES:
             raise ValueError(f"dtype must be float16, bfloat16 or float32, by name or as torch's, got {dtype!r}")
         if not isinstance(training, bool):
             raise TypeError(f"training must be a bool, got {type(training).__name__}")
         batch = whole_number(batch, "batch", 1)
-        return cls(batch, heads, kv_heads, request.seq_len, request.kv_len, head_dim, dtype_name(dtype), training)
+        return cls(batch, heads, kv_heads, request.seq_len, request.kv_len, *dims, dtype_name(dtype), training)
 
     @property
     def kernels(self) -> Kernels:
@@ -74,9 +84,36 @@ class Workload:
         return self.batch * self.kv_heads * self.kv_len * self.head_dim * self.itemsize
 
     @property
+    def out_bytes(self) -> int:
+        return self.query_rows * self.value_dim * self.itemsize
+
+    @property
+    def v_bytes(self) -> int:
+        return self.batch * self.kv_heads * self.kv_len * self.value_dim * self.itemsize
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.k_bytes + self.v_bytes
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.head_dim, self.value_dim
+
+    @property
+    def mean_dim(self) -> float:
+        """About half of the products, and of the rows that ranks exchange, have each head size."""
+        return (self.head_dim + self.value_dim) / 2
+
+    @property
     def repeated_kv_bytes(self) -> int:
         """Of k and v with a copy for each query head, or 0 if they need none."""
-        return 2 * self.k_bytes * self.heads // self.kv_heads if self.heads > self.kv_heads else 0
+        return self.kv_bytes * self.heads // self.kv_heads if self.heads > self.kv_heads else 0
+
+
+def _checked_dim(dim: Any, name: str) -> int:
+    if (dim := whole_number(dim, name, 1)) > limits.MAX_HEAD_DIM:
+        raise ValueError(f"{name} must be at most {limits.MAX_HEAD_DIM}, got {dim}")
+    return dim
 
 
 def checked_documents(documents: Any) -> tuple[int, ...]:

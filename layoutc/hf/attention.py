@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -183,20 +182,14 @@ def _attend_in_documents(
 
 
 def _weighted_values(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: dict[str, Any]) -> Tensor:
-    """As [batch, queries, heads, dim]. Latent attention has narrower values than keys."""
-    width = v.shape[3]
-    if width < k.shape[3]:
-        v = pad(v, (0, k.shape[3] - width))
-    elif width > k.shape[3]:
-        options = options | {"scale": 1 / math.sqrt(k.shape[3])} if options["scale"] is None else options
-        q, k = (pad(x, (0, width - x.shape[3])) for x in (q, k))
+    """As [batch, queries, heads, dim]."""
     if sinks is None:
         out = attention(q, k, v, **options)
     else:
         # A sink is a key with a learned logit and no value, so it only takes its share of the normaliser.
         out, lse = attention(q, k, v, return_lse=True, **options)
         out = (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(out.dtype)
-    return (out[..., :width] if width < out.shape[3] else out).transpose(1, 2).contiguous()
+    return out.transpose(1, 2).contiguous()
 
 
 def _refuse_unknown(module: nn.Module, options: dict[str, Any], forward: Pass) -> None:

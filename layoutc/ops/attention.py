@@ -92,7 +92,8 @@ def attention(
 
     Args:
         q: [batch, heads, queries, dim], or [batch, queries, dim] for one head. Any strides.
-        k, v: [batch, kv_heads, keys, dim]. Query head h reads KV head h // (heads // kv_heads).
+        k, v: [batch, kv_heads, keys, dim]. Query head h reads KV head h // (heads // kv_heads). v may have a dim of its
+            own, which the output takes.
         pattern: a pattern, which is compiled on first use and cached, or a layout for these lengths.
         layer: which layer this is, for a pattern that has `layers`.
         inputs: a tensor for each name that the pattern's nodes give as their `input`.

@@ -71,13 +71,13 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
     problem = None
     if q.ndim not in (3, 4) or k.ndim != q.ndim:
         problem = "q, k and v must all be [batch, heads, tokens, dim] or all be [batch, tokens, dim]"
-    elif k.shape != v.shape:
-        problem = "k and v must have the same shape"
+    elif k.shape[:-1] != v.shape[:-1]:
+        problem = "k and v must have the same shape, but for the head size"
     elif q.shape[0] != k.shape[0]:
         problem = "q and k must have the same batch size"
     elif q.shape[-1] != k.shape[-1]:
         problem = "q and k must have the same head size"
-    elif not 1 <= q.shape[-1] <= limits.MAX_HEAD_DIM:
+    elif not (1 <= q.shape[-1] <= limits.MAX_HEAD_DIM and 1 <= v.shape[-1] <= limits.MAX_HEAD_DIM):
         problem = f"the head size must be 1 to {limits.MAX_HEAD_DIM}"
     elif q.ndim == 4 and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
         problem = "q's heads must be a multiple of k's, in [batch, heads, tokens, dim]"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layoutc.backends import dispatch
 from layoutc.backends.call import TENSOR_COUNT, Arguments
-from layoutc.backends.dtypes import empty_lse
+from layoutc.backends.dtypes import empty_lse, empty_out
 from layoutc.ops.attention_ops import Ops, define_attention, in_order, restore, save_for_backward
 from layoutc.ops.tracing import is_observed, is_traced
 from layoutc.runtime import replay
@@ -73,5 +73,5 @@ class _EagerAttention(torch.autograd.function._SingleLevelFunction):
 
 
 OPS = define_attention(
-    "attention", dispatch.forward, lambda given: (torch.empty_like(given.q), empty_lse(given.q)), dispatch.backward
+    "attention", dispatch.forward, lambda given: (empty_out(given.q, given.v), empty_lse(given.q)), dispatch.backward
 )

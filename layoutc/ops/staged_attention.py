@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import Arguments
-from layoutc.backends.dtypes import empty_lse
+from layoutc.backends.dtypes import empty_lse, empty_out
 from layoutc.backends.staged import attention as staged
 from layoutc.ops.attention_ops import define_attention
 
@@ -27,7 +27,7 @@ def _fake(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
         values: Any = 0 if blocks is None else blocks.slots * blocks.size**2
     else:
         values = torch.library.get_ctx().new_dynamic_size()
-    return torch.empty_like(given.q), empty_lse(given.q), given.q.new_empty(given.q.shape[0], values)
+    return empty_out(given.q, given.v), empty_lse(given.q), given.q.new_empty(given.q.shape[0], values)
 
 
 _OPS = define_attention("staged_attention", staged.forward, _fake, staged.backward, ("out", "lse", "kept"))

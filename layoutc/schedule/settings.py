@@ -6,7 +6,7 @@ docs/performance.md says where the present values come from.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from layoutc.compiler.table import TILE
 
@@ -92,6 +92,26 @@ class HopperSettings:
 def slice_dim_for(head_dim: int, itemsize: int) -> int:
     """A power of two that tensor cores take, and small enough for a tile's operands to fit every card."""
     return min(max(1 << (head_dim - 1).bit_length(), 16), 256 if itemsize == 2 else 128)
+
+
+class Slicing(NamedTuple):
+    """How much of k's and of v's vectors a tile holds, and how many programs share an item's results."""
+
+    slice_dim: int
+    value_slice_dim: int
+    slices: int = 1
+
+    @property
+    def widest(self) -> int:
+        return max(self.slice_dim, self.value_slice_dim)
+
+
+def slicing_for(kernel: Kernel, head_dim: int, value_dim: int, itemsize: int) -> Slicing:
+    """For a portable kernel."""
+    result_dim = {"forward": value_dim, "dq": head_dim, "dkv": max(head_dim, value_dim)}[kernel]
+    if result_dim > (widest := slice_dim_for(result_dim, itemsize)):
+        return Slicing(widest, widest, -(-result_dim // widest))
+    return Slicing(slice_dim_for(head_dim, itemsize), slice_dim_for(value_dim, itemsize))
 
 
 def hopper_slice_dim(head_dim: int) -> int:

@@ -58,10 +58,14 @@ def own_shard(tensor, group=None):
     return tensor.tensor_split(dist.get_world_size(group), dim=-2)[dist.get_rank(group)]
 
 
+def gradient_for(q, v):
+    return reference.random_like(q.new_empty(*q.shape[:-1], v.shape[-1]))
+
+
 def attend_on_rank(pattern, shape, sizes, options):
     """This rank's results, and the bytes of q, k, v, the output and their gradients that it sent and received."""
     q, k, v = reference.random_inputs(*shape, **sizes)
-    shards = [own_shard(x) for x in (q, k, v, reference.random_like(q))]
+    shards = [own_shard(x) for x in (q, k, v, gradient_for(q, v))]
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         results = reference.differentiate(lambda *qkv: distributed.attention(*qkv, pattern, **options), *shards)
     moved = [call.args[:2] for call in spy.call_args_list if call.args[0].is_floating_point()]
@@ -77,12 +81,18 @@ def check(world, spec, heads=4, tokens=396, options=None, dim=8, **sizes):
     results = {name: torch.tensor(np.concatenate([shard[name] for shard in shards], -2)).to(q) for name in shards[0]}
     layer = options.get("layer")
     mask = oracle.allowed(spec, tokens, k.shape[2], heads=heads, layer=layer)
-    reference.assert_accurate(results, q, k, v, mask, reference.random_like(q), scale=options.get("scale"))
+    reference.assert_accurate(results, q, k, v, mask, gradient_for(q, v), scale=options.get("scale"))
 
-    count = lc.estimate(pattern, tokens, 2, heads, dim, q.dtype, True, *k.shape[1:3], layer, ranks=world.size).ranks
+    call = tokens, 2, heads, dim, q.dtype, True, *k.shape[1:3], layer
+    count = lc.estimate(pattern, *call, value_dim=v.shape[3], ranks=world.size).ranks
     exchange = options.get("exchange", count.exchange)
     assert (sent, received) == (count.sent_bytes[exchange], count.received_bytes[exchange])
     return results
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_values_with_a_head_size_of_their_own_and_a_rank_without_heads(worlds, exchange):
+    check(worlds[3], WINDOW, heads=2, options={"exchange": exchange}, value_dim=12)
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
@@ -236,14 +246,15 @@ def inputs_like(tensor, names="qkv"):
         ({"pattern": lc.layers(lc.window(last=8), lc.full())}, ["the pattern", "last: 9", "on ranks 0, 2", "last: 8"]),
         (inputs_like(torch.ones(1, 2, 65, 8)), ["q's shape: [1, 2, 64, 8] on ranks 0, 2, [1, 2, 65, 8] on rank 1"]),
         (inputs_like(torch.ones(1, 2, 0, 8)), ["q's shape", "[1, 2, 0, 8] on rank 1"]),
-        (inputs_like(torch.ones(1, 1, 64, 8), "kv"), ["k's and v's shape", "[1, 1, 64, 8] on rank 1"]),
+        (inputs_like(torch.ones(1, 1, 64, 8), "kv"), ["k's shape", "v's shape", "[1, 1, 64, 8] on rank 1"]),
         (inputs_like(torch.ones(1, 2, 64, 8).half()), ["dtype: torch.float32 on ranks 0, 2, torch.float16 on rank 1"]),
         ({"k": torch.ones(1, 2, 64, 8, requires_grad=True)}, ["need gradients: [] on ranks 0, 2, [k] on rank 1"]),
         ({"layer": 1, "scale": 2}, ["layer: 0 on ranks 0, 2, 1 on rank 1", "scale", "2.0 on rank 1"]),
         ({"exchange": "keys"}, ["exchange: 'auto' on ranks 0, 2, 'keys' on rank 1"]),
         ({"exchange": "ring"}, ["exchange must be one of 'auto', 'keys', 'heads', got 'ring'"]),
         ({"q": None}, ["q must be a tensor"]),
-        ({"v": torch.ones(1, 2, 64, 4)}, ["k and v must have the same shape"]),
+        ({"v": torch.ones(1, 2, 64, 4)}, ["v's shape", "[1, 2, 64, 4] on rank 1"]),
+        ({"v": torch.ones(1, 2, 60, 8)}, ["k and v must have the same shape"]),
         ({"layer": None}, ["pass layer="]),
         ({"pattern": lc.groups(input="ids")}, ["distributed attention takes no pattern with inputs", "'ids'"]),
         ({"pattern": "local"}, ["expected a Pattern"]),

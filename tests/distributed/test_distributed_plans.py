@@ -61,7 +61,7 @@ def test_narrowing_refuses_by_name(tmp_path):
 
 
 def shard_of(request, kv_heads, rank, ranks):
-    workload = Workload.checked(request, 1, request.heads, kv_heads, 8, "float32", True)
+    workload = Workload.checked(request, 1, request.heads, kv_heads, 8, None, "float32", True)
     return Split(workload, Census(request, request.heads), ranks).shard(rank)
 
 

@@ -42,7 +42,9 @@ def without_launches(monkeypatch, cache_folder):
 
 def kernels_on_an_h100(given):
     (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = given.q.shape, given.k.shape
-    return Workload(batch, heads, kv_heads, queries, keys, head_dim, dtype_name(given.q.dtype), True).kernels
+    return Workload(
+        batch, heads, kv_heads, queries, keys, head_dim, given.v.shape[3], dtype_name(given.q.dtype), True
+    ).kernels
 
 
 def measured_and_predicted(path, attend_with, pattern, mode, tokens, batch=1, heads=4, head_dim=64, **sizes):
@@ -59,7 +61,8 @@ def measure(attend, mode, tokens, batch=1, heads=4, head_dim=64, **sizes):
     q_shape = (batch, heads, tokens, head_dim)
     k_shape = (batch, sizes.get("kv_heads", heads), sizes.get("kv_len", tokens), head_dim)
     empty = partial(torch.empty, dtype=getattr(torch, sizes.get("dtype", "bfloat16")), device=DEVICE)
-    inputs = Inputs(*(empty(shape, requires_grad=True) for shape in (q_shape, k_shape, k_shape)), empty(q_shape))
+    v_shape, out_shape = ((*shape[:3], sizes.get("value_dim", head_dim)) for shape in (k_shape, q_shape))
+    inputs = Inputs(*(empty(shape, requires_grad=True) for shape in (q_shape, k_shape, v_shape)), empty(out_shape))
     held = sum(tensor.nbytes for tensor in inputs[: 4 if mode == "training" else 3])
     return held + peak_bytes(lambda: step(attend, inputs, mode), DEVICE)
 
@@ -69,6 +72,8 @@ FUSED = {
     "global rows, cut into splits": (LONGFORMER, {"tokens": 16384}),
     "splits at a batch of 3": (LONGFORMER, {"tokens": 8192, "batch": 3, "heads": 2, "head_dim": 80}),
     "portable splits": (LONGFORMER, {"tokens": 16384, "head_dim": 32}),
+    "splits of narrower values": (LONGFORMER, {"tokens": 8192, "head_dim": 192, "value_dim": 128}),
+    "splits of values in slices": (LONGFORMER, {"tokens": 8192, "head_dim": 40, "value_dim": 300}),
     "long rows that share a cta's splits": (LONGFORMER | lc.global_(first=448), {"tokens": 16384, "heads": 1}),
     "long lists, which name runs": (lc.causal(), {"tokens": 65536, "heads": 1, "head_dim": 40}),
     "lists that outweigh one small head": (lc.causal(), {"tokens": 32000, "heads": 1, "head_dim": 40}),
@@ -165,7 +170,7 @@ def test_each_kernel_is_expected_in_the_family_that_it_takes(tokens, dtype, head
 
     layout, q = lc.compile(lc.causal(), tokens), torch.empty(1, 1, tokens, head_dim, dtype=getattr(torch, dtype))
     found = hopper_kernels_of(Call(Arguments(q, q, q), layout), Target(90, 132, runs_gluon=True))
-    workload = Workload(1, 1, 1, tokens, tokens, head_dim, dtype, training=True)
+    workload = Workload(1, 1, 1, tokens, tokens, head_dim, head_dim, dtype, training=True)
     for kernel in ("forward", "dq", "dkv"):
         expected = cta_for(kernel, workload, Census(layout.contents.request, 1))
         assert (kernel in found) == (expected is not None)

@@ -11,7 +11,7 @@ from layoutc.estimator import once
 from layoutc.lru import LruCache
 from layoutc.text import readable_bytes
 
-SIZES = {"batch": 4, "heads": 16, "kv_heads": 16, "head_dim": 64, "dtype": torch.bfloat16}
+SIZES = {"batch": 4, "heads": 16, "kv_heads": 16, "dims": (64, 64), "dtype": torch.bfloat16}
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def test_the_default_path_is_silent_on_ordinary_patterns(name):
     case = SUITE[name]
     layout = lc.compile(case.pattern(), case.tokens, case.heads)
     for training in (False, True):
-        assert not said(layout, batch=case.batch, head_dim=case.head_dim, training=training)
+        assert not said(layout, batch=case.batch, dims=(case.head_dim,) * 2, training=training)
         assert not said(layout, "torch", training=training, on_gpu=False)
 
 

@@ -257,7 +257,7 @@ def test_inside_torch_s_decoder():
         ({"add_zero_attn": True}, NotImplementedError, "add_zero_attn"),
         ({"num_heads": 3}, ValueError, "embed_dim=64 and num_heads=3"),
         ({"num_heads": 0}, ValueError, "num_heads must be at least 1"),
-        ({"embed_dim": 2048}, ValueError, "head size of 1 to 512"),
+        ({"embed_dim": 2048}, ValueError, "head size of 1 to 576"),
         ({"kdim": 2.5}, TypeError, "kdim must be an int"),
         ({"pattern": 0.1}, TypeError, "expected a Pattern, got float"),
         ({"pattern": torch.ones(4, 4)}, TypeError, "lc.matrix"),

@@ -126,6 +126,7 @@ def _launches(
     dtype,
     head_dim,
     *,
+    value_dim=None,
     kv_heads=4,
     padded=False,
     scale=0.125,
@@ -135,8 +136,8 @@ def _launches(
 ):
     layout = _layout(layout)
 
-    def tensor(heads):
-        values = torch.empty(2, heads, layout.seq_len, head_dim, dtype=getattr(torch, dtype))
+    def tensor(heads, dim=head_dim):
+        values = torch.empty(2, heads, layout.seq_len, dim, dtype=getattr(torch, dtype))
         return torch.empty_like(values.mT, memory_format=torch.contiguous_format).mT if transposed else values
 
     padding = torch.zeros(2, layout.kv_len, dtype=torch.bool) if padded else None
@@ -148,7 +149,9 @@ def _launches(
     if "regions" in features:
         pattern = layout.pattern | lc.global_(at=[-1])
         options["regions"] = tail_of(pattern).regions(pattern, lambda each: layout_for(each, layout.kv_len, 4))
-    return record_launches(q, k, k, layout, capability, sequences, decodes, **options)
+    return record_launches(
+        q, k, tensor(kv_heads, value_dim or head_dim), layout, capability, sequences, decodes, **options
+    )
 
 
 def kernels_of_call(capability, *call, **keywords):

@@ -14,11 +14,13 @@ import layoutc as lc
 FLOAT32_ROUNDING = 2.0**-24
 
 
-def random_inputs(batch, heads, queries, dim, *, keys=None, kv_heads=None, dtype=torch.float32, device="cpu", seed=0):
+def random_inputs(
+    batch, heads, queries, dim, *, keys=None, kv_heads=None, value_dim=None, dtype=torch.float32, device="cpu", seed=0
+):
     """q, k and v, with the same values on every device."""
     generator = torch.Generator().manual_seed(seed)
     kv_shape = (batch, kv_heads or heads, queries if keys is None else keys, dim)
-    shapes = (batch, heads, queries, dim), kv_shape, kv_shape
+    shapes = (batch, heads, queries, dim), kv_shape, (*kv_shape[:3], value_dim or dim)
     return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
 
@@ -70,7 +72,8 @@ def recover_dropout(q, k, dropout_p, seed, backend="torch"):
 
 def check_attention(q, k, v, pattern, mask, *, grad_out=None, bias=(), **options):
     """Runs `lc.attention` forward and backward, holds it to the rule, and returns the results by name."""
-    grad_out = random_like(q) if grad_out is None else grad_out
+    like_out = q.new_empty(*q.shape[:-1], v.shape[-1])
+    grad_out = random_like(like_out) if grad_out is None else grad_out
     grad_lse = random_like(q[..., 0], seed=2) if options.get("return_lse") else None
     dense_options = {name: options.get(name) for name in ("scale", "key_padding_mask", "softcap")}
     if dropout_p := options.get("dropout_p"):
@@ -86,7 +89,7 @@ def check_attention(q, k, v, pattern, mask, *, grad_out=None, bias=(), **options
 
     results = differentiate(attend, q, k, v, grad_out, grad_lse, bias)
     learned = [(f"dbias{nth}", term) for nth, term in enumerate(bias) if term.requires_grad]
-    for name, like in (("out", q), ("dq", q), ("dk", k), ("dv", v), *learned):
+    for name, like in (("out", like_out), ("dq", q), ("dk", k), ("dv", v), *learned):
         assert (results[name].shape, results[name].dtype) == (like.shape, like.dtype), name
     assert_accurate(results, q, k, v, mask, grad_out, grad_lse, bias=bias, **dense_options)
     return results
@@ -113,7 +116,7 @@ def assert_accurate(
         results = {name: result[:, None] for name, result in results.items()}
         q, k, v, grad_out, grad_lse = (None if x is None else x[:, None] for x in (q, k, v, grad_out, grad_lse))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    grad_out = torch.zeros_like(q) if grad_out is None else grad_out
+    grad_out = q.new_zeros(*q.shape[:3], v.shape[3]) if grad_out is None else grad_out
     allowed = torch.as_tensor(mask, device=q.device).expand(*q.shape[:3], k.shape[2])
     if key_padding_mask is not None:
         allowed = allowed & ~key_padding_mask[:, None, None]

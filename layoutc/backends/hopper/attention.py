@@ -18,7 +18,7 @@ from layoutc.kernels.hopper.dialect import swizzled
 from layoutc.kernels.hopper.forward import hopper_forward
 from layoutc.kernels.records import Cta, constants
 from layoutc.runtime.target import Target
-from layoutc.schedule.settings import HopperSettings, Kernel, hopper_slice_dim
+from layoutc.schedule.settings import HopperSettings, Kernel, Slicing, hopper_slice_dim
 
 
 def forward(call: Call, target: Target) -> tuple[Tensor, Tensor]:
@@ -45,12 +45,16 @@ class HopperLaunch(Launch):
     choices = staticmethod(plans.settings_for)
 
     def _family_constants(self) -> dict[str, Any]:
-        return {"slice_dim": hopper_slice_dim(self.call.q.shape[3])}
+        return {}
+
+    def _slicing(self) -> Slicing:
+        return Slicing(*map(hopper_slice_dim, self.call.dims))
 
     def _descriptors(self, walked: list[Tensor]) -> list[Any]:
         """One barrier counts both tiles of a step, so TMA takes both or neither. It stops only at a tensor's end."""
         self._by_tma = all(map(self._suits_tma, walked)) and not self._stops_on_the_device
-        return [self._describe(TensorDescriptor, tensor, swizzled(4)) if self._by_tma else None for tensor in walked]
+        pairs = zip(walked, self.slicing[:2], strict=True)
+        return [self._describe(TensorDescriptor, *pair, swizzled(4)) if self._by_tma else None for pair in pairs]
 
     def run(self) -> None:
         settings = self.plan.settings

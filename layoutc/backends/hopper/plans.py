@@ -23,6 +23,8 @@ def unserved(call: Call) -> str | None:
         return str(call.q.dtype).removeprefix("torch.")
     if not policy.hopper_takes_head(head_dim := call.q.shape[3]):
         return f"a head size of {head_dim}, only multiples of {policy.HOPPER_VECTOR} up to {policy.LARGEST_HOPPER_HEAD}"
+    if call.v.shape[3] != head_dim:
+        return "a head size of its own for v"
     if not all(map(has_aligned_vectors, (call.q, call.k, call.v))):
         return f"tensors whose tokens are not contiguous and aligned to {VECTOR_BYTES} bytes"
     if any(strided_of(term).token_stride for term in call.given.bias):

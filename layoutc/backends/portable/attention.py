@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, Upstream
-from layoutc.backends.dtypes import empty_lse, is_exact_float32
+from layoutc.backends.dtypes import empty_lse, empty_out, is_exact_float32
 from layoutc.backends.portable.fitting import fit_plans, write_slack
 from layoutc.backends.portable.launch import Launch
 from layoutc.backends.portable.picked import spoil_bad_rows
@@ -30,16 +30,17 @@ from layoutc.schedule.settings import TALLEST_TILE
 def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> tuple[Tensor, Tensor]:
     planner, make = call.terms and TermPlanner(call, target), target.make
     sweep = Sweep("forward", call, target, launch_type, planner)
-    out, lse = _accumulator(target, call.q, sweep), target.allocate(empty_lse, call.q)
+    out = target.allocate(empty_out, call.q, call.v, _running_dtype(call.q, sweep))
+    lse = target.allocate(empty_lse, call.q)
     ends = write_slack(call, target, by_query=out, lse=lse)
     _fit([sweep], call, target, ends)
     for kind, plan in sweep.launches(ends):
         launch = kind("forward", call, plan, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
         launch.arguments.update(
             # The slices of one tile all read the earlier normaliser, and any of them may be first to replace it.
-            earlier_lse=make(Tensor.clone, lse) if plan.continues and launch.slices > 1 else lse,
-            split_out=launch.scratch(),
-            split_lse=launch.scratch(1),
+            earlier_lse=make(Tensor.clone, lse) if plan.continues and launch.slicing.slices > 1 else lse,
+            split_out=launch.scratch("v"),
+            split_lse=launch.scratch("lse"),
         )
         launch.run()
         launch.combine_splits(combine_forward_splits)
@@ -80,7 +81,7 @@ def backward(
         for kind, plan in sweep.launches(ends):
             tensors = inputs | {"out": upstream.kept, "dq": dq} | (added if plan.adds_to_keys else {})
             launch = kind("dq", call, plan, target, lse, tensors, measures=sweep is not by_queries)
-            split_dq = launch.scratch()
+            split_dq = launch.scratch("k")
             launch.arguments = dict.fromkeys(("added_dk", "added_dv")) | launch.arguments
             launch.arguments.update(
                 _about(statistics, target), d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq
@@ -90,7 +91,7 @@ def backward(
     by_token = planner and len(by_keys) and make(_statistics_by_token, lse, delta, row_sums, d_lse)
     for kind, plan in by_keys.launches(ends):
         launch = kind("dkv", call, plan, target, lse, inputs | {"dk": dk, "dv": dv})
-        split_dk, split_dv = launch.scratch(), launch.scratch()
+        split_dk, split_dv = launch.scratch("k"), launch.scratch("v")
         launch.arguments.update(
             _about(by_token if plan.term else statistics, target), split_dk=split_dk, split_dv=split_dv
         )
@@ -146,9 +147,12 @@ def _combine_gradients(
     )
 
 
+def _running_dtype(like: Tensor, sweep: Sweep) -> torch.dtype:
+    return torch.float32 if sweep.most_roundings > MOST_ROUNDINGS else like.dtype
+
+
 def _accumulator(target: Target, like: Tensor, sweep: Sweep) -> Tensor:
-    dtype = torch.float32 if sweep.most_roundings > MOST_ROUNDINGS else like.dtype
-    return target.allocate(partial(torch.empty_like, dtype=dtype), like)
+    return target.allocate(partial(torch.empty_like, dtype=_running_dtype(like, sweep)), like)
 
 
 def _float32_zeros(like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from layoutc.compiler.table import TILE
 from layoutc.kernels.records import NO_GRADIENT, QUERY_AXIS, Strided, strided_of
 from layoutc.layout.reads import Picked
 from layoutc.schedule.routes import Route, bundle_of, power_of_two
-from layoutc.schedule.settings import Settings
+from layoutc.schedule.settings import Settings, Slicing, slicing_for
 
 _FEWEST_ROWS = 16
 _BY_KEY = ("k", "v", "added_dk", "added_dv")
@@ -36,6 +36,11 @@ def _with_heads_as_tokens(tensor: Tensor) -> Strided:
 
 
 class QueryLaunch(Launch):
+    def _slicing(self) -> Slicing:
+        return slicing_for(
+            "dkv" if self.plan.adds_to_keys else self.kernel, *self.call.dims, self.call.q.element_size()
+        )
+
     def _strided(self, name: str, tensor: Tensor) -> Any:
         return self.target.derive(strided_of if name in _BY_KEY else _with_heads_as_tokens, tensor)
 

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import Call
-from layoutc.backends.dtypes import empty_lse
+from layoutc.backends.dtypes import empty_lse, empty_out
 from layoutc.backends.portable.variants import (
     bounds_arguments,
     call_constants,
     score_scale,
     scoring_record,
     term_record,
+    variant_of,
 )
 from layoutc.compiler.table import TILE
 from layoutc.kernels.decode import MOST_SPLITS, attention_decode, combine_decode_splits
-from layoutc.kernels.records import Tables, Variant, constants, strided_of
+from layoutc.kernels.records import Tables, strided_of
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target, launch_named
 from layoutc.schedule.decoding import MOST_HEADS_PER_BUNDLE, bundle_size, list_rows
-from layoutc.schedule.settings import decoding_width
+from layoutc.schedule.settings import decoding_width, slicing_for
 
 # A row is split until the card is this busy, but not into splits too short to pay for the launch that joins them.
 _PROGRAMS_PER_MULTIPROCESSOR = 2
@@ -32,12 +33,13 @@ _FEWEST_KEYS_PER_SPLIT = 16 * TILE
 def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     """For a few queries of unpacked sequences. Reads only the keys that they may see."""
     assert call.sequences is not None
-    (batch, heads, queries, head_dim), contents, padding = (
+    (batch, heads, queries, _), contents, padding = (
         call.q.shape,
         call.layout.contents,
         call.given.key_padding_mask,
     )
-    group, width = heads // call.k.shape[1], decoding_width(head_dim, call.q.element_size())
+    group, width = heads // call.k.shape[1], decoding_width(call.widest_dim, call.q.element_size())
+    slicing = slicing_for("forward", *call.dims, call.q.element_size())
 
     def upload_rows(owner: DeviceTables) -> tuple[Tables, Tensor, int, int]:
         rows = list_rows(contents, heads, width)
@@ -49,16 +51,18 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     )
     passes = tables.items.shape[1]
 
-    out, lse = target.allocate(torch.empty_like, call.q), target.allocate(empty_lse, call.q)
+    out, lse = target.allocate(empty_out, call.q, call.v), target.allocate(empty_lse, call.q)
     named = {"q": call.q, "k": call.k, "v": call.v, "out": out}
     tensors = {name: target.derive(strided_of, tensor) for name, tensor in named.items()}
     variant = call_constants(call, target, tensors.values(), reads_bytes=padding is not None)
-    whole_rows = batch * queries * heads // bundle * passes * variant["slices"]
+    whole_rows = batch * queries * heads // bundle * passes * slicing.slices
     splits_that_fill = -(-target.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // whole_rows)
     most_splits = min(most_steps * width // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS.value // passes)
     splits_per_pass = max(min(splits_that_fill, most_splits), 1)
-    splits, dims = passes * splits_per_pass, variant["slices"] * variant["slice_dim"]
+    splits, dims = passes * splits_per_pass, slicing.slices * slicing.value_slice_dim
     lookups = (tables.full_columns is not None) + (tables.walk_orders is not None)
+    variant |= {"owns_keys": False, "height": MOST_HEADS_PER_BUNDLE, "width": width, "has_splits": splits > 1}
+    variant |= {"has_full": True, "full_stages": 2 + lookups, "partial_stages": 4 + lookups}
     arguments: dict[str, Any] = {
         **tensors,
         **bounds_arguments(call, target),
@@ -76,21 +80,11 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         "splits": splits,
         "score_scale": score_scale(call),
         "scoring": scoring_record(call, target),
-        "V": constants(
-            Variant,
-            **variant,
-            owns_keys=False,
-            height=MOST_HEADS_PER_BUNDLE,
-            width=width,
-            has_full=True,
-            full_stages=2 + lookups,
-            partial_stages=4 + lookups,
-            has_splits=splits > 1,
-        ),
+        "V": variant_of(call, slicing, variant),
     }
     launches = [
         (attention_decode, whole_rows * splits_per_pass),
-        (combine_decode_splits, lse.numel() * variant["slices"]),
+        (combine_decode_splits, lse.numel() * slicing.slices),
     ]
     for kernel, programs in launches[: 1 + (splits > 1)]:
         launch_named(target, kernel, programs, arguments)

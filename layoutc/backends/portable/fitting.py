@@ -70,7 +70,7 @@ def write_slack(call: Call, target: Target, **results: Tensor) -> Tensor | None:
     """Where only the device knows the bounds. `results` are named as `clear_slack` names them, and it gives `ends`."""
     if call.sequences is None or call.sequences.keys_seen is not None:
         return None
-    (batch, heads, _, head_dim), keys_seen = call.q.shape, None
+    (batch, heads), keys_seen = call.q.shape[:2], None
     if may_end_early(call):
         seen = keys_seen_by_query(call.layout)
         keys_seen = tables_for(call.layout, "keys seen", call.q.device, lambda owner: owner.upload(seen))
@@ -84,8 +84,9 @@ def write_slack(call: Call, target: Target, **results: Tensor) -> Tensor | None:
         "kv_heads": call.k.shape[1],
         "programs_per_head": programs_per_head,
         "longest": target.derive(getattr, call.sequences, "longest"),
-        "V": constants(Vectors, head_dim=head_dim, slice_dim=1 << (head_dim - 1).bit_length(), alignment=alignment),
     }
+    for name, dim in zip(("V", "FOR_VALUES"), call.dims, strict=True):
+        arguments[name] = constants(Vectors, head_dim=dim, slice_dim=1 << (dim - 1).bit_length(), alignment=alignment)
     launch_named(target, clear_slack, target.derive(count_programs, batch * heads, programs_per_head), arguments)
     return ends
 

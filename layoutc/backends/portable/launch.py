@@ -20,12 +20,12 @@ from layoutc.compiler.table import HOLE
 from layoutc.kernels.backward_kv import attention_backward_kv
 from layoutc.kernels.backward_q import attention_backward_q
 from layoutc.kernels.forward import attention_forward
-from layoutc.kernels.records import Variant, constants, strided_of
+from layoutc.kernels.records import strided_of
 from layoutc.layout.capacity import shared_formula
 from layoutc.runtime.launching import count_programs
 from layoutc.runtime.target import Target
 from layoutc.schedule.launches import Load
-from layoutc.schedule.settings import Kernel, Settings
+from layoutc.schedule.settings import Kernel, Settings, Slicing, slicing_for
 
 
 class Launch:
@@ -53,7 +53,7 @@ class Launch:
         measures: bool = False,
     ) -> None:
         self.kernel, self.call, self.plan, self.target, self.lse = kernel, call, plan, target, lse
-        self.batch, heads = call.q.shape[:2]
+        (self.batch, heads), self.slicing = call.q.shape[:2], self._slicing()
         strided = {name: self._strided(name, tensor) for name, tensor in tensors.items()}
 
         self.tables, order_batch_stride = plan.tables, 0
@@ -83,13 +83,17 @@ class Launch:
             variant.update(variants.term_constants(call, target, plan.term.allowed))
             self.arguments["keys"] = variants.keys_seen_by_terms(call, target)
         variant = self._amended(variant)
-        self.slice_dim, self.slices = variant["slice_dim"], variant["slices"]
-        self.arguments["V"] = constants(Variant, **variant)
+        self.arguments["V"] = variants.variant_of(call, self.slicing, variant)
         # Combining masks nothing, so all predicates share its build.
-        self._combining_variant = constants(Variant, **variant | {"allowed": None}) if plan.splits else None
+        self._combining_variant = (
+            variants.variant_of(call, self.slicing, variant | {"allowed": None}) if plan.splits else None
+        )
         walked = {name: tensors[name] for name in (("q", "d_out") if kernel == "dkv" else ("k", "v"))}
         descriptors = zip(walked, self._descriptors(list(walked.values())), strict=True)
         self.arguments.update({f"{name}_descriptor": descriptor for name, descriptor in descriptors})
+
+    def _slicing(self) -> Slicing:
+        return slicing_for(self.kernel, *self.call.dims, self.call.q.element_size())
 
     def _strided(self, name: str, tensor: Tensor) -> Any:
         return self.target.derive(strided_of, tensor)
@@ -122,21 +126,21 @@ class Launch:
 
     def _descriptors(self, walked: list[Tensor]) -> list[Any]:
         """For each walked tensor that TMA can fetch."""
-        return [self._descriptor(tensor) for tensor in walked]
+        return list(map(self._descriptor, walked, self.slicing[:2]))
 
-    def _descriptor(self, tensor: Tensor) -> TensorDescriptor | None:
-        if not self._suits_tma(tensor):
+    def _descriptor(self, tensor: Tensor, slice_dim: int) -> TensorDescriptor | None:
+        if not self._suits_tma(tensor) or self.slicing.slices > 1 or tensor.shape[3] > slice_dim:
             return None
         if not self._stops_on_the_device:
-            return self._describe(TensorDescriptor, tensor)
+            return self._describe(TensorDescriptor, tensor, slice_dim)
         if self.batch > 1:
             return None  # A descriptor that stops at a given token has no axis left for the batch.
-        return self.target.derive(_ragged_descriptor, tensor, self.plan.tiling.width, self.slice_dim)
+        return self.target.derive(_ragged_descriptor, tensor, self.plan.tiling.width, slice_dim)
 
-    def _describe(self, kind: type, tensor: Tensor, *layout: Any) -> Any:
+    def _describe(self, kind: type, tensor: Tensor, slice_dim: int, *layout: Any) -> Any:
         tokens = self.arguments["queries" if self.kernel == "dkv" else "keys"]
         checked = kind(
-            tensor, list(tensor.shape), _tma_strides(tensor), [1, 1, self.plan.tiling.width, self.slice_dim], *layout
+            tensor, list(tensor.shape), _tma_strides(tensor), [1, 1, self.plan.tiling.width, slice_dim], *layout
         )
         return self.target.derive(partial(_descriptor, kind, vars(checked) | {"base": None}), tensor, tokens)
 
@@ -149,7 +153,7 @@ class Launch:
 
     def _suits_tma(self, tensor: Tensor) -> bool:
         """TMA fetches consecutive tokens from aligned memory. It cannot leave out a padded key, which may hold NaN."""
-        if not self.plan.settings.descriptors or self.tables.walk_orders is not None or self.slices > 1:
+        if not self.plan.settings.descriptors or self.tables.walk_orders is not None:
             return False
         if self.kernel != "dkv" and self.call.given.key_padding_mask is not None:
             return False
@@ -159,11 +163,13 @@ class Launch:
         is_aligned = not tensor.data_ptr() % variants.VECTOR_BYTES and all(s and not s % vector for s in strides)
         return dim_stride == 1 and is_aligned
 
-    def scratch(self, values_per_token: int | None = None) -> Tensor | None:
-        """For the results of splits. By default, with room for a token's vector."""
+    def scratch(self, like: str) -> Tensor | None:
+        """For the results of splits, which for each token are like its "k", its "v" or its "lse"."""
         if not self.plan.splits:
             return None
-        shape = self.batch, self.plan.splits, self.plan.tiling.height, values_per_token or self.slices * self.slice_dim
+        slice_dim, value_slice_dim, slices = self.slicing
+        width = {"k": slices * slice_dim, "v": slices * value_slice_dim, "lse": 1}[like]
+        shape = self.batch, self.plan.splits, self.plan.tiling.height, width
         return self.target.allocate(_empty_floats, self.lse, *shape)
 
     def run(self) -> None:
@@ -182,7 +188,7 @@ class Launch:
         batches = 1 if items.names_rows else self.batch
         listed = {"items": items.most, "heavy_items": items.heavy, "list_start": items.start, "batches": batches}
         arguments = arguments | listed | {"tables": self.tables._replace(items=items.records)}
-        programs = self.target.derive(count_programs, batches * self.slices, items.most, most_programs)
+        programs = self.target.derive(count_programs, batches * self.slicing.slices, items.most, most_programs)
         named = {name: arguments[name] for name in kernel.arg_names}
         self.target.launch(kernel, programs, named | options)
 

@@ -83,7 +83,7 @@ class _Request(NamedTuple):
 
 def portable_choices(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> tuple[Settings, ...]:
     itemsize = call.q.element_size()
-    choices = target.settings(kernel, target.capability, slice_dim_for(call.q.shape[3], itemsize), itemsize)
+    choices = target.settings(kernel, target.capability, slice_dim_for(call.widest_dim, itemsize), itemsize)
     if not call.scoring_options and call.sequences is None and not for_term:
         return choices
     others = (call.given.key_padding_mask, call.sequences, *call.given.bias[1:], *call.bias_gradients)

@@ -11,27 +11,30 @@ from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, Sequences
 from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
-from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided
+from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided, Variant, constants
 from layoutc.kernels.scores import scoring_type
 from layoutc.runtime.target import Target
-from layoutc.schedule.settings import slice_dim_for
+from layoutc.schedule.settings import Slicing
 
 VECTOR_BYTES = 16
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _UNUSED = (None,) * len(Strided._fields)
 
 
+def variant_of(call: Call, slicing: Slicing, fields: dict[str, Any]) -> Variant:
+    """From all its fields but the head sizes."""
+    (head_dim, value_dim), fields = call.dims, fields | {"slices": slicing.slices}
+    for_values = constants(Variant, **fields | {"allowed": None}, head_dim=value_dim, slice_dim=slicing.value_slice_dim)
+    return constants(Variant, **fields, head_dim=head_dim, slice_dim=slicing.slice_dim, for_values=for_values)
+
+
 def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads_bytes: bool = False) -> dict[str, Any]:
     """The fields of `Variant` that no choice of tiles changes. `tensors` are those that hold token vectors."""
-    head_dim, itemsize, given, bias = call.q.shape[3], call.q.element_size(), call.given, call.given.bias
-    slice_dim, is_exact = slice_dim_for(head_dim, itemsize), is_exact_float32(call.q)
+    itemsize, given, bias, is_exact = call.q.element_size(), call.given, call.given.bias, is_exact_float32(call.q)
     # Triton cannot compile a float64 product that depends on a load of fewer than 32 bits.
     reads_narrow = reads_bytes or any(term.element_size() < 4 and _is_matrix(term) for term in bias)
     exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES and not reads_narrow else "ieee"
     return {
-        "head_dim": head_dim,
-        "slice_dim": slice_dim,
-        "slices": -(-head_dim // slice_dim),
         "alignment": alignment_of(tensors, itemsize),
         "precision": exact_precision if is_exact else "tf32",
         "renormalises": is_exact,

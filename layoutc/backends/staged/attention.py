@@ -19,7 +19,7 @@ from torch import Tensor
 from layoutc.backends.availability import runs_kernels
 from layoutc.backends.call import Arguments, Upstream, options_of
 from layoutc.backends.dispatch import empty_gradients
-from layoutc.backends.dtypes import accumulator_dtype, empty_lse
+from layoutc.backends.dtypes import accumulator_dtype, empty_lse, empty_out
 from layoutc.backends.prepare import exact_layout, has_no_pairs, warn_if_wasteful
 from layoutc.backends.staged import packing, torch_ops
 from layoutc.layout.blocks import Blocks, attention_blocks
@@ -37,7 +37,7 @@ def forward(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     """The output, its natural-log normaliser, and the weights: flat, as a tracer may not know their blocks' size."""
     q = given.q
     if (blocks := blocks_for(given)) is None:
-        return torch.zeros_like(q), empty_lse(q).fill_(-math.inf), q.new_empty(len(q), 0)
+        return empty_out(q, given.v).zero_(), empty_lse(q).fill_(-math.inf), q.new_empty(len(q), 0)
     warn_if_wasteful(exact_layout(given), "staged", given)
     call = StagedCall(given, blocks)
     weights, lse = call.weights()
@@ -117,7 +117,7 @@ class StagedCall:
         if (padding := self.given.key_padding_mask) is not None:
             # A weight of zero does not cancel a NaN.
             per_key = per_key.masked_fill(padding[:, None, :, None], 0)
-        out = torch.empty_like(self.given.q)
+        out = empty_out(self.given.q, per_key)
         self.ops.sparse_product(self.blocks, packed, per_key[:, :, : self.blocks.keys_seen], False, out)
         return out
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from layoutc.backends.bounds import read_bounds
 from layoutc.backends.call import LOG2_E, Call, Upstream
-from layoutc.backends.dtypes import empty_lse, precise_dtype, without_autocast
+from layoutc.backends.dtypes import empty_lse, empty_out, precise_dtype, without_autocast
 from layoutc.backends.torch import tiles
 from layoutc.backends.torch.decoding import decode
 from layoutc.backends.torch.slabs import Origin
@@ -63,7 +63,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
         return decode(call)
     if call.sequences is None:
         return tiles.forward(call)
-    out, lse = torch.zeros_like(call.q), empty_lse(call.q).fill_(-math.inf)
+    out, lse = empty_out(call.q, call.v).zero_(), empty_lse(call.q).fill_(-math.inf)
     for part, origin, queries, _ in _batches(call):
         for whole, values in zip((out, lse), tiles.forward(part, origin), strict=True):
             queries.scatter(whole, values)
@@ -97,7 +97,7 @@ def _forward_with_terms(call: Call) -> tuple[Tensor, Tensor]:
         out, lse = TermTiles(call).forward()
     if call.has_static_pairs:
         out, lse = tiles.combine(out, lse, *(each.to(out.dtype) for each in forward(_static_part(call))))
-    return torch.empty_like(call.q).copy_(out), empty_lse(call.q).copy_(lse)
+    return empty_out(call.q, call.v).copy_(out), empty_lse(call.q).copy_(lse)
 
 
 def _backward_with_terms(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from layoutc.backends.bounds import read_bounds
 from layoutc.backends.call import LOG2_E, Call
-from layoutc.backends.dtypes import empty_lse, without_autocast, working_dtype
+from layoutc.backends.dtypes import empty_lse, empty_out, without_autocast, working_dtype
 from layoutc.backends.torch.scoring import Pairs
 from layoutc.backends.torch.tiles import combine, weigh
 from layoutc.compiler.arrays import expand_ranges, unpack_words
@@ -28,7 +28,7 @@ _MOST_GATHERED_ELEMENTS = 1 << 22
 
 def decode(call: Call) -> tuple[Tensor, Tensor]:
     assert call.sequences is not None
-    (_, heads, queries, dim), keys, device = call.q.shape, call.k.shape[2], call.q.device
+    (_, heads, queries, _), keys, device = call.q.shape, call.k.shape[2], call.q.device
     _, starts, q_offset = read_bounds(call.sequences, call.q, keys)
     contents = call.layout.contents
     bundle = bundle_size(contents, heads, heads // call.k.shape[1])
@@ -38,11 +38,11 @@ def decode(call: Call) -> tuple[Tensor, Tensor]:
     for first in range(0, heads, bundle):
         bundles_by_plan[contents.plan_of(first)].append(range(first, first + bundle))
 
-    out, lse = torch.zeros_like(call.q), empty_lse(call.q).fill_(-math.inf)
+    out, lse = empty_out(call.q, call.v).zero_(), empty_lse(call.q).fill_(-math.inf)
     with without_autocast(device):
         for (start, listed_rows), (plan, bundles) in itertools.product(rows_by_start.items(), bundles_by_plan.items()):
             rows, own_heads = torch.tensor(listed_rows, device=device), torch.tensor(bundles, device=device)
-            keys_at_once = max(_MOST_GATHERED_ELEMENTS // (len(rows) * len(bundles) * dim), TILE)
+            keys_at_once = max(_MOST_GATHERED_ELEMENTS // (len(rows) * len(bundles) * call.widest_dim), TILE)
             for query in range(max(start - q_offset, 0), queries):
                 seen = start + np.concatenate([_keys_of(call.layout, part, query + q_offset - start) for part in plan])
                 if len(seen := seen[seen < keys]) == 0:

@@ -124,9 +124,9 @@ def dtype_of_slabs(q: Tensor) -> torch.dtype:
 def slabs(call: Call, origin: Origin | None) -> Iterator[Slab]:
     origin = origin or Origin.of(call) if call.scoring_options else None
     layout, device = call.layout, call.q.device
-    batch, heads, queries, dim = call.q.shape
+    batch, heads, queries, _ = call.q.shape
     workspace = Workspace(device, dtype_of_slabs(call.q))
-    pairs_per_slab = max(workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
+    pairs_per_slab = max(workspace.budget // (max(queries, layout.kv_len, TILE) * max(call.widest_dim, TILE)), 1)
     heads_by_plan = tables_for(layout, ("heads", heads), device, functools.partial(_list_heads, layout.contents, heads))
     for index, plan in enumerate(layout.contents.plans):
         build = functools.partial(build_strips, plan, queries, layout.kv_len)

@@ -81,7 +81,7 @@ class TermTiles:
             self._lists += [TermList(operands, route, row, head) for row, head in places]
 
     def _batches(self) -> Iterator[_Batch]:
-        call, (_, all_heads, _, dim) = self._call, self._call.q.shape
+        call, all_heads, dim = self._call, self._call.q.shape[1], self._call.widest_dim
         for listed in self._lists:
             heads = torch.arange(listed.head, listed.head + listed.route.head_step, device=call.q.device)
             kv_heads, row = heads // (all_heads // call.k.shape[1]), listed.row
@@ -101,8 +101,8 @@ class TermTiles:
     def forward(self) -> tuple[Tensor, Tensor]:
         if not self._call.q.is_cpu:
             check_indices(self._call.given)  # On a CPU, `dispatch` does so for every backend.
-        q, limits = self._call.q, torch.finfo(self.dtype)
-        peaks, totals, out = self._zeros(q, 1).fill_(limits.min), self._zeros(q, 1), self._zeros(q)
+        q, value_dim, limits = self._call.q, self._call.v.shape[3], torch.finfo(self.dtype)
+        peaks, totals, out = self._zeros(q, 1).fill_(limits.min), self._zeros(q, 1), self._zeros(q, value_dim)
         for batch in self._batches():
             index = _flat(peaks[batch.row], batch.heads, batch.queries)
             peaks[batch.row].view(-1).scatter_reduce_(0, index, batch.scores.amax(-1).flatten(), "amax")

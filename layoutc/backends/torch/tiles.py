@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, Upstream
-from layoutc.backends.dtypes import empty_lse, without_autocast
+from layoutc.backends.dtypes import empty_lse, empty_out, without_autocast
 from layoutc.backends.torch.scoring import Pairs
 from layoutc.backends.torch.slabs import Origin, Slab, assign, dtype_of_slabs, scatter_add, select, slabs
 from layoutc.backends.torch.strips import StripPass, Strips
@@ -22,7 +22,7 @@ _SMALLEST_LATE_SCALE = 1e-12
 
 
 def forward(call: Call, origin: Origin | None = None) -> tuple[Tensor, Tensor]:
-    out, lse = torch.empty_like(call.q), empty_lse(call.q)
+    out, lse = empty_out(call.q, call.v), empty_lse(call.q)
     with without_autocast(call.q.device):
         for slab in slabs(call, origin):
             results = (_forward_pass(_Tiles(slab, nth)) for nth in range(len(slab.passes)))
@@ -83,14 +83,14 @@ class _Tiles:
     def by_query(self, values: Tensor) -> Tensor:
         return self.part.queries.arrange(values, self.part.height)
 
-    def zeros(self, name: str, like: Tensor) -> Tensor:
+    def zeros(self, name: str, *shape: int) -> Tensor:
         # The first pass's results hold the running total, and later ones can share a buffer.
-        return self.workspace.take(f"{name} {min(self._nth_pass, 1)}", *like.shape).zero_()
+        return self.workspace.take(f"{name} {min(self._nth_pass, 1)}", *shape).zero_()
 
     def batches(self) -> Iterator[Strips]:
         pairs, _, height, dim = self.q.shape
         for strips in self.part.strips:
-            elements_per_row = pairs * strips.columns.shape[1] * TILE * max(height, dim)
+            elements_per_row = pairs * strips.columns.shape[1] * TILE * max(height, dim, self.v.shape[3])
             yield from strips.split(max(self.workspace.budget // elements_per_row, 1))
 
     def keys_and_values(self, strips: Strips) -> tuple[Tensor, Tensor]:
@@ -158,7 +158,7 @@ def weigh(scores: Tensor, to_base_2: float, pairs: Pairs | None) -> tuple[Tensor
 
 
 def _forward_pass(tiles: _Tiles) -> tuple[Tensor, Tensor]:
-    out, lse = tiles.zeros("out", tiles.q), tiles.q.new_full(tiles.q.shape[:3], -math.inf)
+    out, lse = tiles.zeros("out", *tiles.q.shape[:3], tiles.v.shape[3]), tiles.q.new_full(tiles.q.shape[:3], -math.inf)
     for strips in tiles.batches():
         (k, v), pairs = tiles.keys_and_values(strips), tiles.pairs(strips)
         scores = tiles.scores(select(tiles.q, strips.rows), k, strips, pairs)
@@ -201,7 +201,7 @@ def _backward_pass(
 ) -> tuple[Tensor, ...]:
     """dQ and dK are still to be multiplied by the scale."""
     per_query = [tiles.q, tiles.by_query(d_out), tiles.by_query(torch.dstack([lse, d_lse, divided_sums]))]
-    dq, dk, dv = tiles.zeros("dq", tiles.q), tiles.zeros("dk", tiles.k), tiles.zeros("dv", tiles.v)
+    dq, dk, dv = tiles.zeros("dq", *tiles.q.shape), tiles.zeros("dk", *tiles.k.shape), tiles.zeros("dv", *tiles.v.shape)
     matmul = functools.partial(tiles.workspace.matmul, "result")
     for strips in tiles.batches():
         q, d_rows, scalars = (select(values, strips.rows) for values in per_query)
