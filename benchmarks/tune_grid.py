@@ -7,7 +7,8 @@ from layoutc.schedule.settings import (
     HopperSettings,
     Kernel,
     Settings,
-    hopper_slice_dim,
+    hopper_results,
+    hopper_width,
     recorded_hopper_settings,
     recorded_settings,
     slice_dim_for,
@@ -49,10 +50,10 @@ _CTAS: dict[int, dict[Kernel, list[HopperSettings]]] = {
 
 def ctas_to_try(kernel: Kernel, head_dim: int) -> list[HopperSettings]:
     """The recorded one first. Each is as a plain call launches it, with no more slots than fit."""
-    slice_dim, vectors = hopper_slice_dim(head_dim), STATISTICS if kernel == "dkv" else 0
+    slice_dim, vectors = hopper_width(head_dim, head_dim), STATISTICS if kernel == "dkv" else 0
     current = recorded_hopper_settings(kernel, slice_dim)
-    found = [current, *_CTAS[slice_dim][kernel], replace(current, descriptors=False)]
-    return list(dict.fromkeys(cta.fitted(kernel, slice_dim, vectors) for cta in found))
+    found = [current, *_CTAS.get(slice_dim, {}).get(kernel, ()), replace(current, descriptors=False)]
+    return list(dict.fromkeys(cta.fitted(hopper_results(kernel, slice_dim)[-1], slice_dim, vectors) for cta in found))
 
 
 def settings_to_try(kernel: Kernel, head_dim: int, itemsize: int) -> list[Settings]:

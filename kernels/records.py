@@ -119,6 +119,10 @@ class Variant(NamedTuple):
     adds_to_keys: tl.constexpr = False
     # The same constants with the head size of v, the output and their gradients. These here are for q and k.
     for_values: tl.constexpr = None
+    # A Hopper tile is a power of two wide. What q and k have beyond it is a second tile, their *rest*.
+    has_rest: tl.constexpr = False
+    for_rest: tl.constexpr = None
+    first_dim: tl.constexpr = 0
 
     def __hash__(self) -> int:
         """Triton hashes this at every launch, and `constants` makes only one of each."""
@@ -140,3 +144,6 @@ class Cta(NamedTuple):
     by_tma: tl.constexpr
     # Whether a step may be a run of full tiles.
     has_runs: tl.constexpr
+    # Whether a step's two tiles take a slot each, and which of them then comes first and is released first.
+    is_apart: tl.constexpr
+    early_tile: tl.constexpr

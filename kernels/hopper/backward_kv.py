@@ -1,4 +1,7 @@
-"""Fused attention on Hopper, dK and dV. A consumer owns a tile of keys, as a program does in `kernels.backward_kv`."""
+"""Fused attention on Hopper, dK and dV. A consumer owns a tile of keys, as a program does in `kernels.backward_kv`.
+
+The sums of wide heads do not fit its registers together. A launch then makes one gradient, and the other is None.
+"""
 
 from typing import NamedTuple
 
@@ -8,9 +11,27 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from layoutc.kernels.hopper.cta import receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, anew
-from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
-from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
-from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
+from layoutc.kernels.hopper.gradients import (
+    Gradient,
+    Slots,
+    add_product,
+    finish_gradient,
+    finish_scaled,
+    no_gradient,
+    start_both_products,
+    undropped_gradient,
+)
+from layoutc.kernels.hopper.producer import Feed, Statistics
+from layoutc.kernels.hopper.rings import (
+    Rings,
+    release,
+    release_early_tile,
+    skip_step,
+    tile_in,
+    wait_for_late_tile,
+    wait_for_step,
+    walked_tile,
+)
 from layoutc.kernels.hopper.scores import (
     OwnTerms,
     Step,
@@ -22,7 +43,7 @@ from layoutc.kernels.hopper.scores import (
     step_at,
     weights_of,
 )
-from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
+from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_products
 from layoutc.kernels.hopper.work import (
     NO_ROW,
     Work,
@@ -66,32 +87,71 @@ def _negated_now(row: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _weights(
+    products: gl.tensor,
+    lse: gl.tensor,
+    own: Owned,
+    work: Work,
+    step: Step,
+    given: Arguments,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tensor:
+    scores = scores_of(products, given.score_scale, own.terms, step, V)
+    return mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
+
+
+@gluon.jit
 def _accumulate(
-    dk: gl.tensor, dv: gl.tensor, own: Owned, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    q, d_out = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
+    dk: Gradient,
+    dv: gl.tensor,
+    own: Owned,
+    slots: Slots,
+    work: Work,
+    step: Step,
+    given: Arguments,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple[Gradient, gl.tensor]:
+    """Adds to dK, and to dV if the launch makes it."""
+    starts_at_delta: gl.constexpr = not (V.has_dropout or C.is_apart)
     # Products of two shared tiles leave other reads of shared memory no bandwidth, so the statistics are read first.
     # Delta then needs no registers of its own: it is where the second product's sums begin.
-    lse = across(step, 0)
-    less_delta = None if V.has_dropout else _negated_now(across(step, 1))
-    products = start_pair_products(own.k, q, None)
-    d_weights = start_pair_products(own.v, d_out, less_delta)
-    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, step, V)
-    weights = mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
-    kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
+    lse = None if C.is_apart else across(step, 0)
+    less_delta = _negated_now(across(step, 1)) if starts_at_delta else None
+    products, d_weights = start_both_products(own.k, own.v, less_delta, slots, V, C)
+    products = warpgroup_mma_wait(1, deps=[products])
+    weights = _weights(products, across(step, 0) if C.is_apart else lse, own, work, step, given, V, C)
+    d_out = walked_tile(step.ring, step.slot, 1, C)
+    kept = None if given.dv is None else as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
     if C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
         d_weights = warpgroup_mma_wait(1, deps=[d_weights])
     else:
         d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
-    if V.has_dropout:
+    if not starts_at_delta:
         d_weights = undropped_gradient(d_weights, given.scoring, own.terms, step, V) - across(step, 1)
-    d_scores = as_factor(weights * d_weights, q)
-    if not C.early_dv:
+    d_scores = (weights * d_weights).to(d_out.dtype)
+    if given.dv is not None and not C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
-    dk = warpgroup_mma(d_scores, q, dk, is_async=True)
-    dk, dv, kept, d_scores = warpgroup_mma_wait(0, deps=[dk, dv, kept, d_scores])
+    dk = add_product(dk, d_scores, step, V, C)
+    if given.dv is not None:
+        dv, kept = warpgroup_mma_wait(0, deps=[dv, kept])
     return dk, dv
+
+
+@gluon.jit
+def _accumulate_dv(
+    dv: gl.tensor, own: Owned, slots: Slots, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    products = start_products(own.k, slots.rings, slots.own, step.slot, V, C)
+    wait_for_late_tile(step.ring, slots.turn, C)
+    lse = across(step, 0)
+    products = warpgroup_mma_wait(0, deps=[products])
+    release_early_tile(step.ring, step.slot, C)
+    weights, d_out = _weights(products, lse, own, work, step, given, V, C), walked_tile(step.ring, step.slot, 1, C)
+    kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
+    return warpgroup_mma_wait(0, deps=[warpgroup_mma(kept, d_out, dv, is_async=True), kept])[0]
 
 
 @gluon.jit
@@ -104,19 +164,26 @@ def _consumer(
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
         share = find_share(item, CONSUMER, V)
-        dk, dv = no_sums(V), no_sums(V)
+        dk, dv = no_gradient(V), no_sums(V)
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
             number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
             terms = own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             while number < walk.end:
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
-                slot = wait_until_full(rings.walked, turn, C.by_tma)
+                slot = wait_for_step(rings.walked, turn, C)
                 if takes_step(share, mask, V, C):
                     step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
                     # Otherwise the owned tiles' sixteen descriptors are spilled.
-                    own = Owned(tile_in(rings.own, anew(own_slot), 0), tile_in(rings.own, anew(own_slot), 1), terms)
-                    dk, dv = _accumulate(dk, dv, own, work, step, given, V, C)
+                    k = tile_in(rings.own, anew(own_slot), 0)
+                    own = Owned(k, None if given.dk is None else tile_in(rings.own, anew(own_slot), 1), terms)
+                    slots = Slots(rings, own_slot, slot, turn)
+                    if given.dk is None:
+                        dv = _accumulate_dv(dv, own, slots, work, step, given, V, C)
+                    else:
+                        dk, dv = _accumulate(dk, dv, own, slots, work, step, given, V, C)
+                else:
+                    skip_step(rings.walked, slot, turn, C)
                 release(rings.walked, slot)
                 number, mask = advance(work, walk, number, mask, next_mask, V, C)
                 turn += 1
@@ -124,9 +191,11 @@ def _consumer(
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)
             share = find_share(item, CONSUMER, V)
-            dk, dv = dk * given.scale, kept_share(dv, given.scoring, V)
-            finish_gradient(given.dk, given.split_dk, dk, tile_in(rings.own, own_slot, 0), work, item, share, V, C)
-            finish_gradient(given.dv, given.split_dv, dv, tile_in(rings.own, own_slot, 1), work, item, share, V, C)
+            if given.dk is not None:
+                finish_scaled(given.dk, given.split_dk, dk, given.scale, rings.own, own_slot, work, item, share, V, C)
+            if given.dv is not None:
+                dv, spent = kept_share(dv, given.scoring, V), tile_in(rings.own, own_slot, 0 if given.dk is None else 1)
+                finish_gradient(given.dv, given.split_dv, dv, spent, work, item, share, V.for_values, C)
         release(rings.own, own_slot)
         own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
@@ -139,6 +208,7 @@ def hopper_backward_kv(
     v: Strided,
     q_descriptor: gl.tensor,
     d_out_descriptor: gl.tensor,
+    rest_descriptor: gl.tensor,
     d_out: Strided,
     statistics: gl.tensor,
     dk: Strided,
@@ -167,6 +237,7 @@ def hopper_backward_kv(
     listed, tickets_taken, items = find_list(tables, list_start, tickets_taken, items, V)
     work = Work(tables, listed, tickets_taken, batches, items, walks, splits, heads, keys, queries, order_batch_stride)
     left = Statistics(statistics, passes, statistics_stride)
-    feed = Feed((k, v), (q, d_out), (q_descriptor, d_out_descriptor), None, left, scoring)
+    descriptors = (q_descriptor, d_out_descriptor, rest_descriptor)
+    feed = Feed((k,) if dk is None else (k, v), (q, d_out), descriptors, None, left, scoring)
     given = Arguments(dk, dv, split_dk, split_dv, score_scale, scale, scoring)
     run_cta(_consumer, work, feed, given, V, C)

@@ -4,17 +4,33 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from layoutc.kernels.backward_q import less_d_lse
 from layoutc.kernels.gradients import statistics_row, statistics_slots
 from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
-from layoutc.kernels.hopper.dialect import DOWN, TILE, left_factor
-from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
-from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
-from layoutc.kernels.hopper.rings import Ring, release, tile_in, vector_in, wait_until_full
+from layoutc.kernels.hopper.dialect import DOWN, TILE, anew, left_factor, summed
+from layoutc.kernels.hopper.gradients import (
+    Gradient,
+    Slots,
+    add_product,
+    finish_scaled,
+    no_gradient,
+    start_both_products,
+    undropped_gradient,
+)
+from layoutc.kernels.hopper.producer import Feed, Statistics
+from layoutc.kernels.hopper.rings import (
+    Ring,
+    Rings,
+    release,
+    skip_step,
+    tile_in,
+    vector_in,
+    wait_for_step,
+)
 from layoutc.kernels.hopper.scores import OwnTerms, Step, mask_tile, own_terms, scores_of, step_at, weights_of
-from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
+from layoutc.kernels.hopper.tiles import load_sums
 from layoutc.kernels.hopper.work import (
     NO_ROW,
     Item,
@@ -31,11 +47,13 @@ from layoutc.kernels.hopper.work import (
 )
 from layoutc.kernels.online_softmax import MINUS_INFINITY
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.tiles import Tokens
+from layoutc.kernels.tiles import Tokens, head_of
 from layoutc.kernels.work import SIZES, head_index
 
 
 class Arguments(NamedTuple):
+    # None where shared memory has room for it.
+    out: Strided | None
     dq: Strided
     split_dq: gl.tensor
     d_lse: gl.tensor
@@ -67,7 +85,11 @@ def _find_statistics(
     if V.continues:
         delta = gl.load(given.delta + rows, queries.is_real, other=0.0)
     else:
-        d_out, out = tile_in(ring, slot, 1).load(left_factor(TILE)), tile_in(ring, slot, 2).load(left_factor(TILE))
+        if given.out is None:
+            d_out, out = tile_in(ring, slot, 1).load(left_factor(TILE)), tile_in(ring, slot, 2).load(left_factor(TILE))
+        else:
+            out = load_sums(head_of(given.out, item.batch, item.head, V), queries, V.for_values)
+            d_out = tile_in(ring, slot, 1).load(summed(V.slice_dim))
         delta = gl.convert_layout(gl.sum(d_out.to(gl.float32) * out.to(gl.float32), 1), DOWN, assert_trivial=True)
         delta = less_d_lse(delta, given.d_lse, rows, queries.is_real)
         if given.delta is not None:
@@ -87,17 +109,14 @@ def _leave_statistics(
 
 @gluon.jit
 def _accumulate(
-    dq: gl.tensor, own: Owned, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
-) -> gl.tensor:
-    k, v = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
-    products, d_weights = start_pair_products(own.q, k, None), start_pair_products(own.d_out, v, None)
+    dq: Gradient, own: Owned, slots: Slots, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
+) -> Gradient:
+    products, d_weights = start_both_products(own.q, own.d_out, None, slots, V, C)
     scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, step, V)
     weights = mask_tile(weights_of(scores, given.score_scale, own.lse[:, None], V), 0.0, work, step, V, C)
     d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
-    d_scores = as_factor(
-        weights * (undropped_gradient(d_weights, given.scoring, own.terms, step, V) - own.delta[:, None]), k
-    )
-    return warpgroup_mma_wait(0, deps=[warpgroup_mma(d_scores, k, dq, is_async=True), d_scores])[0]
+    d_scores = weights * (undropped_gradient(d_weights, given.scoring, own.terms, step, V) - own.delta[:, None])
+    return add_product(dq, d_scores, step, V, C)
 
 
 @gluon.jit
@@ -113,24 +132,31 @@ def _consumer(
         queries = own_tokens(work, item, share.row, DOWN, V, C)
         lse, delta = _find_statistics(rings.own, own_slot, work, item, queries, given, V)
         q, d_out = own_factor(rings, own_slot, 0, C), own_factor(rings, own_slot, 1, C)
-        if C.own_in_registers:
+        if C.own_in_registers and not V.has_rest:
             release(rings.own, own_slot)
-        own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_sums(V)
+        own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_gradient(V)
         while number < walk.end:
             next_mask = mask_at(work, number + 1, CONSUMER, C)
-            slot = wait_until_full(rings.walked, turn, C.by_tma)
+            slot = wait_for_step(rings.walked, turn, C)
             if takes_step(share, mask, V, C):
                 step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
-                dq = _accumulate(dq, own, work, step, given, V, C)
+                if V.has_rest or C.is_apart:
+                    # Otherwise the owned tiles' many descriptors are spilled.
+                    wide = tile_in(rings.own, anew(own_slot), 0), tile_in(rings.own, anew(own_slot), 1)
+                    now = Owned(wide[0], wide[1], own.lse, own.delta, own.terms)
+                else:
+                    now = own
+                dq = _accumulate(dq, now, Slots(rings, own_slot, slot, turn), work, step, given, V, C)
+            else:
+                skip_step(rings.walked, slot, turn, C)
             release(rings.walked, slot)
             number, mask = advance(work, walk, number, mask, next_mask, V, C)
             turn += 1
         if share.row != NO_ROW:
             if not V.is_term and not (V.has_sequences and V.continues):
                 _leave_statistics(own, work, item, walk, queries, given.statistics, V)
-            spent = tile_in(rings.own, own_slot, 0)
-            finish_gradient(given.dq, given.split_dq, dq * given.scale, spent, work, item, share, V, C)
-        if not C.own_in_registers:
+            finish_scaled(given.dq, given.split_dq, dq, given.scale, rings.own, own_slot, work, item, share, V, C)
+        if V.has_rest or not C.own_in_registers:
             release(rings.own, own_slot)
         own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
@@ -143,6 +169,7 @@ def hopper_backward_q(
     v: Strided,
     k_descriptor: gl.tensor,
     v_descriptor: gl.tensor,
+    rest_descriptor: gl.tensor,
     out: Strided,
     d_out: Strided,
     lse: gl.tensor,
@@ -171,9 +198,9 @@ def hopper_backward_q(
 ) -> None:
     listed, tickets_taken, items = find_list(tables, list_start, tickets_taken, items, V)
     work = Work(tables, listed, tickets_taken, batches, items, 1, splits, heads, queries, keys, order_batch_stride)
-    feed = Feed(
-        (q, d_out) if V.continues else (q, d_out, out), (k, v), (k_descriptor, v_descriptor), lse, None, scoring
-    )
+    is_wide: gl.constexpr = V.has_rest or C.is_apart
+    descriptors = (k_descriptor, v_descriptor, rest_descriptor)
+    feed = Feed((q, d_out) if V.continues or is_wide else (q, d_out, out), (k, v), descriptors, lse, None, scoring)
     left = Statistics(statistics, passes, statistics_stride)
-    given = Arguments(dq, split_dq, d_lse, delta, left, score_scale, scale, scoring)
+    given = Arguments(out if is_wide else None, dq, split_dq, d_lse, delta, left, score_scale, scale, scoring)
     run_cta(_consumer, work, feed, given, V, C)

@@ -9,8 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from layoutc.kernels.hopper.dialect import IN_EVERY_WARP, TILE, UNSWIZZLED, WARPGROUP_THREADS, left_factor
-from layoutc.kernels.hopper.producer import Feed, Rings, produce
-from layoutc.kernels.hopper.rings import make_ring, tile_in, wait_until_full
+from layoutc.kernels.hopper.producer import Feed, produce
+from layoutc.kernels.hopper.rings import (
+    Rings,
+    make_ring,
+    tile_in,
+    wait_until_full,
+)
 from layoutc.kernels.hopper.work import Work
 from layoutc.kernels.records import Cta
 
@@ -28,7 +33,7 @@ def run_cta(
     rings = Rings(
         make_ring(dtype, C.own_slots, len(feed.own), feed.own_lse is not None, WARPGROUP_THREADS + 1, 1, V),
         gl.allocate_shared_memory(gl.int32, [C.own_slots, 1], UNSWIZZLED),
-        make_ring(dtype, C.walked_slots, 2, C.vectors, fillers, C.consumers, V),
+        make_ring(dtype, C.walked_slots, 1 if C.is_apart else 2, C.vectors, fillers, C.consumers, V),
     )
     fence_async_shared()
     gl.warp_specialize(

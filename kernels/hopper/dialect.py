@@ -39,7 +39,7 @@ def stored(columns: int, bits: int) -> gl.DistributedLinearLayout | gl.NVMMADist
     """A thread keeps the rows that it has in `summed`, and trades columns with its neighbours to fill whole sectors."""
     if bits == 32:
         return summed(columns)
-    registers = [[0, 1], [0, 2], [8, 0], *([0, step] for step in (16, 32, 64) if step < columns)]
+    registers = [[0, 1], [0, 2], [8, 0], *([0, step] for step in (16, 32, 64, 128) if step < columns)]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [table.TILE, columns])
 

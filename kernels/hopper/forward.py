@@ -8,8 +8,17 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
-from layoutc.kernels.hopper.producer import Feed, Rings
-from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
+from layoutc.kernels.hopper.producer import Feed
+from layoutc.kernels.hopper.rings import (
+    Rings,
+    release,
+    release_early_tile,
+    skip_step,
+    tile_in,
+    wait_for_late_tile,
+    wait_for_step,
+    walked_tile,
+)
 from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, mask_tile, own_terms, scores_of, step_at, weights_of
 from layoutc.kernels.hopper.tiles import (
     as_factor,
@@ -17,7 +26,7 @@ from layoutc.kernels.hopper.tiles import (
     load_sums,
     no_sums,
     scratch_rows,
-    start_pair_products,
+    start_products,
     store_split,
     store_sums,
 )
@@ -72,7 +81,7 @@ def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Argum
     if V.continues:
         resuming = Tokens(queries.first_slot, queries.index, queries.is_real & (share.split < 0), queries.position)
         lse = gl.load(_lse_addresses(work, item, queries, given), resuming.is_real, other=MINUS_INFINITY)
-        earlier = load_sums(head_of(given.out, item.batch, item.head, V), resuming, V)
+        earlier = load_sums(head_of(given.out, item.batch, item.head, V), resuming, V.for_values)
         state = resumed(earlier / given.scoring.keep_scale if V.has_dropout else earlier, lse)
     else:
         state = Softmax(no_sums(V), gl.full([TILE], NO_PEAK, gl.float32, DOWN), gl.zeros([TILE], gl.float32, DOWN))
@@ -83,7 +92,7 @@ def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Argum
 @gluon.jit
 def _absorb(
     state: Softmax,
-    q: gl.tensor,
+    products: gl.tensor,
     terms: OwnTerms,
     work: Work,
     step: Step,
@@ -91,8 +100,7 @@ def _absorb(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> Softmax:
-    k, v = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
-    products = warpgroup_mma_wait(0, deps=[start_pair_products(q, k, None)])
+    v = walked_tile(step.ring, step.slot, 1, C)
     scores = mask_tile(scores_of(products, given.score_scale, terms, step, V), MINUS_INFINITY, work, step, V, C)
     peak = gl.maximum(state.peak, gl.max(scores, 1) * (given.score_scale if V.scales_late else 1.0))
     weights = weights_of(scores, given.score_scale, peak[:, None], V)
@@ -121,11 +129,11 @@ def _finish(
     out = state.weighted * beside_sums(1.0 / total, V)
     if V.has_splits and share.split >= 0:
         rows = scratch_rows(work, item, share)
-        store_split(given.split_out, rows, out, V)
+        store_split(given.split_out, rows, out, V.for_values)
         gl.store(given.split_lse + rows, lse)
     else:
         head = head_of(given.out, item.batch, item.head, V)
-        store_sums(head, kept_share(out, given.scoring, V), spent, work, item, share, V, C)
+        store_sums(head, kept_share(out, given.scoring, V), spent, work, item, share, V.for_values, C)
         gl.store(_lse_addresses(work, item, queries, given), lse, queries.is_real)
 
 
@@ -141,16 +149,22 @@ def _consumer(
         number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
         queries = own_tokens(work, item, share.row, DOWN, V, C)
         q = own_factor(rings, own_slot, 0, C)
-        if C.own_in_registers:
+        if C.own_in_registers and not V.has_rest:
             release(rings.own, own_slot)
         terms = own_terms(given.scoring, item, walk, queries, V)
         state = _initial(work, item, share, queries, given, V)
         while number < walk.end:
             next_mask = mask_at(work, number + 1, CONSUMER, C)
-            slot = wait_until_full(rings.walked, turn, C.by_tma)
+            slot = wait_for_step(rings.walked, turn, C)
             if takes_step(share, mask, V, C):
                 step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
-                state = _absorb(state, q, terms, work, step, given, V, C)
+                products = start_products(q, rings, own_slot, slot, V, C)
+                wait_for_late_tile(rings.walked, turn, C)
+                products = warpgroup_mma_wait(0, deps=[products])
+                release_early_tile(rings.walked, slot, C)
+                state = _absorb(state, products, terms, work, step, given, V, C)
+            else:
+                skip_step(rings.walked, slot, turn, C)
             release(rings.walked, slot)
             number, mask = advance(work, walk, number, mask, next_mask, V, C)
             turn += 1
@@ -161,7 +175,7 @@ def _consumer(
                 share = find_share(item, CONSUMER, V)
                 queries = own_tokens(work, item, share.row, DOWN, V, C)
             _finish(state, tile_in(rings.own, own_slot, 0), work, item, share, queries, given, V, C)
-        if not C.own_in_registers:
+        if V.has_rest or not C.own_in_registers:
             release(rings.own, own_slot)
         own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
@@ -174,6 +188,7 @@ def hopper_forward(
     v: Strided,
     k_descriptor: gl.tensor,
     v_descriptor: gl.tensor,
+    rest_descriptor: gl.tensor,
     out: Strided,
     lse: gl.tensor,
     split_out: gl.tensor,
@@ -195,6 +210,6 @@ def hopper_forward(
 ) -> None:
     listed, tickets_taken, items = find_list(tables, list_start, tickets_taken, items, V)
     work = Work(tables, listed, tickets_taken, batches, items, 1, splits, heads, queries, keys, order_batch_stride)
-    feed = Feed((q,), (k, v), (k_descriptor, v_descriptor), None, None, scoring)
+    feed = Feed((q,), (k, v), (k_descriptor, v_descriptor, rest_descriptor), None, None, scoring)
     given = Arguments(out, lse, split_out, split_lse, score_scale, scoring)
     run_cta(_consumer, work, feed, given, V, C)

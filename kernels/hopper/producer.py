@@ -20,7 +20,7 @@ from layoutc.kernels.hopper.dialect import (
     copy_by_tma,
     sync_warpgroup,
 )
-from layoutc.kernels.hopper.rings import Ring, tile_in, vector_in, wait_until_empty
+from layoutc.kernels.hopper.rings import Ring, Rings, tile_in, vector_in, wait_until_empty
 from layoutc.kernels.hopper.scores import STATISTICS, term_addresses
 from layoutc.kernels.hopper.tiles import addresses_of
 from layoutc.kernels.hopper.work import (
@@ -52,7 +52,10 @@ class Statistics(NamedTuple):
 
 
 class Feed(NamedTuple):
-    """What the producer fetches: the owned tensors, the two walked ones, and vectors. Whatever is not used is None."""
+    """What the producer fetches: the owned tensors, the two walked ones, and vectors. Whatever is not used is None.
+
+    The first of each is q or k, and the others have the head size of v. A third descriptor is for the rest.
+    """
 
     own: gl.tuple
     walked: gl.tuple
@@ -60,12 +63,6 @@ class Feed(NamedTuple):
     own_lse: gl.tensor
     walked_statistics: Statistics | None
     scoring: gl.tuple
-
-
-class Rings(NamedTuple):
-    own: Ring
-    tickets: gl.shared_memory_descriptor
-    walked: Ring
 
 
 @gluon.jit
@@ -101,7 +98,9 @@ def _fetch_own(
 ) -> None:
     tokens = own_tokens(work, item, row, COPIED_ROWS, V, C)
     for nth in gl.static_range(len(feed.own)):
-        _copy_tile(tile_in(ring, slot, nth), feed.own[nth], item.batch, item.head, tokens, V)
+        _copy_tile(tile_in(ring, slot, nth), feed.own[nth], item.batch, item.head, tokens, V.for_values if nth else V)
+    if V.has_rest:
+        _copy_tile(ring.rests.index(slot), feed.own[0], item.batch, item.head, tokens, V.for_rest)
     if feed.own_lse is not None:
         queries = own_tokens(work, item, row, ONE_PER_THREAD, V, C)
         first = feed.own_lse + head_index(item.batch, item.head, work.heads) * work.own_length
@@ -129,7 +128,11 @@ def _fetch_walk(
     while step < walk.end:
         # The lookups go ahead of the wait, which hides them.
         next_column, next_mask = column_at(work, step + 1, C), mask_at(work, step + 1, 0, C)
-        _fetch_tile(work, item, walk, column, ring, turn, feed, V, C)
+        if C.is_apart:
+            _fill_slot(work, item, walk, column, ring, 2 * turn, feed, C.early_tile, V, C)
+            _fill_slot(work, item, walk, column, ring, 2 * turn + 1, feed, 1 - C.early_tile, V, C)
+        else:
+            _fill_slot(work, item, walk, column, ring, turn, feed, 0, V, C)
         next_step, mask = advance(work, walk, step, mask, next_mask, V, C)
         column = gl.where(next_step == step, column + 1, next_column) if C.has_runs else next_column
         step, turn = next_step, turn + 1
@@ -137,7 +140,7 @@ def _fetch_walk(
 
 
 @gluon.jit
-def _fetch_tile(
+def _fill_slot(
     work: Work,
     item: Item,
     walk: Walk,
@@ -145,21 +148,31 @@ def _fetch_tile(
     ring: Ring,
     turn: gl.tensor,
     feed: Feed,
+    FIRST: gl.constexpr,
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
+    """With the walked tensors' tiles from the `FIRST` on."""
+    tiles: gl.constexpr = 1 if C.is_apart else 2
     tokens = walked_tokens(work, walk, column, COPIED_ROWS, V)
     slot = wait_until_empty(ring, turn)
     if feed.descriptors[0] is None:
-        for nth in gl.static_range(2):
-            _copy_tile(tile_in(ring, slot, nth), feed.walked[nth], item.batch, walk.head, tokens, V)
+        for nth in gl.static_range(FIRST, FIRST + tiles):
+            tile = tile_in(ring, slot, nth - FIRST)
+            _copy_tile(tile, feed.walked[nth], item.batch, walk.head, tokens, V.for_values if nth else V)
+        if V.has_rest:
+            _copy_tile(ring.rests.index(slot), feed.walked[0], item.batch, walk.head, tokens, V.for_rest)
     else:
-        mbarrier.expect(ring.full.index(slot), 2 * TILE * V.slice_dim * 2)
-        corner = [item.batch, walk.head, tokens.first_slot, 0]
-        for nth in gl.static_range(2):
-            tile = tile_in(ring, slot, nth).reshape([1, 1, TILE, V.slice_dim])
-            copy_by_tma(feed.descriptors[nth], corner, ring.full.index(slot), tile)
-    _copy_vectors(work, item, walk, column, ring, slot, feed, V, C)
+        full = ring.full.index(slot)
+        mbarrier.expect(full, TILE * (tiles * V.slice_dim + (V.for_rest.slice_dim if V.has_rest else 0)) * 2)
+        for nth in gl.static_range(FIRST, FIRST + tiles):
+            tile = tile_in(ring, slot, nth - FIRST).reshape([1, 1, TILE, V.slice_dim])
+            copy_by_tma(feed.descriptors[nth], [item.batch, walk.head, tokens.first_slot, 0], full, tile)
+        if V.has_rest:
+            rest = ring.rests.index(slot).reshape([1, 1, TILE, V.for_rest.slice_dim])
+            copy_by_tma(feed.descriptors[2], [item.batch, walk.head, tokens.first_slot, V.slice_dim], full, rest)
+    if not C.is_apart or C.early_tile != FIRST:
+        _copy_vectors(work, item, walk, column, ring, slot, feed, V, C)
     if feed.descriptors[0] is None or C.vectors > 0:
         async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
 

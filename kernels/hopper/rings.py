@@ -2,6 +2,9 @@
 
 The producer fills a ring's slots in turn. Its nth *turn* waits until the slot is `empty`, and ends when it is `full`.
 Every consumer must release every walked slot. An owned slot is one consumer's, and also tells it its next ticket.
+
+Wide tiles leave no room for two whole steps. A step's tiles then lie *apart*, in a slot each: the *early* one is used
+and released first, and the *late* one brings the vectors.
 """
 
 from typing import NamedTuple
@@ -14,12 +17,22 @@ from layoutc.kernels.hopper.dialect import TILE, UNSWIZZLED, swizzled
 
 
 class Ring(NamedTuple):
-    """Each slot has the same number of [TILE, slice_dim] tiles, and of vectors with 32 bits for each token."""
+    """Each slot has the same number of [TILE, slice_dim] tiles, and of vectors with 32 bits for each token.
+
+    A slot's first tile may have a rest. Otherwise `rests` is not used.
+    """
 
     tiles: gl.shared_memory_descriptor
+    rests: gl.shared_memory_descriptor
     vectors: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
+
+
+class Rings(NamedTuple):
+    own: Ring
+    tickets: gl.shared_memory_descriptor
+    walked: Ring
 
 
 @gluon.jit
@@ -33,8 +46,9 @@ def make_ring(
     V: gl.constexpr,
 ) -> Ring:
     tiles = gl.allocate_shared_memory(dtype, [SLOTS * TILES, TILE, V.slice_dim], swizzled(2))
+    rests = gl.allocate_shared_memory(dtype, [SLOTS, TILE, V.for_rest.slice_dim], swizzled(2)) if V.has_rest else tiles
     vectors = gl.allocate_shared_memory(gl.float32, [SLOTS * VECTORS if VECTORS else 1, TILE], UNSWIZZLED)
-    return Ring(tiles, vectors, _barriers(SLOTS, FILLERS), _barriers(SLOTS, READERS))
+    return Ring(tiles, rests, vectors, _barriers(SLOTS, FILLERS), _barriers(SLOTS, READERS))
 
 
 @gluon.jit
@@ -83,3 +97,46 @@ def tile_in(ring: Ring, slot: gl.tensor, NTH: gl.constexpr) -> gl.shared_memory_
 @gluon.jit
 def vector_in(ring: Ring, slot: gl.tensor, NTH: gl.constexpr) -> gl.shared_memory_descriptor:
     return ring.vectors.index(slot * (ring.vectors.shape[0] // ring.full.shape[0]) + NTH)
+
+
+@gluon.jit
+def wait_for_step(ring: Ring, turn: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The slot that its consumer releases last. `turn` counts steps."""
+    if C.is_apart:
+        wait_until_full(ring, 2 * turn, C.by_tma)
+        slot = _slot_and_parity(ring, 2 * turn + 1)[0]
+    else:
+        slot = wait_until_full(ring, turn, C.by_tma)
+    return slot
+
+
+@gluon.jit
+def wait_for_late_tile(ring: Ring, turn: gl.tensor, C: gl.constexpr) -> None:
+    if C.is_apart:
+        wait_until_full(ring, 2 * turn + 1, C.by_tma)
+
+
+@gluon.jit
+def _slot_before(ring: Ring, slot: gl.tensor) -> gl.tensor:
+    return gl.where(slot == 0, ring.full.shape[0] - 1, slot - 1)
+
+
+@gluon.jit
+def release_early_tile(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> None:
+    if C.is_apart:
+        release(ring, _slot_before(ring, slot))
+
+
+@gluon.jit
+def skip_step(ring: Ring, slot: gl.tensor, turn: gl.tensor, C: gl.constexpr) -> None:
+    release_early_tile(ring, slot, C)
+    wait_for_late_tile(ring, turn, C)
+
+
+@gluon.jit
+def walked_tile(ring: Ring, slot: gl.tensor, NTH: gl.constexpr, C: gl.constexpr) -> gl.shared_memory_descriptor:
+    if C.is_apart:
+        tile = tile_in(ring, _slot_before(ring, slot) if C.early_tile == NTH else slot, 0)
+    else:
+        tile = tile_in(ring, slot, NTH)
+    return tile

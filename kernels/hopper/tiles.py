@@ -15,6 +15,7 @@ from layoutc.kernels.hopper.dialect import (
     summed,
     sync_warpgroup,
 )
+from layoutc.kernels.hopper.rings import Rings, walked_tile
 from layoutc.kernels.hopper.work import Item, Share, Work, written_tokens
 from layoutc.kernels.tiles import Head, Tokens, token_offsets
 
@@ -23,10 +24,10 @@ from layoutc.kernels.tiles import Head, Tokens, token_offsets
 def addresses_of(head: Head, tokens: Tokens, LAYOUT: gl.constexpr, V: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """[TILE, slice_dim], and which of them exist."""
     rows: gl.constexpr = gl.SliceLayout(1, LAYOUT)
-    dims = gl.arange(0, V.slice_dim, gl.SliceLayout(0, LAYOUT))[None, :]
+    dims = gl.arange(V.first_dim, V.first_dim + V.slice_dim, gl.SliceLayout(0, LAYOUT))[None, :]
     offsets = token_offsets(head, gl.convert_layout(tokens.index, rows, assert_trivial=True), V)
     exists = gl.convert_layout(tokens.is_real, rows, assert_trivial=True)[:, None]
-    if V.head_dim != V.slice_dim:
+    if V.head_dim < V.first_dim + V.slice_dim:
         exists = exists & (dims < V.head_dim)
     return (head.pointer + offsets)[:, None] + dims, exists
 
@@ -71,8 +72,8 @@ def scratch_rows(work: Work, item: Item, share: Share) -> gl.tensor:
 
 @gluon.jit
 def store_split(scratch: gl.tensor, rows: gl.tensor, sums: gl.tensor, V: gl.constexpr) -> None:
-    dims = gl.arange(0, V.slice_dim, gl.SliceLayout(0, summed(V.slice_dim)))
-    gl.store(scratch + beside_sums(rows, V) * V.slice_dim + dims[None, :], sums)
+    dims = gl.arange(V.first_dim, V.first_dim + V.slice_dim, gl.SliceLayout(0, summed(V.slice_dim)))
+    gl.store(scratch + beside_sums(rows, V) * (V.slices * V.slice_dim) + dims[None, :], sums)
 
 
 @gluon.jit
@@ -91,6 +92,17 @@ def start_pair_products(own: gl.tensor, walked: gl.shared_memory_descriptor, add
     """[own, walked]: the dot product of every pair of tokens, plus `added` if that is not None."""
     sums = gl.zeros([TILE, TILE], gl.float32, PAIRS) if added is None else added
     return warpgroup_mma(own, walked.permute((1, 0)), sums, use_acc=added is not None, is_async=True)
+
+
+@gluon.jit
+def start_products(
+    own: gl.tensor, rings: Rings, own_slot: gl.tensor, slot: gl.tensor, V: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    """Those of q and k. `own` is the first owned tile."""
+    products = start_pair_products(own, walked_tile(rings.walked, slot, 0, C), None)
+    if V.has_rest:
+        products = start_pair_products(rings.own.rests.index(own_slot), rings.walked.rests.index(slot), products)
+    return products
 
 
 @gluon.jit

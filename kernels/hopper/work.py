@@ -64,11 +64,13 @@ class Walk(NamedTuple):
 def find_list(
     tables: Tables, list_start: gl.tensor, tickets_taken: gl.tensor, items: gl.tensor, V: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """A fitted list begins with its length and its own counter."""
+    """A fitted list begins with its length and a counter for its first launch."""
     listed = tables.items
     if V.has_sequences:
         listed += list_start
-        tickets_taken, items = listed + 1, gl.load(listed)
+        items = gl.load(listed)
+        if tickets_taken is None:
+            tickets_taken = listed + 1
     return listed, tickets_taken, items
 
 

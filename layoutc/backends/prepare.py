@@ -108,7 +108,8 @@ def _fused_kernels(given: Arguments) -> Kernels:
     q, k, is_hopper = given.q, given.k, given.backend == "hopper"
     if given.backend == "auto" and q.is_cuda and target_of(q.device).runs_gluon:
         is_served = all(name in policy.HOPPER_SCORING or name in PLACING_OPTIONS for name in options_of(given))
-        is_hopper = is_served and policy.prefers_hopper(q.shape[3], q.element_size(), max(q.shape[2], k.shape[2]))
+        dims = q.shape[3], given.v.shape[3]
+        is_hopper = is_served and policy.prefers_hopper(dims, q.element_size(), max(q.shape[2], k.shape[2]))
     return Kernels("hopper" if is_hopper else "portable", q.shape[1] // k.shape[1])
 
 

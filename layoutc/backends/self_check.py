@@ -57,7 +57,7 @@ def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
     given, plans = call.given, hopper_plans.plans_of(call, target, is_backward)
     return Kind(
         call.q.dtype,
-        call.q.shape[3],
+        call.dims,
         is_backward=is_backward,
         has_dq=is_backward and hopper_plans.runs_dq(call),
         is_grouped=call.q.shape[1] > call.k.shape[1],

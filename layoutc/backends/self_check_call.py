@@ -37,7 +37,7 @@ class Kind(NamedTuple):
     """What decides the inner loops of a call's kernels."""
 
     dtype: torch.dtype
-    head_dim: int
+    dims: tuple[int, int]
     is_backward: bool = False
     has_dq: bool = False
     is_grouped: bool = False
@@ -70,7 +70,10 @@ class Kind(NamedTuple):
             "dropout": self.has_dropout,
             f"bias terms: {self.bias_terms}": self.bias_terms,
         }
-        basics = (str(self.dtype).removeprefix("torch."), f"head size {self.head_dim}")
+        basics = (
+            str(self.dtype).removeprefix("torch."),
+            "head size " + " and ".join(map(str, dict.fromkeys(self.dims))),
+        )
         return ", ".join((*basics, *(name for name, is_used in features.items() if is_used)))
 
 
@@ -107,8 +110,8 @@ def compare(kind: Kind, device: torch.device) -> str | None:
 def small_card(kind: Kind, target: Target) -> Target:
     """On which so short a call has the launches of a long one."""
 
-    def settings(kernel: Kernel, slice_dim: int) -> HopperSettings:
-        recorded = target.hopper_settings(kernel, slice_dim)
+    def settings(kernel: Kernel, width: int) -> HopperSettings:
+        recorded = target.hopper_settings(kernel, width)
         return replace(recorded, always_has_runs=kind.has_runs)
 
     return replace(target, multiprocessors=MULTIPROCESSORS, card=None, hopper_settings=settings)
@@ -166,7 +169,7 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
     def random(*shape: int, dtype: torch.dtype = kind.dtype) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
-    q, k, v, grad_out = (random(1, heads, tokens, kind.head_dim) for heads in (_HEADS, kv_heads, kv_heads, _HEADS))
+    q, k, grad_out, v = (random(1, heads, tokens, dim) for dim in kind.dims for heads in (_HEADS, kv_heads))
     source = _pattern(kind) if kind.is_fitted or kind.has_terms else compile(_pattern(kind), tokens, _HEADS)
     options: dict[str, Any] = {"digest": source.digest, "backend": "hopper" if kind.has_dq else "auto"}
     if kind.has_padding:

@@ -35,8 +35,8 @@ def runs_on_hopper(workload: Workload, census: Census) -> bool:
 
 def cta_for(kernel: Kernel, workload: Workload, census: Census) -> HopperSettings | None:
     """None where the call takes the portable kernel."""
-    if runs_on_hopper(workload, census) and policy.hopper_is_quicker(kernel, workload.head_dim):
-        return settings.recorded_hopper_settings(kernel, settings.hopper_slice_dim(workload.head_dim))
+    if runs_on_hopper(workload, census) and policy.hopper_is_quicker(kernel, max(workload.dims)):
+        return settings.recorded_hopper_settings(kernel, settings.hopper_width(*workload.dims))
     return None
 
 
@@ -97,7 +97,7 @@ class Launches:
         """The float32 results of the splits that long rows are cut into."""
         slicing = settings.slicing_for(self.kernel, *self.workload.dims, self.workload.itemsize)
         if self.cta:
-            slicing = settings.Slicing(*map(settings.hopper_slice_dim, self.workload.dims))
+            slicing = settings.hopper_slicing(settings.hopper_width(*self.workload.dims))
         of_keys, of_values, slices = slicing
         width = slices * {"forward": of_values, "dq": of_keys, "dkv": of_keys + of_values}[self.kernel]
         splits = max(map(self._room_for_splits, self.each))

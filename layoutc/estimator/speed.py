@@ -15,7 +15,7 @@ from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
 from layoutc.estimator.launches import Launches, runs_on_hopper
 from layoutc.estimator.workload import Workload
-from layoutc.schedule.settings import Kernel, hopper_slice_dim, slice_dim_for
+from layoutc.schedule.settings import Kernel, hopper_slice_dim, hopper_width, slice_dim_for
 
 _PICOSECOND = 1e-12
 _BYTES_PER_SECOND = 3.0e12
@@ -57,7 +57,8 @@ def fused(workload: Workload, census: Census, tile_density: float | None = None)
         count * len(group) * model.of_group(group) for group, count in Counter(kernels.groups(census.work)).items()
     )
     if kernels.family == "hopper":
-        rates, dimensions = _HOPPER, fmean(map(hopper_slice_dim, workload.dims))
+        width = hopper_width(*workload.dims)
+        rates, dimensions = _HOPPER, (width + hopper_slice_dim(width)) / 2
     else:
         rates, dimensions = _PORTABLE, fmean(_sliced_dimensions(dim, workload.itemsize) for dim in workload.dims)
     if tile_density is not None:

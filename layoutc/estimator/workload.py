@@ -64,7 +64,7 @@ class Workload:
     @property
     def kernels(self) -> Kernels:
         """Those that `backend="auto"` takes on an H100."""
-        is_preferred = policy.prefers_hopper(self.head_dim, self.itemsize, max(self.seq_len, self.kv_len))
+        is_preferred = policy.prefers_hopper(self.dims, self.itemsize, max(self.seq_len, self.kv_len))
         return Kernels("hopper" if is_preferred else "portable", self.heads // self.kv_heads)
 
     @property

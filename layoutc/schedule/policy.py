@@ -13,7 +13,7 @@ LONGEST_UNSPECIALISED = 1024
 # The decoding kernel reads the keys once for each query. With more queries, sharing them in tiles is quicker.
 MOST_DECODING_QUERIES = 8
 # The Hopper kernels take head sizes that are multiples of the second, up to the first.
-LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 128, 8
+LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 256, 8
 HOPPER_SCORING = ("bias", "dropout_p")
 # Their lists of the tiles outside runs take several times as long to make as the portable ones. This many take seconds.
 MOST_LISTED_TILES = 1 << 22
@@ -24,16 +24,16 @@ def hopper_takes_head(head_dim: int) -> bool:
 
 
 def hopper_is_quicker(kernel: Kernel, head_dim: int, has_late_masks: bool = False) -> bool:
-    """Than the portable kernel. Late masks are padding, and the terms of a pattern with inputs."""
+    """Than the portable kernel, at the wider head size. Late masks are padding, and those of inputs."""
     if head_dim <= 32:
         return False  # Half of each product would be zeros.
     return head_dim > 64 or kernel != "dq" or has_late_masks
 
 
-def prefers_hopper(head_dim: int, itemsize: int, tokens: int) -> bool:
+def prefers_hopper(dims: tuple[int, int], itemsize: int, tokens: int) -> bool:
     """For forward and dK/dV, on the longer side's `tokens`. dQ follows them where `hopper_is_quicker`."""
-    is_served = itemsize == 2 and hopper_takes_head(head_dim)
-    is_quicker = hopper_is_quicker("forward", head_dim) and tokens > LONGEST_UNSPECIALISED
+    is_served = itemsize == 2 and all(map(hopper_takes_head, dims))
+    is_quicker = hopper_is_quicker("forward", max(dims)) and tokens > LONGEST_UNSPECIALISED
     return is_served and is_quicker
 
 

@@ -11,6 +11,8 @@ from typing import ClassVar, Literal, NamedTuple
 from layoutc.compiler.table import TILE
 
 Kernel = Literal["forward", "dq", "dkv"]
+# Where a Hopper consumer has no room for both, dK and dV take a launch each.
+Result = Literal["forward", "dq", "dkv", "dk", "dv"]
 
 TALLEST_TILE = 128
 # A multiprocessor's 65,536 registers, over the 128 threads of a warpgroup.
@@ -22,6 +24,8 @@ SHARED_MEMORY = {90: 232_448, 80: 166_912, 86: 101_376}
 _RESERVED, _BOOKKEEPING = 1024, 768
 # The vectors that dK/dV needs of the walked queries: lse and delta.
 STATISTICS = 2
+# Up to this head size a Hopper consumer holds dK and dV.
+_WIDEST_FOR_BOTH = 128
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class HopperSettings:
     producer_registers: int = 32
     # Otherwise only long lists do.
     always_has_runs: bool = False
+    # A step's two tiles take a walked slot each.
+    is_apart: bool = False
 
     height: ClassVar[int] = TILE
     width: ClassVar[int] = TILE
@@ -81,12 +87,15 @@ class HopperSettings:
     def consumer_registers(self) -> int:
         return (self.starting_registers * (self.consumers + 1) - self.producer_registers) // self.consumers // 8 * 8
 
-    def fitted(self, kernel: Kernel, slice_dim: int, vectors: int) -> HopperSettings:
+    def fitted(self, result: Result, width: int, vectors: int) -> HopperSettings:
         """With no more walked slots than fit, given how many vectors come with each."""
-        tile, vector = TILE * slice_dim * 2, TILE * 4
-        own_slot = {"forward": tile, "dq": 3 * tile + vector, "dkv": 2 * tile}[kernel]
+        key, value, vector = TILE * width * 2, TILE * hopper_slice_dim(width) * 2, TILE * 4
+        # dQ has the output's tile too, unless heads are wide.
+        of_dq = (1 + (width <= _WIDEST_FOR_BOTH)) * value + vector
+        own_slot = key + {"forward": 0, "dv": 0, "dk": value, "dkv": value, "dq": of_dq}[result]
         room = (SHARED_MEMORY[90] + _RESERVED) // self.programs - _RESERVED - _BOOKKEEPING - self.own_slots * own_slot
-        return replace(self, walked_slots=min(self.walked_slots, room // (2 * tile + vectors * vector)))
+        walked_slot = key + (not self.is_apart) * value + vectors * vector
+        return replace(self, walked_slots=min(self.walked_slots, room // walked_slot))
 
 
 def slice_dim_for(head_dim: int, itemsize: int) -> int:
@@ -114,8 +123,25 @@ def slicing_for(kernel: Kernel, head_dim: int, value_dim: int, itemsize: int) ->
     return Slicing(slice_dim_for(head_dim, itemsize), slice_dim_for(value_dim, itemsize))
 
 
-def hopper_slice_dim(head_dim: int) -> int:
-    return max(slice_dim_for(head_dim, 2), 64)
+def hopper_width(head_dim: int, value_dim: int) -> int:
+    """What the Hopper kernels pad q and k to. 192 is a tile of 128, as for v, and a rest of 64."""
+    width = max(slice_dim_for(max(head_dim, value_dim), 2), 64)
+    return 192 if value_dim <= 128 < head_dim <= 192 else width
+
+
+def hopper_slice_dim(width: int) -> int:
+    """The width of a tile."""
+    return 1 << (width.bit_length() - 1)
+
+
+def hopper_slicing(width: int) -> Slicing:
+    """For the portable kernel that combines splits."""
+    return Slicing(slice_dim_for(width, 2), hopper_slice_dim(width))
+
+
+def hopper_results(kernel: Kernel, width: int) -> tuple[Result, ...]:
+    """One for each launch of a plan."""
+    return ("dk", "dv") if kernel == "dkv" and width > _WIDEST_FOR_BOTH else (kernel,)
 
 
 def decoding_width(head_dim: int, itemsize: int) -> int:
@@ -130,8 +156,8 @@ def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
     return table[max(slice_dim, 64)][kernel]
 
 
-def recorded_hopper_settings(kernel: Kernel, slice_dim: int) -> HopperSettings:
-    return _HOPPER[slice_dim][kernel]
+def recorded_hopper_settings(kernel: Kernel, width: int) -> HopperSettings:
+    return _HOPPER[width][kernel]
 
 
 _HOPPER: dict[int, dict[Kernel, HopperSettings]] = {
@@ -140,6 +166,16 @@ _HOPPER: dict[int, dict[Kernel, HopperSettings]] = {
         "forward": HopperSettings(3, 1, 5, own_in_registers=True),
         "dq": HopperSettings(2, 1, 4, own_in_registers=True, producer_registers=40),
         "dkv": HopperSettings(2, 2, 3, early_dv=True, producer_registers=40),
+    },
+    192: {
+        "forward": HopperSettings(3, 1, 3, own_in_registers=True),
+        "dq": HopperSettings(2, 1, 3, producer_registers=40),
+        "dkv": HopperSettings(2, 1, 4, producer_registers=40),
+    },
+    256: {
+        "forward": HopperSettings(2, 1, 5, producer_registers=40, is_apart=True),
+        "dq": HopperSettings(2, 1, 3, producer_registers=24, is_apart=True),
+        "dkv": HopperSettings(2, 1, 5, producer_registers=24, is_apart=True),
     },
 }
 

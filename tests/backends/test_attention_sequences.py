@@ -29,7 +29,7 @@ def indices(values, like, dtype=torch.int32):
 
 def check_packed(target, spec, boundaries, q, k, v, **options):
     """The tokens past the last boundary hold NaN."""
-    (_, heads, tokens, _), grad_out = q.shape, reference.random_like(q)
+    (_, heads, tokens, _), grad_out = q.shape, reference.random_like(q.new_empty(*q.shape[:3], v.shape[3]))
     mask = np.zeros((heads, tokens, tokens), bool)
     for begin, end in itertools.pairwise(boundaries):
         if begin < end:

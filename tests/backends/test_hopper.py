@@ -98,6 +98,23 @@ def test_views_of_grouped_heads_with_unequal_lengths_and_empty_rows(target, card
 
 @pytest.mark.long
 @EVERYWHERE
+@pytest.mark.parametrize("dims", [(192, 128), (136, 40), (256, 256), (200, 192)], ids=str)
+@pytest.mark.parametrize("call", ["rings that wrap", "splits", "passes", "packed"])
+def test_wide_heads(target, card, dims, call):
+    """Neighbouring rows of a narrow window skip each other's steps."""
+    card.multiprocessors, tokens = 1, {"rings that wrap": 9 * TILE - 5, "splits": 3500}.get(call, TWO_PARTS.queries)
+    q, k, v = target.inputs(1, 1, tokens, dims[0], value_dim=dims[1])
+    if call == "passes":
+        target.check(q, k, v, TWO_PARTS.spec, layout=forced_layout(TWO_PARTS, passes=2), return_lse=True)
+    elif call == "packed":
+        check_packed(target, SINKS, [0, 70, 70, 180], q, k, v)
+    else:
+        target.check(q, k, v, {"any": [{"window": {"last": 20}}, *[{"global": {"first": 2}}] * (call == "splits")]})
+    assert card.kernels_with(lambda launch: launch["V"].has_splits) == (set(KERNELS) if call == "splits" else set())
+
+
+@pytest.mark.long
+@EVERYWHERE
 @EACH_SLICE
 def test_rings_that_wrap_several_times(target, card, dim, dtype):
     card.multiprocessors = 1

@@ -94,7 +94,7 @@ def _unserved():
     shifted = torch.empty(1, 1, 2048, 136, dtype=torch.float16)[..., 4:132]
     return {
         "float32": call_for(dtype=torch.float32),
-        "a head size of 256": call_for(head_dim=256),
+        "a head size of 264": call_for(head_dim=264),
         "a head size of 100": call_for(head_dim=100),
         "tensors whose tokens are not": changed(plain, k=shifted),
         "tensors whose tokens": changed(plain, q=plain.q.as_strided(plain.q.shape, (1, 1, 0, 1))),
@@ -118,7 +118,7 @@ def test_each_kind_of_call_is_compared_once_and_remembered_on_disk(comparisons):
     on_hopper(call_for(head_dim=64), UNTRIED)
     start_again()
     assert on_hopper(call_for(), UNTRIED) == set(KERNELS)
-    assert [kind.head_dim for kind in comparisons.kinds] == [128, 128, 64, 64]
+    assert [kind.dims[0] for kind in comparisons.kinds] == [128, 128, 64, 64]
     on_hopper(call_for(), replace(UNTRIED, card="yet another"))
     assert len(comparisons.kinds) == 6
 

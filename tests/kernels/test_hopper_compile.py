@@ -6,7 +6,7 @@ import pytest
 
 from assembly import arrivals_follow_barriers, instructions_of, overwritten_factors, product_loops
 from compiler_process import run_compiling
-from layoutc.schedule.settings import SHARED_MEMORY, hopper_slice_dim, recorded_hopper_settings
+from layoutc.schedule.settings import SHARED_MEMORY, hopper_width, recorded_hopper_settings
 
 pytest.importorskip("triton")
 
@@ -28,7 +28,9 @@ def compile_and_check(release, kernels=tuple(KERNELS), **call):
     reports = run_compiling(source, folder_of(release))
     for name, report in reports.items():
         cta, code = (
-            recorded_hopper_settings(KERNELS[name], hopper_slice_dim(call["head_dim"])),
+            recorded_hopper_settings(
+                KERNELS[name.split()[0]], hopper_width(call["head_dim"], call.get("value_dim", call["head_dim"]))
+            ),
             instructions_of(report.pop("sass")),
         )
         opcodes = report["opcodes"] = Counter(each.opcode for each in code)
@@ -57,6 +59,13 @@ class TestEachRelease:
     def test_a_term_compiles(self, release, inputs, head_dim):
         forward, *_ = compile_and_check(release, inputs=inputs, head_dim=head_dim)
         assert bool(forward["opcodes"][TMA_COPY]) == (inputs == "blocks")
+
+    @pytest.mark.long
+    @pytest.mark.parametrize(("head_dim", "value_dim"), [(192, 128), (256, 256)])
+    def test_wide_heads_compile(self, release, head_dim, value_dim):
+        call = {"dtype": "bfloat16", "head_dim": head_dim, "value_dim": value_dim}
+        compile_and_check(release, layout="window", **call)
+        compile_and_check(release, layout="passes", padded=True, features=["dropout", "key bias", "packed"], **call)
 
     def test_every_feature_compiles_together(self, release):
         features = {"kv_heads": 2, "padded": True, "features": ["dropout", "key bias"]}

@@ -178,14 +178,17 @@ def compile_call(*call, **keywords):
 
 
 def compile_hopper_call(kernels, **call):
-    """One report for each of `kernels`, by name."""
+    """One report for each of `kernels`, by name, and one for dV if it has a launch of its own."""
     if "inputs" in call:
         launches = importlib.import_module("input_calls").launches_of(call.pop("inputs"), "hopper", **call)
     else:
         launches = _launches(90, backend="hopper", **call)
-    return {
-        name: _hopper_report(_combined([each for each in launches if each.kernel.__name__ == name])) for name in kernels
-    }
+    by_result = {}
+    for launch in (each for name in kernels for each in launches if each.kernel.__name__ == name):
+        is_only_dv = launch.arguments.get("dk", True) is None
+        by_result.setdefault(launch.kernel.__name__ + " of dV" * is_only_dv, []).append(launch)
+    assert by_result.keys() >= set(kernels)
+    return {name: _hopper_report(_combined(each)) for name, each in by_result.items()}
 
 
 def _combined(launches):

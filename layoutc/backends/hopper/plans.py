@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -14,17 +15,15 @@ from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule import policy
 from layoutc.schedule.hopper import count_tiles
-from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_slice_dim
+from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_width
 
 
 def unserved(call: Call) -> str | None:
     """What the call has that the Hopper kernels do not serve."""
     if call.q.element_size() != 2:
         return str(call.q.dtype).removeprefix("torch.")
-    if not policy.hopper_takes_head(head_dim := call.q.shape[3]):
-        return f"a head size of {head_dim}, only multiples of {policy.HOPPER_VECTOR} up to {policy.LARGEST_HOPPER_HEAD}"
-    if call.v.shape[3] != head_dim:
-        return "a head size of its own for v"
+    for dim in itertools.filterfalse(policy.hopper_takes_head, call.dims):
+        return f"a head size of {dim}, only multiples of {policy.HOPPER_VECTOR} up to {policy.LARGEST_HOPPER_HEAD}"
     if not all(map(has_aligned_vectors, (call.q, call.k, call.v))):
         return f"tensors whose tokens are not contiguous and aligned to {VECTOR_BYTES} bytes"
     if any(strided_of(term).token_stride for term in call.given.bias):
@@ -44,19 +43,19 @@ def has_aligned_vectors(tensor: Tensor) -> bool:
 
 
 def is_preferred(call: Call) -> bool:
-    head_dim, tokens, is_fitted = call.q.shape[3], max(call.q.shape[2], call.k.shape[2]), call.sequences is not None
+    tokens, is_fitted = max(call.q.shape[2], call.k.shape[2]), call.sequences is not None
 
     def count_listed() -> np.integer:
         return np.sum([count_tiles(part, False, is_fitted)[1] for plan in call.layout.contents.plans for part in plan])
 
-    is_quicker = policy.prefers_hopper(head_dim, 2, tokens)
+    is_quicker = policy.prefers_hopper(call.dims, 2, tokens)
     return is_quicker and policy.can_list_for_hopper(int(call.layout.derived(("listed", is_fitted), count_listed)))
 
 
 def runs_dq(call: Call) -> bool:
     """Otherwise this family's backward pass takes the portable dQ kernel."""
     has_late_masks = call.given.key_padding_mask is not None or call.terms is not None
-    return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.q.shape[3], has_late_masks)
+    return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.widest_dim, has_late_masks)
 
 
 def count_vectors(kernel: Kernel, call: Call) -> int:
@@ -65,12 +64,11 @@ def count_vectors(kernel: Kernel, call: Call) -> int:
 
 
 def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> HopperSettings:
-    slice_dim = hopper_slice_dim(call.q.shape[3])
-    settings = target.hopper_settings(kernel, slice_dim)
+    settings = target.hopper_settings(kernel, hopper_width(*call.dims))
     if call.regions is not None and kernel == "forward" and not for_term:
         # With a second bound, ptxas would run out of registers and make the products wait in turn.
         settings = replace(settings, own_in_registers=False)
-    return settings.fitted(kernel, slice_dim, count_vectors(kernel, call))
+    return settings
 
 
 def plans_of(call: Call, target: Target, is_backward: bool) -> list[LaunchPlan]:

@@ -20,7 +20,7 @@ from layoutc.compiler.table import HOLE
 from layoutc.kernels.backward_kv import attention_backward_kv
 from layoutc.kernels.backward_q import attention_backward_q
 from layoutc.kernels.forward import attention_forward
-from layoutc.kernels.records import strided_of
+from layoutc.kernels.records import Variant, strided_of
 from layoutc.layout.capacity import shared_formula
 from layoutc.runtime.launching import count_programs
 from layoutc.runtime.target import Target
@@ -83,17 +83,19 @@ class Launch:
             variant.update(variants.term_constants(call, target, plan.term.allowed))
             self.arguments["keys"] = variants.keys_seen_by_terms(call, target)
         variant = self._amended(variant)
-        self.arguments["V"] = variants.variant_of(call, self.slicing, variant)
+        self.arguments["V"] = self._variant(variant)
         # Combining masks nothing, so all predicates share its build.
         self._combining_variant = (
             variants.variant_of(call, self.slicing, variant | {"allowed": None}) if plan.splits else None
         )
         walked = {name: tensors[name] for name in (("q", "d_out") if kernel == "dkv" else ("k", "v"))}
-        descriptors = zip(walked, self._descriptors(list(walked.values())), strict=True)
-        self.arguments.update({f"{name}_descriptor": descriptor for name, descriptor in descriptors})
+        self.arguments.update({f"{name}_descriptor": each for name, each in self._descriptors(walked).items()})
 
     def _slicing(self) -> Slicing:
         return slicing_for(self.kernel, *self.call.dims, self.call.q.element_size())
+
+    def _variant(self, fields: dict[str, Any]) -> Variant:
+        return variants.variant_of(self.call, self.slicing, fields)
 
     def _strided(self, name: str, tensor: Tensor) -> Any:
         return self.target.derive(strided_of, tensor)
@@ -124,9 +126,9 @@ class Launch:
             "own_all_real": owns_real_keys and has_whole_tiles and variants.count_matrices(call) > 0,
         }
 
-    def _descriptors(self, walked: list[Tensor]) -> list[Any]:
+    def _descriptors(self, walked: dict[str, Tensor]) -> dict[str, Any]:
         """For each walked tensor that TMA can fetch."""
-        return list(map(self._descriptor, walked, self.slicing[:2]))
+        return dict(zip(walked, map(self._descriptor, walked.values(), self.slicing[:2]), strict=True))
 
     def _descriptor(self, tensor: Tensor, slice_dim: int) -> TensorDescriptor | None:
         if not self._suits_tma(tensor) or self.slicing.slices > 1 or tensor.shape[3] > slice_dim:

@@ -23,9 +23,13 @@ _UNUSED = (None,) * len(Strided._fields)
 
 def variant_of(call: Call, slicing: Slicing, fields: dict[str, Any]) -> Variant:
     """From all its fields but the head sizes."""
-    (head_dim, value_dim), fields = call.dims, fields | {"slices": slicing.slices}
-    for_values = constants(Variant, **fields | {"allowed": None}, head_dim=value_dim, slice_dim=slicing.value_slice_dim)
-    return constants(Variant, **fields, head_dim=head_dim, slice_dim=slicing.slice_dim, for_values=for_values)
+    sizes = {"head_dim": call.q.shape[3], "slice_dim": slicing.slice_dim, "slices": slicing.slices}
+    return constants(Variant, **fields, **sizes, for_values=constants_for_values(call, slicing, fields))
+
+
+def constants_for_values(call: Call, slicing: Slicing, fields: dict[str, Any]) -> Variant:
+    sizes = {"head_dim": call.v.shape[3], "slice_dim": slicing.value_slice_dim, "slices": slicing.slices}
+    return constants(Variant, **fields | {"allowed": None}, **sizes)
 
 
 def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads_bytes: bool = False) -> dict[str, Any]:
