@@ -26,7 +26,7 @@ from layoutc.kernels.scores import (
     drop,
     kept_share,
     pairs_of,
-    through_cap,
+    product_gradient,
     undropped_gradient,
     weights_of,
 )
@@ -121,7 +121,12 @@ def _accumulate(
         else:
             d_scores = weights * (d_weights - own.delta[:, None])
             add_bias_gradients(d_scores * own.correction[:, None], item.first_dim == 0, row.scoring, pairs, V)
-            d_products = narrow(through_cap(d_scores, products, row.scoring, V), k_tile.dtype)
+            if V.learns_captured:
+                in_order: tl.constexpr = row.tables.own_orders is None and row.tables.walk_orders is None
+                # A function need have no derivative at a pair that is forbidden.
+                counts = (d_scores != 0) & pairs.queries.is_real & (item.first_dim == 0)
+                V.add_to_captured(products, d_scores * own.correction[:, None], counts, pairs, row.scoring, V, in_order)
+            d_products = narrow(product_gradient(d_scores, products, row.scoring, pairs, V), k_tile.dtype)
             dq = matmul(d_products, k_tile, dq, V)
             if V.adds_to_keys:
                 kept = drop(weights, row.scoring, pairs, V)

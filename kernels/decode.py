@@ -145,7 +145,7 @@ def attention_decode(
 
     lanes = tl.arange(0, V.height)
     own = Tokens(0, first_head + tl.minimum(lanes, bundle - 1), lanes < bundle, lanes)
-    side = Side(tl.full([1, 1], index, tl.int32), tl.full([1, 1], True, tl.int1), tl.full([1, 1], position, tl.float32))
+    side = Side(tl.full([1, 1], index, tl.int32), tl.full([1, 1], True, tl.int1), tl.full([1, 1], position, tl.int32))
     q_heads = _across_heads(q, batch, index, V)
     query = Query(batch, own, side, q_heads, load_tile(q_heads, own, first_dim, V), first_dim)
     k_head, v_head = head_of(k, batch, first_head // group, V), head_of(v, batch, first_head // group, V)

@@ -86,8 +86,6 @@ class Variant(NamedTuple):
     has_regions: tl.constexpr
     # A positive scale, with nothing added, commutes with the maximum and then folds into the exponent's multiply-add.
     scales_late: tl.constexpr
-    has_softcap: tl.constexpr
-    has_alibi: tl.constexpr
     has_dropout: tl.constexpr
     bias_terms: tl.constexpr
     bias_axes: tl.constexpr
@@ -95,6 +93,12 @@ class Variant(NamedTuple):
     # The backward pass takes delta and a correction of the weights from a measuring sweep, and whether this is it.
     renormalises: tl.constexpr
     measures: tl.constexpr = False
+    # What `codegen.scores` makes of a soft cap, a `score_mod` and ALiBi. `new_score` adds the bias too.
+    has_score_function: tl.constexpr = False
+    learns_captured: tl.constexpr = False
+    new_score: tl.constexpr = None
+    score_gradient: tl.constexpr = None
+    add_to_captured: tl.constexpr = None
     # The outputs hold the result of earlier launches, which this one extends.
     continues: tl.constexpr = False
     # The portable kernels' loops: whether full tiles have their own, and the pipeline depth of each.

@@ -1,4 +1,4 @@
-"""From a tile of products to its weights and back: the soft cap, ALiBi, bias and dropout. Unused ones compile away."""
+"""From a tile of products to its weights and back: a generated function, bias and dropout. Unused ones compile away."""
 
 import functools
 from collections import namedtuple
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Strided
+from layoutc.kernels.score_operations import multiply_add
 from layoutc.kernels.terms import Q_OFFSET, header_of
 from layoutc.kernels.tiles import INTERPRETED, Tokens, load_across, narrow
 from layoutc.kernels.work import Row
@@ -16,22 +17,22 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 # A call's `scoring` is one flat record, since Triton 3.6 loses the constants of nested ones. After its numbers come the
 # fields of a Strided for each term, with queries in the place of tokens and keys in that of dims. Whatever the call
-# does not use is None.
-_NUMBERS = ("before_cap", "drop_threshold", "keep_scale")
-_TERMS = ("slopes", "query_words", "key_words")
+# does not use is None. Last come the `operands` of the generated functions.
+_NUMBERS = ("q_offset", "drop_threshold", "keep_scale")
+_TERMS = ("query_words", "key_words")
 
 
 @functools.cache
-def scoring_type(bias_terms: int) -> Any:
+def scoring_type(bias_terms: int, operands: tuple[str, ...] = ()) -> Any:
     terms = [*_TERMS, *(f"{kind}_{nth}" for nth in range(bias_terms) for kind in ("bias", "bias_gradient"))]
-    return namedtuple("Scoring", [*_NUMBERS, *(f"{term}_{field}" for term in terms for field in Strided._fields)])
+    fields = (f"{term}_{field}" for term in terms for field in Strided._fields)
+    return namedtuple("Scoring", [*_NUMBERS, *fields, *operands])
 
 
 def _start_of(term: str) -> tl.constexpr:
     return tl.constexpr(scoring_type(1)._fields.index(f"{term}_pointer"))
 
 
-SLOPES = _start_of("slopes")
 QUERY_WORDS = _start_of("query_words")
 KEY_WORDS = _start_of("key_words")
 BIAS = _start_of("bias_0")
@@ -60,7 +61,7 @@ class Pairs(NamedTuple):
 def side_of(tokens: Tokens, offset: tl.tensor, NEW_AXIS: tl.constexpr, ALL_REAL: tl.constexpr) -> Side:
     # A mask that is known to be true lets loads be whole vectors.
     is_real = tl.full(tokens.index.shape, True, tl.int1) if ALL_REAL else tokens.is_real
-    position = (tokens.position + offset).to(tl.float32)
+    position = tokens.position + offset
     return Side(tokens.index.expand_dims(NEW_AXIS), is_real.expand_dims(NEW_AXIS), position.expand_dims(NEW_AXIS))
 
 
@@ -72,12 +73,18 @@ def pairs_of(row: Row, walked: Tokens, V: tl.constexpr, ALL_REAL: tl.constexpr) 
     other = side_of(walked, q_offset if V.owns_keys else 0, 0, ALL_REAL)
     if V.bundle:
         query = tl.zeros([V.height, 1], tl.int32) + row.item.head
-        pairs = Pairs(row.item.batch, own.index, Side(query, own.is_real, (query + q_offset).to(tl.float32)), other)
+        pairs = Pairs(row.item.batch, own.index, Side(query, own.is_real, query + q_offset), other)
     elif V.owns_keys:
         pairs = Pairs(row.item.batch, row.walk.head, other, own)
     else:
         pairs = Pairs(row.item.batch, row.item.head, own, other)
     return pairs
+
+
+@triton.jit
+def positions_of(pairs: Pairs) -> tl.tuple:
+    """As a generated function takes them."""
+    return pairs.batch, pairs.head, pairs.queries.position, pairs.keys.position
 
 
 @triton.jit
@@ -107,38 +114,21 @@ def _read(scoring: tl.tuple, AT: tl.constexpr, pairs: Pairs, AXES: tl.constexpr)
 
 
 @triton.jit
-def _tanh(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if INTERPRETED or V.precision != "tf32":
-        result = (1 - 2 / (1 + tl.exp(tl.minimum(2 * x.to(tl.float64), 80.0, tl.PropagateNan.ALL)))).to(tl.float32)
-    else:
-        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
-    return result
-
-
-@triton.jit
-def multiply_add(left: tl.tensor, right: tl.tensor, added: tl.tensor) -> tl.tensor:
-    """Spelled out so that every kernel rounds alike: beside a bias of -1e9, one last bit is a factor of 2^128."""
-    left, right = tl.broadcast(left, right)
-    left, added = tl.broadcast(left, added)
-    return tl.fma(left, right, added)
-
-
-@triton.jit
 def scores_of(
     products: tl.tensor, score_scale: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr
 ) -> tl.tensor:
     """In base-2 units, once multiplied by `score_scale` if `V.scales_late`."""
-    scores = _tanh(products * scoring.before_cap, V) if V.has_softcap else products
+    scores = products
     if V.bias_terms > 0:
         bias = _read(scoring, BIAS, pairs, V.bias_axes[0]).to(tl.float32)
         for nth in tl.static_range(1, V.bias_terms):
             bias = bias + _read(scoring, BIAS + FIELDS_PER_BIAS * nth, pairs, V.bias_axes[nth]).to(tl.float32)
+    if V.has_score_function:
+        scores = V.new_score(products, bias * LOG2_E if V.bias_terms > 0 else None, *positions_of(pairs), scoring, V)
+    elif V.bias_terms > 0:
         scores = multiply_add(scores, tl.full([1, 1], score_scale, tl.float32), bias * LOG2_E)
     elif not V.scales_late:
         scores *= score_scale
-    if V.has_alibi:
-        slopes = _read(scoring, SLOPES, pairs, 0).to(tl.float32) * -LOG2_E
-        scores = multiply_add(tl.abs(pairs.queries.position - pairs.keys.position), slopes, scores)
     return scores
 
 
@@ -151,11 +141,12 @@ def weights_of(
 
 
 @triton.jit
-def through_cap(d_scores: tl.tensor, products: tl.tensor, scoring: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    """The gradient of the scaled products."""
-    if V.has_softcap:
-        capped = _tanh(products * scoring.before_cap, V)
-        d_scores *= 1 - capped * capped
+def product_gradient(
+    d_scores: tl.tensor, products: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr
+) -> tl.tensor:
+    """Of the scaled products."""
+    if V.has_score_function:
+        d_scores = V.score_gradient(products, d_scores, *positions_of(pairs), scoring, V)
     return d_scores
 
 

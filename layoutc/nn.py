@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -133,11 +133,14 @@ class SparseSelfAttention(_Attention):
         q_offset: int | Tensor | None = None,
         bias: Tensor | Sequence[Tensor] | None = None,
         alibi_slopes: Tensor | None = None,
+        score_mod: Callable[..., Tensor] | None = None,
     ) -> Tensor:
         """All arguments are those of `layoutc.attention`: q, k and v are [batch, heads, tokens, dim]."""
         positions = {"cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen, "starts": starts, "q_offset": q_offset}
         masks = {"inputs": inputs, "key_padding_mask": key_padding_mask}
-        return self._attend(q, k, v, False, bias=bias, alibi_slopes=alibi_slopes, **masks, **positions)
+        return self._attend(
+            q, k, v, False, bias=bias, alibi_slopes=alibi_slopes, score_mod=score_mod, **masks, **positions
+        )
 
 
 class MultiheadAttention(_Attention):
@@ -248,6 +251,7 @@ class MultiheadAttention(_Attention):
         starts: Tensor | None = None,
         q_offset: int | Tensor | None = None,
         alibi_slopes: Tensor | None = None,
+        score_mod: Callable[..., Tensor] | None = None,
     ) -> tuple[Tensor, None]:
         """Returns (output, None). The masks and `is_causal` each narrow the pattern, and never widen it.
 
@@ -263,6 +267,8 @@ class MultiheadAttention(_Attention):
             for name, given in (positions | masks).items():
                 if given is not None:
                     raise ValueError(f"a nested tensor sets its own lengths, so it cannot go with {name}")
+            if score_mod is not None:
+                raise NotImplementedError("score_mod reads the batch row, which a nested tensor's packing loses")
             return self._forward_nested(query, is_causal, alibi_slopes), None
 
         self._check_inputs(query, key, value)
@@ -278,6 +284,7 @@ class MultiheadAttention(_Attention):
             key_padding_mask=padding,
             bias=bias,
             alibi_slopes=alibi_slopes,
+            score_mod=score_mod,
             **positions,
         )
         out = out.transpose(1, 2).flatten(2)

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from layoutc.kernels.hopper.cta import receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, anew
-from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
+from layoutc.kernels.hopper.gradients import finish_gradient, times_derivative, undropped_gradient
 from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
 from layoutc.kernels.hopper.scores import (
@@ -18,6 +18,7 @@ from layoutc.kernels.hopper.scores import (
     drop,
     mask_tile,
     own_terms,
+    positions_of,
     scores_of,
     step_at,
     weights_of,
@@ -72,13 +73,15 @@ def _accumulate(
     q, d_out = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
     # Products of two shared tiles leave other reads of shared memory no bandwidth, so the statistics are read first.
     # Delta then needs no registers of its own: it is where the second product's sums begin.
-    lse = across(step, 0)
+    lse, positions = across(step, 0), positions_of(own.terms, work, step, V, C)
     less_delta = None if V.has_dropout else _negated_now(across(step, 1))
     products = start_pair_products(own.k, q, None)
     d_weights = start_pair_products(own.v, d_out, less_delta)
-    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, step, V)
+    products = warpgroup_mma_wait(1, deps=[products])
+    scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
     weights = mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
     kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
+    weights = times_derivative(weights, products, positions, given.scoring, V)
     if C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
         d_weights = warpgroup_mma_wait(1, deps=[d_weights])
@@ -108,7 +111,7 @@ def _consumer(
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
             number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
-            terms = own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
+            terms = own_terms(given.scoring, work, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             while number < walk.end:
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
                 slot = wait_until_full(rings.walked, turn, C.by_tma)

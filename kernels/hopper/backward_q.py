@@ -10,10 +10,19 @@ from layoutc.kernels.backward_q import less_d_lse
 from layoutc.kernels.gradients import statistics_row, statistics_slots
 from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, TILE, left_factor
-from layoutc.kernels.hopper.gradients import finish_gradient, undropped_gradient
+from layoutc.kernels.hopper.gradients import finish_gradient, times_derivative, undropped_gradient
 from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
 from layoutc.kernels.hopper.rings import Ring, release, tile_in, vector_in, wait_until_full
-from layoutc.kernels.hopper.scores import OwnTerms, Step, mask_tile, own_terms, scores_of, step_at, weights_of
+from layoutc.kernels.hopper.scores import (
+    OwnTerms,
+    Step,
+    mask_tile,
+    own_terms,
+    positions_of,
+    scores_of,
+    step_at,
+    weights_of,
+)
 from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
 from layoutc.kernels.hopper.work import (
     NO_ROW,
@@ -90,9 +99,12 @@ def _accumulate(
     dq: gl.tensor, own: Owned, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     k, v = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
+    positions = positions_of(own.terms, work, step, V, C)
     products, d_weights = start_pair_products(own.q, k, None), start_pair_products(own.d_out, v, None)
-    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, step, V)
+    products = warpgroup_mma_wait(1, deps=[products])
+    scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
     weights = mask_tile(weights_of(scores, given.score_scale, own.lse[:, None], V), 0.0, work, step, V, C)
+    weights = times_derivative(weights, products, positions, given.scoring, V)
     d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
     d_scores = as_factor(
         weights * (undropped_gradient(d_weights, given.scoring, own.terms, step, V) - own.delta[:, None]), k
@@ -115,7 +127,7 @@ def _consumer(
         q, d_out = own_factor(rings, own_slot, 0, C), own_factor(rings, own_slot, 1, C)
         if C.own_in_registers:
             release(rings.own, own_slot)
-        own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_sums(V)
+        own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, work, item, walk, queries, V)), no_sums(V)
         while number < walk.end:
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_until_full(rings.walked, turn, C.by_tma)

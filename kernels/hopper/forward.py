@@ -10,7 +10,17 @@ from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
 from layoutc.kernels.hopper.producer import Feed, Rings
 from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
-from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, mask_tile, own_terms, scores_of, step_at, weights_of
+from layoutc.kernels.hopper.scores import (
+    OwnTerms,
+    Step,
+    drop,
+    mask_tile,
+    own_terms,
+    positions_of,
+    scores_of,
+    step_at,
+    weights_of,
+)
 from layoutc.kernels.hopper.tiles import (
     as_factor,
     beside_sums,
@@ -92,8 +102,10 @@ def _absorb(
     C: gl.constexpr,
 ) -> Softmax:
     k, v = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
+    positions = positions_of(terms, work, step, V, C)
     products = warpgroup_mma_wait(0, deps=[start_pair_products(q, k, None)])
-    scores = mask_tile(scores_of(products, given.score_scale, terms, step, V), MINUS_INFINITY, work, step, V, C)
+    scores = scores_of(products, given.score_scale, given.scoring, terms, positions, step, V)
+    scores = mask_tile(scores, MINUS_INFINITY, work, step, V, C)
     peak = gl.maximum(state.peak, gl.max(scores, 1) * (given.score_scale if V.scales_late else 1.0))
     weights = weights_of(scores, given.score_scale, peak[:, None], V)
     decay = gl.exp2(state.peak - peak)
@@ -143,7 +155,7 @@ def _consumer(
         q = own_factor(rings, own_slot, 0, C)
         if C.own_in_registers:
             release(rings.own, own_slot)
-        terms = own_terms(given.scoring, item, walk, queries, V)
+        terms = own_terms(given.scoring, work, item, walk, queries, V)
         state = _initial(work, item, share, queries, given, V)
         while number < walk.end:
             next_mask = mask_at(work, number + 1, CONSUMER, C)

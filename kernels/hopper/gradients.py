@@ -1,4 +1,4 @@
-"""What the Hopper backward kernels share: the gradient through dropout, and writing a result."""
+"""What the Hopper backward kernels share: gradients through dropout and a generated function, and writing a result."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,6 +17,16 @@ def undropped_gradient(
     d_weights: gl.tensor, scoring: gl.tuple, terms: OwnTerms, step: Step, V: gl.constexpr
 ) -> gl.tensor:
     return kept_share(drop(d_weights, scoring, terms, step, V), scoring, V)
+
+
+@gluon.jit
+def times_derivative(
+    weights: gl.tensor, products: gl.tensor, positions: gl.tuple, scoring: gl.tuple, V: gl.constexpr
+) -> gl.tensor:
+    """The weights are a factor of the scores' gradient. Taking the derivative into them frees the products early."""
+    if V.has_score_function:
+        weights = V.score_gradient(products, weights, *positions, scoring, V)
+    return weights
 
 
 @gluon.jit

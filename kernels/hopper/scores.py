@@ -1,4 +1,4 @@
-"""From a tile of products to its scores: bias on the keys, the masks and dropout, rounded as in `kernels.scores`.
+"""From a tile of products to its weights, as in `kernels.scores`: a generated function, key bias, masks and dropout.
 
 The producer stages the walked tokens' terms in their slot: the bias terms or the statistics, then the dropout words.
 """
@@ -12,8 +12,9 @@ from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE, an
 from layoutc.kernels.hopper.rings import Ring, vector_in
 from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, column_at, tile_at, walked_tokens
 from layoutc.kernels.masks import where_bit_set
-from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, LOG2_E, QUERY_WORDS, multiply_add, where_kept
-from layoutc.kernels.terms import EVALUATED, FIRST_MASK, header_of, write_bitmask
+from layoutc.kernels.score_operations import multiply_add
+from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, LOG2_E, QUERY_WORDS, where_kept
+from layoutc.kernels.terms import EVALUATED, FIRST_MASK, Q_OFFSET, header_of, write_bitmask
 from layoutc.kernels.tiles import Tokens
 from layoutc.schedule import settings
 
@@ -35,6 +36,11 @@ class OwnTerms(NamedTuple):
 
     bias: gl.tensor
     words: gl.tensor
+    # For a generated function. Where keys are owned, `walked_offset` makes positions of the queries.
+    batch: gl.tensor
+    head: gl.tensor
+    positions: gl.tensor
+    walked_offset: gl.tensor
 
 
 @gluon.jit
@@ -48,7 +54,7 @@ def term_addresses(
 
 
 @gluon.jit
-def own_terms(scoring: gl.tuple, item: Item, walk: Walk, tokens: Tokens, V: gl.constexpr) -> OwnTerms:
+def own_terms(scoring: gl.tuple, work: Work, item: Item, walk: Walk, tokens: Tokens, V: gl.constexpr) -> OwnTerms:
     bias, words = gl.zeros([TILE], gl.float32, DOWN), gl.zeros([TILE], gl.int32, DOWN)
     for nth in gl.static_range(V.bias_terms if V.owns_keys else 0):
         addresses = term_addresses(scoring, BIAS + FIELDS_PER_BIAS * nth, item, walk, tokens, V)
@@ -56,7 +62,22 @@ def own_terms(scoring: gl.tuple, item: Item, walk: Walk, tokens: Tokens, V: gl.c
     if V.has_dropout:
         addresses = term_addresses(scoring, KEY_WORDS if V.owns_keys else QUERY_WORDS, item, walk, tokens, V)
         words = gl.load(addresses, tokens.is_real, other=0)
-    return OwnTerms(bias[:, None], words[:, None])
+    q_offset = 0
+    if V.has_score_function:
+        q_offset += (
+            gl.load(header_of(work.tables.features, walk.nth_pass) + Q_OFFSET) if V.is_term else scoring.q_offset
+        )
+    head, positions = walk.head if V.owns_keys else item.head, tokens.position + (0 if V.owns_keys else q_offset)
+    return OwnTerms(bias[:, None], words[:, None], item.batch, head, positions[:, None], q_offset * V.owns_keys)
+
+
+@gluon.jit
+def positions_of(own: OwnTerms, work: Work, step: Step, V: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    """As a generated function takes them. Whatever it does not use is not loaded."""
+    walked = own.walked_offset
+    if V.has_score_function:
+        walked += walked_tokens(work, step.walk, tile_at(work, step.number, step.mask, C), ACROSS, V).position[None, :]
+    return own.batch, own.head, walked if V.owns_keys else own.positions, own.positions if V.owns_keys else walked
 
 
 @gluon.jit
@@ -65,13 +86,24 @@ def across(step: Step, NTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def scores_of(products: gl.tensor, score_scale: gl.tensor, own: OwnTerms, step: Step, V: gl.constexpr) -> gl.tensor:
+def scores_of(
+    products: gl.tensor,
+    score_scale: gl.tensor,
+    scoring: gl.tuple,
+    own: OwnTerms,
+    positions: gl.tuple,
+    step: Step,
+    V: gl.constexpr,
+) -> gl.tensor:
     """In base-2 units, once multiplied by `score_scale` if `V.scales_late`."""
     scores = products
     if V.bias_terms > 0:
         bias = own.bias if V.owns_keys else across(step, 0)
         for nth in gl.static_range(1, 1 if V.owns_keys else V.bias_terms):
             bias += across(step, nth)
+    if V.has_score_function:
+        scores = V.new_score(products, bias * LOG2_E if V.bias_terms > 0 else None, *positions, scoring, V)
+    elif V.bias_terms > 0:
         scores = multiply_add(scores, score_scale, bias * LOG2_E)
     elif not V.scales_late:
         scores *= score_scale

@@ -39,6 +39,15 @@ class Arguments(NamedTuple):
     bias_1: Tensor | None = None
     bias_2: Tensor | None = None
     bias_3: Tensor | None = None
+    # What `score_mod` reads.
+    captured_0: Tensor | None = None
+    captured_1: Tensor | None = None
+    captured_2: Tensor | None = None
+    captured_3: Tensor | None = None
+    captured_4: Tensor | None = None
+    captured_5: Tensor | None = None
+    captured_6: Tensor | None = None
+    captured_7: Tensor | None = None
     key_padding_mask: Tensor | None = None
     alibi_slopes: Tensor | None = None
     query_words: Tensor | None = None
@@ -60,10 +69,25 @@ class Arguments(NamedTuple):
     softcap: float | None = None
     dropout_p: float = 0.0
     backend: str = "auto"
+    # The text of a `ScoreFunction`.
+    score_mod: str | None = None
 
     @property
     def bias(self) -> tuple[Tensor, ...]:
         return tuple([term for term in (self.bias_0, self.bias_1, self.bias_2, self.bias_3) if term is not None])
+
+    @property
+    def captured(self) -> tuple[Tensor, ...]:
+        return (
+            ()
+            if self.score_mod is None
+            else tuple([each for each in tuple(self)[_CAPTURED] if isinstance(each, Tensor)])
+        )
+
+    @property
+    def learnable(self) -> tuple[Tensor, ...]:
+        """Those after q, k and v that may get a gradient."""
+        return self.bias + self.captured
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
@@ -84,11 +108,12 @@ class Arguments(NamedTuple):
 
 
 TENSOR_COUNT = Arguments._fields.index("digest")
+_CAPTURED = slice(Arguments._fields.index("captured_0"), Arguments._fields.index("key_padding_mask"))
 _NOT_OPTIONS = ("q", "k", "v", "bias_1", "bias_2", "bias_3", "query_words", "key_words", "digest", "layer", "backend")
 _OPTIONS = [
     (nth, re.sub(r"_(\d|tensor)$", "", field), Arguments._field_defaults[field])
     for nth, field in enumerate(Arguments._fields)
-    if field not in (*_NOT_OPTIONS, "scale")
+    if field not in (*_NOT_OPTIONS, *Arguments._fields[_CAPTURED], "scale")
 ]
 
 
@@ -104,7 +129,7 @@ class Upstream(NamedTuple):
     grad_lse: Tensor | None
     lse: Tensor
     kept: Tensor
-    # Bit n is set if bias term n needs a gradient.
+    # Bit n is set if the nth of `Arguments.learnable` needs a gradient.
     wanted_bias: int = 0
 
     def wants(self, nth_term: int) -> bool:
@@ -132,7 +157,7 @@ class Call:
 
     With `sequences`, the layout is that of the longest one's size class. With `regions` too, it is their body.
     A backend's forward pass gives the output and `lse`, the base-2 log of each query's normaliser: -inf for no key.
-    Its backward pass gives dQ, dK and dV, and adds to `bias_gradients`: zeros in the terms' shapes, or None.
+    Its backward pass gives dQ, dK and dV, and adds to `bias_gradients` and `captured_gradients`: zeros, or None.
     """
 
     given: Arguments
@@ -145,6 +170,7 @@ class Call:
     depends_on_keys: bool = False
     # The pairs that the device decides. The layout then holds the others.
     terms: Terms | None = None
+    captured_gradients: tuple[Tensor | None, ...] = ()
 
     @property
     def q(self) -> Tensor:
@@ -161,6 +187,10 @@ class Call:
     @cached_property
     def scoring_options(self) -> list[str]:
         return [name for name in options_of(self.given) if name not in PLACING_OPTIONS]
+
+    @property
+    def learns_captured(self) -> bool:
+        return any(gradient is not None for gradient in self.captured_gradients)
 
     @property
     def keys_seen(self) -> int:

@@ -46,7 +46,7 @@ def forward(given: Arguments) -> Sequence[Tensor]:
 
 
 def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
-    """The gradients of q, k, v and the wanted terms of the bias."""
+    """The gradients of q, k, v and the wanted ones of `given.learnable`."""
     signature, inputs = replay.split(given, TENSOR_COUNT)
     saved = (upstream.lse, upstream.kept, *inputs)
     key, tensors = backward_key(signature, saved, upstream.grad_out, upstream.grad_lse, upstream.wanted_bias)
@@ -112,7 +112,7 @@ def family_for(call: Call, target: Target, is_backward: bool) -> ModuleType:
 
 
 def empty_gradients(upstream: Upstream, given: Arguments) -> list[Tensor]:
-    d_bias = [term.new_empty(term.shape) for nth, term in enumerate(given.bias) if upstream.wants(nth)]
+    d_bias = [term.new_empty(term.shape) for nth, term in enumerate(given.learnable) if upstream.wants(nth)]
     return [*map(torch.empty_like, (given.q, given.k, given.v)), *d_bias]
 
 
@@ -135,15 +135,15 @@ def _launch(
 def _with_bias_gradients(
     run: Callable[[Call], Sequence[Tensor]], call: Call, upstream: Upstream, make: Callable[..., Tensor]
 ) -> list[Tensor]:
-    def zeros_for(term: Tensor) -> Tensor:
+    def zeros_for(term: Tensor, is_bias: bool) -> Tensor:
         # A term that is broadcast sums many gradients, which takes more precision than it may have itself.
-        is_broadcast = term.shape != (*call.q.shape[:3], call.k.shape[2])
+        is_broadcast = not is_bias or term.shape != (*call.q.shape[:3], call.k.shape[2])
         dtype = accumulator_dtype(call.q) if is_broadcast else term.dtype
         return make(partial(torch.zeros_like, dtype=dtype, memory_format=torch.contiguous_format), term)
 
-    terms = call.given.bias
-    totals = tuple(zeros_for(term) if upstream.wants(nth) else None for nth, term in enumerate(terms))
-    gradients = run(replace(call, bias_gradients=totals))
+    terms, count = call.given.learnable, len(call.given.bias)
+    totals = tuple(zeros_for(term, nth < count) if upstream.wants(nth) else None for nth, term in enumerate(terms))
+    gradients = run(replace(call, bias_gradients=totals[:count], captured_gradients=totals[count:]))
     pairs = zip(terms, totals, strict=True)
     return [*gradients, *(make(Tensor.to, total, term.dtype) for term, total in pairs if total is not None)]
 
@@ -160,7 +160,7 @@ def _compile_ahead_once(call: Call) -> None:
 def compile_ahead(call: Call, target: Target, with_backward: bool) -> None:
     def launch_all(target: Target) -> None:
         out, lse = fused_forward(call, target)
-        if with_backward and not any(term.requires_grad for term in call.given.bias):
+        if with_backward and not any(term.requires_grad for term in call.given.learnable):
             fused_backward(call, Upstream(out, None, lse, out), target)
 
     build_side_by_side(launch_all, target, call.q.device)

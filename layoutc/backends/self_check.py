@@ -19,6 +19,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from layoutc.backends import self_check_call
 from layoutc.backends.call import Call
 from layoutc.backends.hopper import plans as hopper_plans
+from layoutc.backends.scoring import scoring_of
 from layoutc.backends.self_check_call import Kind
 from layoutc.layout import cache
 from layoutc.runtime.target import Target
@@ -72,6 +73,7 @@ def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
         is_packed=call.sequences is not None and call.sequences.cu_seqlens is not None,
         has_regions=call.regions is not None,
         has_terms=call.terms is not None,
+        has_score_function=scoring_of(call) is not None,
         has_dropout=given.dropout_p > 0,
         bias_terms=len(given.bias),
     )

@@ -52,6 +52,7 @@ class Kind(NamedTuple):
     has_terms: bool = False
     has_dropout: bool = False
     bias_terms: int = 0
+    has_score_function: bool = False
 
     def __str__(self) -> str:
         features = {
@@ -67,6 +68,7 @@ class Kind(NamedTuple):
             "packed documents": self.is_packed,
             "a negative `at`": self.has_regions,
             "inputs": self.has_terms,
+            "a score function": self.has_score_function,
             "dropout": self.has_dropout,
             f"bias terms: {self.bias_terms}": self.bias_terms,
         }
@@ -183,6 +185,8 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
         words = torch.randint(-(1 << 31), 1 << 31, size, generator=generator, dtype=torch.int32, device="cpu") | 1
         query_words, key_words = words.to(device).chunk(2, dim=2)
         options |= {"dropout_p": 0.25, "query_words": query_words[..., None], "key_words": key_words[:, :, None]}
+    if kind.has_score_function:
+        options |= {"softcap": 3.0, "alibi_slopes": random(1, _HEADS, 1, 1, dtype=torch.float32).abs() / tokens * 4}
     options |= {f"bias_{nth}": random(1, 1, 1, tokens, dtype=torch.float32) for nth in range(kind.bias_terms)}
     call = prepare(Arguments(q, k, v, **options), may_decode=False, is_fused=True)
     assert call is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict, Unpack, overload
 
 import torch
@@ -20,6 +20,7 @@ from layoutc.layout.layout import Layout
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import checks
 from layoutc.ops.fused_attention import attend, attend_eagerly
+from layoutc.ops.score_mod import checked_score_mod
 from layoutc.ops.staged_attention import staged_attention
 from layoutc.ops.tracing import is_traced
 from layoutc.runtime import replay
@@ -40,6 +41,7 @@ class _Options(TypedDict):
     bias: NotRequired[Tensor | Sequence[Tensor] | None]
     alibi_slopes: NotRequired[Tensor | None]
     softcap: NotRequired[float | None]
+    score_mod: NotRequired[Callable[..., Tensor] | None]
     backend: NotRequired[str]
 
 
@@ -85,6 +87,7 @@ def attention(
     bias: Tensor | Sequence[Tensor] | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -106,6 +109,8 @@ def attention(
         bias: up to four terms that are added to the scores. Each broadcasts to [batch, heads, queries, keys].
         alibi_slopes: [heads] or [batch, heads]. Subtracts slope * |query's position - key's| from each score.
         softcap: turns each scaled product s into softcap * tanh(s / softcap), before anything is added.
+        score_mod: FlexAttention's function of (score, b, h, q_idx, kv_idx), after `softcap`, before ALiBi and `bias`.
+            The tensors that it captures are read at each call, and get gradients.
         return_lse: also return the natural log of each query's normaliser, [batch, heads, queries].
         backend: "hopper", "triton", "staged", "torch", or "auto" for the fastest that applies.
     """
@@ -116,11 +121,12 @@ def attention(
     offset: Any = (q_offset, None) if q_offset is not None and isinstance(q_offset, Tensor) else (None, q_offset)
     # Keywords would add a twentieth to a small call's time. The checks fill in the fields that are None here.
     fields = (
-        q, k, v, bias, None, None, None, key_padding_mask, alibi_slopes, None, None, cu_seqlens, starts, offset[0],
-        None, None, None, None, pattern.digest, layer, offset[1], max_seqlen, scale, softcap, dropout_p, backend,
+        q, k, v, bias, None, None, None, None, None, None, None, None, None, None, None,
+        key_padding_mask, alibi_slopes, None, None, cu_seqlens, starts, offset[0], None, None, None, None,
+        pattern.digest, layer, offset[1], max_seqlen, scale, softcap, dropout_p, backend, score_mod,
     )  # fmt: skip
     # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
-    if alibi_slopes is None and inputs is None and not is_traced():
+    if alibi_slopes is None and inputs is None and score_mod is None and not is_traced():
         signature, tensors = replay.split(fields, TENSOR_COUNT)
         run = find_replay(replay.key_of(signature, tensors), signature, tensors)
         if run is not None and not checks.is_autocast(q):
@@ -166,6 +172,8 @@ def checked(given: Arguments, pattern: Pattern | Layout, inputs: Any = None) -> 
         softcap=checks.checked_softcap(given.softcap),
         dropout_p=checks.checked_dropout(given.dropout_p),
     )
+    if given.score_mod is not None:
+        fields.update(checked_score_mod(given.score_mod, q))
     if fields["dropout_p"] > 0:
         fields.update(draw_dropout_words(q, k))
     return given._replace(**fields)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -60,8 +61,11 @@ def define_attention(
 
     def pair(op: str, *tags: torch.Tag) -> Ops:
         def differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> list[Tensor | None]:
-            upstream, given = restore(ctx, ctx.saved_tensors, grad_out, grad_lse, ctx.needs_input_grad[_FIRST_BIAS:])
-            return in_order(back(*upstream, *given), upstream, len(given))
+            kinds = ctx.signature[0][:TENSOR_COUNT]
+            wanted = [each for each, kind in zip(ctx.needs_input_grad, kinds, strict=False) if kind is not NoneType]
+            upstream, given = restore(ctx, ctx.saved_tensors, grad_out, grad_lse, wanted[_FIRST_BIAS:])
+            gradients = iter(in_order(back(*upstream, *given), upstream, len(wanted)))
+            return [None if each is None else next(gradients, None) for each in given]
 
         schema = f"{op}_backward({schema_of(Upstream)}, {schema_of(Arguments)}) -> Tensor[]"
         back = define(
@@ -89,11 +93,11 @@ def restore(
     given = Arguments(*replay.join(ctx.signature, tensors))
     if grad_out is None:
         grad_out = given.q.new_zeros(()).expand_as(given.q)
-    wanted = sum([wanted_bias[nth] << nth for nth in range(len(given.bias))])
+    wanted = sum([wanted_bias[nth] << nth for nth in range(len(given.learnable))])
     return Upstream(grad_out, grad_lse, lse, kept, wanted), given
 
 
 def in_order(gradients: Sequence[Tensor], upstream: Upstream, inputs: int) -> list[Tensor | None]:
-    """For so many inputs, which begin with q, k, v and the terms of the bias."""
+    """For so many inputs, which begin with q, k, v and `Arguments.learnable`."""
     dq, dk, dv, *d_bias = gradients
     return [dq, dk, dv, *[d_bias.pop(0) if upstream.wants(nth) else None for nth in range(inputs - _FIRST_BIAS)]]

@@ -18,7 +18,8 @@ def in_one_batch(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tu
     samples, names = info.batch_size, [argument.name for argument in op._schema.arguments]
     given = dict(zip(names, arguments, strict=True))
     mapped = {name: given[name].movedim(axis, 0) for name, axis in zip(names, axes, strict=True) if type(axis) is int}
-    if _OFFSET in mapped:
+    # A score function reads the batch row, and its tensors have no batch axis to join.
+    if _OFFSET in mapped or given.get("score_mod") is not None:
         results = [op(*(given | {name: x[nth] for name, x in mapped.items()}).values()) for nth in range(samples)]
         return tree_map(_stack, *results), 0
 

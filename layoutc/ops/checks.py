@@ -181,6 +181,11 @@ def checked_slopes(slopes: Any, q: Tensor) -> Tensor:
     return slopes[None, :, None, None] if slopes.ndim == 1 else slopes[:, :, None, None]
 
 
+def check_captured(tensor: Tensor, q: Tensor) -> None:
+    check_strided("a tensor that score_mod reads", tensor)
+    _check_device("a tensor that score_mod reads", tensor, q)
+
+
 def checked_inputs(inputs: Any, pattern: Pattern | None, q: Tensor) -> dict[str, Any]:
     """As fields of `Arguments`. Their shapes depend on the layer, and are checked within the op."""
     if not isinstance(inputs, Mapping):

@@ -14,7 +14,7 @@ LONGEST_UNSPECIALISED = 1024
 MOST_DECODING_QUERIES = 8
 # The Hopper kernels take head sizes that are multiples of the second, up to the first.
 LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 128, 8
-HOPPER_SCORING = ("bias", "dropout_p")
+HOPPER_SCORING = ("bias", "dropout_p", "softcap", "score_mod", "alibi_slopes")
 # Their lists of the tiles outside runs take several times as long to make as the portable ones. This many take seconds.
 MOST_LISTED_TILES = 1 << 22
 
@@ -43,7 +43,7 @@ def can_list_for_hopper(tiles_outside_runs: float) -> bool:
 
 
 def beside_options(choices: Sequence[Settings], options: int, matrices: int) -> Settings:
-    """For a portable kernel with so many options, of which `matrices` are bias terms with a value for each pair."""
+    """For a portable kernel with so many options, which reads `matrices` values for each pair."""
     # The later choices suit the bare kernel alone. A cap on registers has room for one light option.
     settings = choices[0] if options <= 1 and not matrices else replace(choices[0], registers=None)
     if matrices:

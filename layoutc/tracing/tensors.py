@@ -15,9 +15,12 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from layoutc import limits
 from layoutc.errors import SpecError
+from layoutc.expression import program
 from layoutc.expression.operations import COMPARISONS
 from layoutc.expression.program import Builder
+from layoutc.tracing.definitions import definition_of
 from layoutc.tracing.elementwise import Arithmetic
+from layoutc.tracing.views import ScoreBuilder, View
 
 _MOST_ELEMENTS = 4096
 # These only move elements, so they can move the numbers of steps.
@@ -36,15 +39,21 @@ _MOVES = {
         "transpose",
     ),
     *("select", "slice", "unbind", "split", "split_with_sizes", "stack", "cat", "flip", "repeat", "roll", "lift_fresh"),
+    *("select_scatter", "slice_scatter"),
 }
 _FILLS = {"ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full"}
+_USE_ELEMENTWISE = "Use elementwise operations, and index captured tensors."
 _REDUCTIONS = {"any": "max", "all": "min", "sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_LIBRARIES = tuple(str(Path(each).parent) for each in (torch.__file__, __file__, program.__file__))
+
+
+def is_users(frame: traceback.FrameSummary) -> bool:
+    return not frame.filename.startswith(_LIBRARIES)
 
 
 def untraceable(operation: str, fix: str | None = None) -> SpecError:
     """Names the line of the user's function that is running."""
-    frame = next(each for each in reversed(traceback.extract_stack()) if not each.filename.startswith(_LIBRARIES))
+    frame = next(filter(is_users, reversed(traceback.extract_stack())))
     return SpecError(f"cannot trace {operation}", field=frame.name, fix=fix, file=frame.filename, line=frame.lineno)
 
 
@@ -54,7 +63,7 @@ class Traced(Tensor):
     builder: Builder
     _steps: Tensor | None
     # The captured tensor, and the indices of its leading axes.
-    _part: tuple[Tensor, list[Traced]] | None
+    _part: tuple[Tensor | View, list[Traced]] | None
 
     @staticmethod
     def __new__(cls: Any, builder: Builder, shape: Sequence[int], dtype: torch.dtype) -> Traced:
@@ -69,6 +78,20 @@ class Traced(Tensor):
         made._steps = steps
         return made
 
+    @classmethod
+    def part(
+        cls, builder: Builder, table: Tensor | View, indices: list[Traced], dtype: torch.dtype, is_learnt: bool = False
+    ) -> Tensor:
+        made = cls(
+            builder, (*np.broadcast_shapes(*(each.shape for each in indices)), *table.shape[len(indices) :]), dtype
+        )
+        # An index may yet be changed in place.
+        made._part = table, [cls.of(builder, each.steps, each.dtype) for each in indices]
+        if not (is_learnt and isinstance(builder, ScoreBuilder)):
+            return made
+        builder.leaves.append(made.requires_grad_())
+        return made.clone()  # A leaf may not be changed in place.
+
     @property
     def steps(self) -> Tensor:
         if self._steps is None:
@@ -80,7 +103,11 @@ class Traced(Tensor):
                 np.vectorize(builder.constant, otypes=[np.int64])(each.astype(object)) for each in np.indices(rest)
             )
             leading = (each.steps.numpy().reshape((*each.shape, *[1] * len(rest))) for each in indices)
-            read = functools.partial(builder.add, "table", value=_table_in(builder, table))
+            read: Callable[..., int]
+            if isinstance(table, View):
+                read = functools.partial(table.read, builder)
+            else:
+                read = functools.partial(builder.add, "table", value=_table_in(builder, table))
             self._steps = torch.as_tensor(_mapped(read, [*leading, *others]), device="cpu")
         return self._steps
 
@@ -92,6 +119,8 @@ class Traced(Tensor):
         # Indexing would otherwise ask a single index for its value.
         if function is Tensor.__getitem__:
             return _indexed(*args)
+        if function is torch.nn.functional.embedding and _is_plain_embedding(**kwargs):
+            return _indexed(args[1], args[0])
         if (name := getattr(function, "__name__", "")) in ("tolist", "numpy", "__array__", "__setitem__", "data_ptr"):
             raise untraceable(f"`{name}`")
         with torch._C.DisableTorchFunctionSubclass():
@@ -114,7 +143,7 @@ class Traced(Tensor):
             # An operator would take this for NotImplemented, after which == gives False.
             raise untraceable(f"`{name}` with these arguments") from error
         if is_in_place:
-            args[0]._steps = found.steps
+            args[0]._steps, args[0]._part = found.steps, None
         return args[0] if is_in_place else found
 
 
@@ -126,6 +155,8 @@ class _Operation:
         builder, name, args = self._builder, self._name, self._args
         if name in _FILLS:
             return self._example()
+        if isinstance(builder, ScoreBuilder) and (same := self._still_unread()) is not None:
+            return same
         if name == "_to_copy":
             convert = Arithmetic(builder, dtype := self._kwargs.get("dtype") or args[0].dtype).converted
             return Traced.of(builder, _mapped(lambda step: convert(step, args[0].dtype), [args[0].steps]), dtype)
@@ -140,13 +171,46 @@ class _Operation:
             return ~found if self._kwargs.get("invert") else found
         if name == "take" or (name == "index_select" and args[1] == 0):
             return _indexed(args[0].flatten(), args[1]) if name == "take" else _indexed(args[0], args[2].reshape(-1))
+        if name == "erf" and isinstance(builder, ScoreBuilder):
+            erf = functools.partial(Arithmetic(builder, dtype := self._example().dtype).step, name)
+            return Traced.of(builder, _mapped(erf, [args[0].steps]), dtype)
         if not Arithmetic(builder, torch.int64).rule(name, self._kwargs) or self._operation._overloadname == "dim":
-            raise untraceable(f"`{name}`", "Use elementwise operations, and index captured tensors.")
+            return self._by_definition()
         dtype = self._example().dtype
         arithmetic = Arithmetic(builder, torch.result_type(*map(_stand_in, args)) if name in COMPARISONS else dtype)
         return Traced.of(
             builder, _mapped(arithmetic.rule(name, self._kwargs), [steps_of(builder, each) for each in args]), dtype
         )
+
+    def _still_unread(self) -> Tensor | None:
+        """Part of a score function's tensor, which may be far too large to read whole, and is yet to be indexed."""
+        name, (source, *others) = self._name, self._args
+        if not isinstance(source, Traced) or source._part is None or not isinstance(view := source._part[0], View):
+            return None
+        indices, dtype = source._part[1], self._kwargs.get("dtype") or source.dtype
+        keeps_values = dtype.is_floating_point or (dtype == torch.int64 and not source.is_floating_point())
+        if name in ("t", "transpose", "permute") and not indices:
+            order = list(others[0] if name == "permute" else range(view.ndim))
+            if name != "permute" and order:
+                first, second = others or (0, -1)
+                order[first], order[second] = order[second], order[first]
+            view = view.permute(order)
+        elif name not in ("alias", "clone", "detach", "_to_copy") or not (keeps_values or dtype == source.dtype):
+            return None
+        return Traced.part(self._builder, view, indices, dtype)
+
+    def _by_definition(self) -> Any:
+        """A score function may use whatever torch, or the author of a custom op, defines by simpler operations."""
+        builder, operation = self._builder, self._operation
+        if not isinstance(builder, ScoreBuilder):
+            raise untraceable(f"`{self._name}`", _USE_ELEMENTWISE)
+        if operation in builder.opened or (definition := definition_of(operation)) is None:
+            raise untraceable(f"`{[*builder.opened, operation][0].overloadpacket.__name__}`", _USE_ELEMENTWISE)
+        builder.opened.append(operation)
+        try:
+            return definition(*self._args, **self._kwargs)
+        finally:
+            builder.opened.pop()
 
     def _example(self) -> Any:
         """Torch itself checks the arguments, and tells the dtype."""
@@ -182,10 +246,13 @@ class _Operation:
         found = [functools.reduce(join, map(arithmetic.converted, row)) for row in rows.tolist()]
         return Traced.of(self._builder, np.reshape(found, example.shape), example.dtype)
 
-    def _searched(self, edges: Any, wanted: Any) -> Traced:
-        if isinstance(edges, Traced) or edges.ndim != 1 or self._kwargs.get("sorter") is not None:
+    def _searched(self, edges: Any, wanted: Any) -> Tensor:
+        has_values = not isinstance(self._builder, ScoreBuilder)
+        if (has_values and isinstance(edges, Traced)) or edges.ndim != 1 or self._kwargs.get("sorter") is not None:
             raise untraceable(f"`{self._name}` in anything but one captured, sorted vector")
         side = "right" if self._kwargs.get("right") or self._kwargs.get("side") == "right" else "left"
+        if not has_values:
+            return (torch.ge if side == "right" else torch.gt)(torch.as_tensor(wanted).unsqueeze(-1), edges).sum(-1)
         search = functools.partial(self._builder.add, f"search_{side}", value=_table_in(self._builder, edges))
         return Traced.of(self._builder, _mapped(search, [wanted.steps]), torch.int64)
 
@@ -196,14 +263,18 @@ def steps_of(builder: Builder, value: Any) -> np.ndarray | None:
         return None if value is None else value.steps.numpy()
     if isinstance(value, Tensor):
         _check_size(value)
+        if value.requires_grad and isinstance(builder, ScoreBuilder):
+            raise untraceable("a learnt tensor that the function did not take from its own variables")
     numbers = np.array(value.tolist() if isinstance(value, Tensor) else value, object)
     return np.asarray(np.vectorize(builder.constant, otypes=[np.int64])(numbers))
 
 
 def _mapped(rule: Any, operands: Sequence[Any]) -> np.ndarray:
     arrays = np.broadcast_arrays(*(np.asarray(each) for each in operands))
-    found = [rule(*each) for each in zip(*(array.ravel().tolist() for array in arrays), strict=True)]
-    return np.array(found, np.int64).reshape(arrays[0].shape)
+    found = (
+        [rule(*each) for each in zip(*(array.ravel().tolist() for array in arrays), strict=True)] if arrays else rule()
+    )
+    return np.array(found, np.int64).reshape(arrays[0].shape if arrays else ())
 
 
 def _stand_in(value: Any) -> Any:
@@ -219,6 +290,8 @@ def _check_size(tensor: Tensor) -> None:
 
 
 def _table_in(builder: Builder, tensor: Tensor) -> int:
+    if isinstance(builder, ScoreBuilder):
+        raise untraceable("indexing by a position into a tensor that the function makes", "Make it outside.")
     if tensor.is_meta or tensor.is_complex() or tensor.layout != torch.strided:
         raise untraceable("a captured tensor that is not dense and real, or holds no values")
     limits.check_table_bytes(tensor.numel() * (1 if tensor.dtype == torch.bool else 8), "a captured tensor")
@@ -226,22 +299,28 @@ def _table_in(builder: Builder, tensor: Tensor) -> int:
     return builder.table((tensor.float() if is_narrow else tensor).numpy(force=True))
 
 
-def _indexed(source: Tensor, index: Any) -> Traced:
+def _is_plain_embedding(padding_idx: Any, max_norm: Any, scale_grad_by_freq: bool, sparse: bool, **_: Any) -> bool:
+    return padding_idx is None and max_norm is None and not (scale_grad_by_freq or sparse)
+
+
+def _indexed(source: Tensor, index: Any) -> Tensor:
     entries = list(index) if isinstance(index, tuple) else [index]
     traced = [each for each in entries if isinstance(each, Traced)]
+    is_read = isinstance(source, Traced) and (source._part is None or any(each.ndim for each in source._part[1]))
     if isinstance(source, Traced) and not traced:
-        return (
-            Traced.of(source.builder, source.steps[index], source.dtype)
-            if source._part is None or source._part[1][0].ndim or _has_tensors(entries)
-            else _part_of(*source._part, entries)
-        )
-    if isinstance(source, Traced) and (source._part is None or any(each.ndim for each in source._part[1])):
-        raise untraceable("indexing by a position into a tensor that depends on one")
+        if not (is_read or _has_tensors(entries)):
+            return _part_of(source.builder, source, entries)
+        if not source.requires_grad:
+            return Traced.of(source.builder, source.steps[index], source.dtype)
+        with torch._C.DisableTorchFunctionSubclass():
+            return source[index]  # So that autograd sees it.
+    if is_read:
+        raise untraceable("indexing by a position into a tensor that is computed", "Index first, and then compute.")
     if _has_tensors(entries) or any(each.dtype == torch.bool or each.is_floating_point() for each in traced):
         raise untraceable("an index that is a list, a captured vector, or not of integers")
     if any(each.ndim for each in traced) and not all(isinstance(each, Traced) for each in entries[: len(traced)]):
         raise untraceable("a vector of indices after a slice")
-    return _part_of(*(source._part if isinstance(source, Traced) and source._part else (source, [])), entries)
+    return _part_of(traced[0].builder, source, entries)
 
 
 def _has_tensors(entries: list[Any]) -> bool:
@@ -251,8 +330,9 @@ def _has_tensors(entries: list[Any]) -> bool:
     )
 
 
-def _part_of(table: Tensor, indices: list[Traced], entries: list[Any]) -> Traced:
+def _part_of(builder: Builder, source: Tensor, entries: list[Any]) -> Tensor:
     """Applies the plain entries at once, and moves the axes of the traced ones to the front."""
+    table, indices = source._part if isinstance(source, Traced) and source._part else (source, [])
     if any(each is ... for each in entries):
         at = next(nth for nth, each in enumerate(entries) if each is ...)
         entries[at : at + 1] = [slice(None)] * (
@@ -260,14 +340,11 @@ def _part_of(table: Tensor, indices: list[Traced], entries: list[Any]) -> Traced
         )
     entries = [*indices, *entries]
     axes = [each for each in entries if each is None or isinstance(each, slice | Traced)]
-    traced = [(nth, each) for nth, each in enumerate(axes) if isinstance(each, Traced)]
+    traced = {nth: each for nth, each in enumerate(axes) if isinstance(each, Traced)}
     table = table[tuple(slice(None) if isinstance(each, Traced) else each for each in entries)]
-    table, indices = table.movedim([nth for nth, _ in traced], list(range(len(traced)))), [each for _, each in traced]
-    shape = (*np.broadcast_shapes(*(each.shape for each in indices)), *table.shape[len(indices) :])
-    made = Traced(indices[0].builder, shape, table.dtype)
-    # An index may yet be changed in place.
-    made._part = table, [Traced.of(each.builder, each.steps, each.dtype) for each in indices]
-    return made
+    table = table.permute([*traced, *(nth for nth in range(table.ndim) if nth not in traced)])
+    is_learnt = isinstance(table, View) and source.requires_grad and torch.is_grad_enabled()
+    return Traced.part(builder, table, list(traced.values()), source.dtype, is_learnt)
 
 
 def trace(function: Callable[..., Any], builder: Builder, variables: Sequence[int]) -> Any:

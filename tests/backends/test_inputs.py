@@ -221,7 +221,7 @@ def test_decoding_reads_nothing_past_its_position_under_a_causal_pattern(target,
     inputs = {"top": inputs["top"][:, :, :3]} if "top" in inputs else inputs
     q, k, v = target.inputs(1, heads, 3, 16, keys=100, kv_heads=kv_heads)
     k[:, :, 73:] = v[:, :, 73:] = torch.nan
-    slopes = {} if target.backend == "hopper" else {"alibi_slopes": torch.full((heads,), 0.1, device=q.device)}
+    slopes = {"alibi_slopes": torch.full((heads,), 0.1, device=q.device)}
     with_inputs.check(target, spec, inputs, q, k, v, q_offset=70, **slopes)
     on_device = with_inputs.tensors_of({"q_offset": 70, "starts": [0]}, q.device)
     with_inputs.check(target, spec, inputs, q, k, v, **on_device, **slopes)

@@ -98,8 +98,6 @@ def _unserved():
         "a head size of 100": call_for(head_dim=100),
         "tensors whose tokens are not": changed(plain, k=shifted),
         "tensors whose tokens": changed(plain, q=plain.q.as_strided(plain.q.shape, (1, 1, 0, 1))),
-        "softcap": changed(plain, softcap=30.0),
-        "alibi_slopes": changed(plain, alibi_slopes=torch.ones(1, 1, 1, 1)),
         "a bias that varies along the queries": changed(plain, bias_0=pairs),
         "a bias that needs a gradient": changed(plain, bias_0=pairs.mT.clone().requires_grad_()),
     }

@@ -26,13 +26,14 @@ def random_like(tensor, seed=1):
     return torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed)).to(tensor.device, tensor.dtype)
 
 
-def differentiate(attend, q, k, v, grad_out=None, grad_lse=None, bias=()):
-    """The results of `attend(q, k, v, *bias)` by name, with the gradients of all. Strides are left as they are.
+def differentiate(attend, q, k, v, grad_out=None, grad_lse=None, bias=(), captured=()):
+    """The results of `attend(q, k, v, *bias, *captured)` by name, with all gradients. Strides are kept.
 
-    A term of `bias` has a gradient only if it requires one.
+    Those after `v` have a gradient only if they require one.
     """
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in (("dq", q), ("dk", k), ("dv", v))}
-    leaves |= {f"dbias{nth}": term.detach().requires_grad_(term.requires_grad) for nth, term in enumerate(bias)}
+    for name, tensors in (("dbias", bias), ("dcaptured", captured)):
+        leaves |= {f"{name}{nth}": x.detach().requires_grad_(x.requires_grad) for nth, x in enumerate(tensors)}
     returned = attend(*leaves.values())
     leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
     results = dict(zip(("out", "lse"), returned, strict=True)) if isinstance(returned, tuple) else {"out": returned}
@@ -46,12 +47,12 @@ def differentiate(attend, q, k, v, grad_out=None, grad_lse=None, bias=()):
     return {name: result.detach() for name, result in results.items()} | dict(zip(leaves, grads, strict=True))
 
 
-def dense_attention(q, k, v, allowed, scale, bias=(), softcap=None, kept=1):
+def dense_attention(q, k, v, allowed, scale, bias=(), softcap=None, kept=1, modify=None):
     """Output and log-normaliser in the inputs' dtype. `allowed` broadcasts to [batch, heads, queries, keys].
 
-    `kept` multiplies the weights, as dropout does.
+    `kept` multiplies the weights, as dropout does. `modify` turns the capped scores into others.
     """
-    weights, lse = _softmax(q, k, allowed, scale, bias, softcap)
+    weights, lse = _softmax(q, k, allowed, scale, bias, softcap, modify)
     return (weights * kept).to(q.dtype) @ _per_query_head(v, q), lse
 
 
@@ -68,28 +69,51 @@ def recover_dropout(q, k, dropout_p, seed, backend="torch"):
     return torch.cat(kept, dim=-1)[..., :keys]
 
 
-def check_attention(q, k, v, pattern, mask, *, grad_out=None, bias=(), **options):
-    """Runs `lc.attention` forward and backward, holds it to the rule, and returns the results by name."""
+def check_attention(q, k, v, pattern, mask, *, grad_out=None, bias=(), make_score_mod=None, captured=(), **options):
+    """Runs `lc.attention` forward and backward, holds it to the rule, and returns the results by name.
+
+    `make_score_mod` takes the `captured` tensors. Its function must also work on vectors of pairs.
+    """
     grad_out = random_like(q) if grad_out is None else grad_out
     grad_lse = random_like(q[..., 0], seed=2) if options.get("return_lse") else None
     dense_options = {name: options.get(name) for name in ("scale", "key_padding_mask", "softcap")}
     if dropout_p := options.get("dropout_p"):
         dense_options["kept"] = recover_dropout(q, k, dropout_p, seed=3).double() / (1 - dropout_p)
         torch.manual_seed(3)
+    if make_score_mod is not None:
+        dense_options |= {
+            "make_score_mod": make_score_mod,
+            "captured": captured,
+            "positions": _positions(q, k, options),
+        }
     if (slopes := options.get("alibi_slopes")) is not None:
         offset = int(options.get("q_offset", max(k.shape[2] - q.shape[2], 0)))
         distances = (torch.arange(q.shape[2])[:, None] + offset - torch.arange(k.shape[2])).abs()
         dense_options["alibi"] = -slopes.double()[..., None, None] * distances.to(q.device)
 
     def attend(q, k, v, *terms):
-        return lc.attention(q, k, v, pattern, bias=terms, **options)
+        score_mod = make_score_mod and make_score_mod(*terms[len(bias) :])
+        return lc.attention(q, k, v, pattern, bias=terms[: len(bias)], score_mod=score_mod, **options)
 
-    results = differentiate(attend, q, k, v, grad_out, grad_lse, bias)
+    results = differentiate(attend, q, k, v, grad_out, grad_lse, bias, captured)
     learned = [(f"dbias{nth}", term) for nth, term in enumerate(bias) if term.requires_grad]
+    learned += [(f"dcaptured{nth}", tensor) for nth, tensor in enumerate(captured) if tensor.requires_grad]
     for name, like in (("out", q), ("dq", q), ("dk", k), ("dv", v), *learned):
         assert (results[name].shape, results[name].dtype) == (like.shape, like.dtype), name
     assert_accurate(results, q, k, v, mask, grad_out, grad_lse, bias=bias, **dense_options)
     return results
+
+
+def _positions(q, k, options):
+    """[batch, tokens], of the queries and of the keys."""
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    origins = torch.zeros(batch, keys, dtype=torch.int64)
+    for start in options["cu_seqlens"].tolist() if "cu_seqlens" in options else ():
+        origins[:, start:] = start
+    if options.get("starts") is not None:
+        origins += options["starts"].cpu()[:, None]
+    beside = torch.arange(queries) + int(options.get("q_offset", max(keys - queries, 0)))
+    return beside - origins[:, beside.clamp(max=keys - 1)], torch.arange(keys) - origins
 
 
 def assert_accurate(
@@ -107,6 +131,9 @@ def assert_accurate(
     alibi=None,
     softcap=None,
     kept=1,
+    make_score_mod=None,
+    captured=(),
+    positions=None,
 ):
     """`results` holds any that `differentiate` gives. `mask` broadcasts to [batch, heads, queries, keys]."""
     if q.ndim == 3:
@@ -126,23 +153,36 @@ def assert_accurate(
     bias = [term.detach().nan_to_num(0, neginf=0).requires_grad_(term.requires_grad) for term in bias]
     bias += [] if alibi is None else [alibi]
 
-    def dense(q, k, v, *terms):
-        def attend(q, k, v, *terms):
-            return dense_attention(q, k, v, allowed, scale, terms, softcap, kept)
+    def modifier(tensors):
+        return make_score_mod and _on_allowed_pairs(
+            make_score_mod(*tensors), allowed, positions or _positions(q, k, {})
+        )
 
-        return differentiate(attend, q, k, v, grad_out, grad_lse, terms)
+    def attend(q, k, v, *terms):
+        modify = modifier(terms[len(bias) :])
+        return dense_attention(q, k, v, allowed, scale, terms[: len(bias)], softcap, kept, modify)
 
     precise, precise_bias = [x.detach().double() for x in (q, k, v)], [term.double() for term in bias]
-    exact, plain = dense(*precise, *precise_bias), dense(q, k, v, *bias)
+    precise_captured = [x.double() if x.is_floating_point() else x for x in captured]
+    exact = differentiate(attend, *precise, grad_out, grad_lse, precise_bias, precise_captured)
+    plain = differentiate(attend, q, k, v, grad_out, grad_lse, bias, captured)
     with torch.no_grad():
-        weights, lse = _softmax(*precise[:2], allowed, scale, precise_bias, softcap)
+        weights, lse = _softmax(*precise[:2], allowed, scale, precise_bias, softcap, modifier(precise_captured))
     magnitudes = _magnitudes_of_terms(*precise, weights, lse, kept, scale, grad_out.double(), grad_lse, bias)
+    if learnt := {f"dcaptured{nth}": x for nth, x in enumerate(precise_captured) if x.requires_grad}:
+        scores = _capped(*precise[:2], scale, softcap)
+        sums = torch.autograd.grad(
+            modifier(precise_captured)(scores), list(learnt.values()), magnitudes["dscores"], materialize_grads=True
+        )
+        magnitudes |= dict(zip(learnt, sums, strict=True))
     misses = []
     for name, result in results.items():
         assert result.shape == exact[name].shape, name
         idle = unseen_keys if name in ("dk", "dv") else empty_rows
         if name.startswith("dbias"):
             idle = allowed.sum_to_size(result.shape) == 0
+        elif name.startswith("dcaptured"):
+            idle = (magnitudes[name] == 0) & (exact[name] == 0)
         assert (result[idle] == (-math.inf if name == "lse" else 0)).all(), f"{name} where nothing is attended"
         assert result[~idle].isfinite().all(), f"{name} is not finite"
         misses += misses_of_rule(name, *(x[~idle] for x in (result, plain[name], exact[name], magnitudes[name])))
@@ -167,11 +207,21 @@ def _per_query_head(x, q):
     return x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
-def _softmax(q, k, allowed, scale, bias=(), softcap=None):
-    is_empty = ~allowed.any(-1, keepdim=True)
+def _on_allowed_pairs(score_mod, allowed, positions):
+    b, h, row, column = pairs = allowed.nonzero(as_tuple=True)
+    i, j = (each.to(allowed.device)[b, tokens] for each, tokens in zip(positions, (row, column), strict=True))
+    return lambda scores: scores.index_put(pairs, score_mod(scores[pairs], b, h, i, j).to(scores.dtype))
+
+
+def _capped(q, k, scale, softcap):
     scores = q @ _per_query_head(k, q).mT * scale
-    if softcap is not None:
-        scores = softcap * (scores / softcap).tanh()
+    return scores if softcap is None else softcap * (scores / softcap).tanh()
+
+
+def _softmax(q, k, allowed, scale, bias=(), softcap=None, modify=None):
+    is_empty = ~allowed.any(-1, keepdim=True)
+    scores = _capped(q, k, scale, softcap)
+    scores = scores if modify is None else modify(scores)
     scores = sum((term.to(q.dtype) for term in bias), scores).masked_fill(~allowed & ~is_empty, -math.inf)
     return scores.softmax(-1).masked_fill(is_empty, 0), scores.logsumexp(-1).masked_fill(is_empty[..., 0], -math.inf)
 
@@ -191,6 +241,7 @@ def _magnitudes_of_terms(q, k, v, weights, lse, kept, scale, grad_out, grad_lse,
         d_scores += grad_lse.abs()[..., None]
     d_scores *= weights
     d_bias = {f"dbias{nth}": d_scores.sum_to_size(term.shape) for nth, term in enumerate(bias)}
+    d_bias["dscores"] = d_scores
     d_scores, weights = d_scores * abs(scale), weights * kept
     return d_bias | {
         "out": weights @ values,

@@ -53,6 +53,8 @@ def is_preferred(call: Call) -> bool:
 
 def runs_dq(call: Call) -> bool:
     """Otherwise this family's backward pass takes the portable dQ kernel."""
+    if call.learns_captured:
+        return False  # Summing their gradients takes shared memory, which the rings have filled.
     has_late_masks = call.given.key_padding_mask is not None or call.terms is not None
     return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.q.shape[3], has_late_masks)
 

@@ -19,6 +19,7 @@ from layoutc.backends.portable.terms import TermPlanner
 from layoutc.backends.portable.variants import keys_seen_by_terms, length_arguments, tokens_of
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
+from layoutc.errors import warn_at_caller
 from layoutc.kernels.forward import combine_forward_splits
 from layoutc.kernels.gradients import combine_gradient_splits
 from layoutc.kernels.records import strided_of
@@ -52,6 +53,8 @@ def backward(
     call: Call, upstream: Upstream, target: Target, q_launch: type[Launch] = Launch, kv_launch: type[Launch] = Launch
 ) -> tuple[Tensor, Tensor, Tensor]:
     """In two kernels: dQ, which also leaves each query's statistics, and then dK and dV."""
+    if call.learns_captured and torch.are_deterministic_algorithms_enabled():
+        _report_atomics()
     planner, make = call.terms and TermPlanner(call, target), target.make
     by_queries, by_keys = Sweep("dq", call, target, q_launch, planner), Sweep("dkv", call, target, kv_launch, planner)
     # dQ writes the statistics by its own tiles, and dK/dV must not read past them.
@@ -95,6 +98,17 @@ def backward(
     if added and len(by_keys):
         dk, dv = (make(torch.add, *each) for each in zip(added.values(), (dk, dv), strict=True))
     return make(Tensor.to, dq, call.q.dtype), make(Tensor.to, dk, call.k.dtype), make(Tensor.to, dv, call.v.dtype)
+
+
+def _report_atomics() -> None:
+    """As torch's own operations do that cannot repeat their results."""
+    problem = (
+        "layoutc's fused kernels sum the gradient of a tensor that score_mod reads in no fixed order, "
+        "but torch.use_deterministic_algorithms(True) is set. backend='torch' keeps an order."
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(problem)
+    warn_at_caller(UserWarning(problem))
 
 
 def _fit(sweeps: list[Sweep], call: Call, target: Target, ends: Tensor | None) -> None:

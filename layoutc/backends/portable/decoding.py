@@ -12,8 +12,7 @@ from layoutc.backends.dtypes import empty_lse
 from layoutc.backends.portable.variants import (
     bounds_arguments,
     call_constants,
-    score_scale,
-    scoring_record,
+    scoring_arguments,
     term_record,
 )
 from layoutc.compiler.table import TILE
@@ -59,6 +58,7 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     splits_per_pass = max(min(splits_that_fill, most_splits), 1)
     splits, dims = passes * splits_per_pass, variant["slices"] * variant["slice_dim"]
     lookups = (tables.full_columns is not None) + (tables.walk_orders is not None)
+    scoring, functions = scoring_arguments(call, target)
     arguments: dict[str, Any] = {
         **tensors,
         **bounds_arguments(call, target),
@@ -74,11 +74,11 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         "passes": passes,
         "splits_per_pass": splits_per_pass,
         "splits": splits,
-        "score_scale": score_scale(call),
-        "scoring": scoring_record(call, target),
+        **scoring,
         "V": constants(
             Variant,
             **variant,
+            **functions,
             owns_keys=False,
             height=MOST_HEADS_PER_BUNDLE,
             width=width,

@@ -64,6 +64,7 @@ class Launch:
             orders = target.make(_mark_padding, getattr(plan.tables, side), padding)
             self.tables, order_batch_stride = plan.tables._replace(**{side: orders}), orders.stride(0)
 
+        scoring, functions = variants.scoring_arguments(call, target, plan.term is not None)
         self.arguments: dict[str, Any] = strided | {
             "lse": lse,
             "walks": plan.walks,
@@ -72,11 +73,10 @@ class Launch:
             **variants.length_arguments(call, target),
             "q_offset": call.layout.q_offset,
             "order_batch_stride": order_batch_stride,
-            "score_scale": variants.score_scale(call),
-            "scoring": variants.scoring_record(call, target),
+            **scoring,
             "scale": call.given.actual_scale,
         }
-        variant = variants.call_constants(call, target, strided.values()) | self._family_constants()
+        variant = variants.call_constants(call, target, strided.values()) | functions | self._family_constants()
         variant.update(height=plan.tiling.height, width=plan.tiling.width, owns_keys=kernel == "dkv")
         variant.update(has_splits=plan.splits > 0, continues=plan.continues, measures=measures)
         if plan.term is not None:

@@ -86,7 +86,13 @@ def portable_choices(kernel: Kernel, call: Call, target: Target, for_term: bool 
     choices = target.settings(kernel, target.capability, slice_dim_for(call.q.shape[3], itemsize), itemsize)
     if not call.scoring_options and call.sequences is None and not for_term:
         return choices
-    others = (call.given.key_padding_mask, call.sequences, *call.given.bias[1:], *call.bias_gradients)
+    others = (
+        call.given.key_padding_mask,
+        call.sequences,
+        *call.given.bias[1:],
+        *call.given.captured,
+        *call.bias_gradients,
+    )
     # A term has the bounds of sequences, and a predicate.
     options = len(call.scoring_options) + sum(other is not None for other in others) + 2 * for_term
     return (policy.beside_options(choices, options, count_matrices(call)),)

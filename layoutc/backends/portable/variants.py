@@ -11,6 +11,10 @@ from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, Sequences
 from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
+from layoutc.backends.scoring import document_starts, scoring_of
+from layoutc.codegen.scores import Generated, generate, operands_of
+from layoutc.expression.score_function import Origins
+from layoutc.expression.scoring import Scoring
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided
 from layoutc.kernels.scores import scoring_type
 from layoutc.runtime.target import Target
@@ -27,7 +31,7 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
     head_dim, itemsize, given, bias = call.q.shape[3], call.q.element_size(), call.given, call.given.bias
     slice_dim, is_exact = slice_dim_for(head_dim, itemsize), is_exact_float32(call.q)
     # Triton cannot compile a float64 product that depends on a load of fewer than 32 bits.
-    reads_narrow = reads_bytes or any(term.element_size() < 4 and _is_matrix(term) for term in bias)
+    reads_narrow = reads_bytes or any(each.element_size() < 4 for each in (*filter(_is_matrix, bias), *given.captured))
     exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES and not reads_narrow else "ieee"
     return {
         "head_dim": head_dim,
@@ -39,9 +43,7 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
         "has_padding": given.key_padding_mask is not None,
         "has_sequences": call.sequences is not None,
         "has_regions": call.regions is not None,
-        "scales_late": score_scale(call) >= _SMALLEST_SCALE and not bias and given.alibi_slopes is None,
-        "has_softcap": given.softcap is not None,
-        "has_alibi": given.alibi_slopes is not None,
+        "scales_late": bool(_scoring_of(call)) or (given.actual_scale * LOG2_E >= _SMALLEST_SCALE and not bias),
         "has_dropout": given.dropout_p > 0,
         "bias_terms": len(bias),
         "bias_axes": tuple(map(_axes, bias)),
@@ -66,31 +68,55 @@ def alignment_of(tensors: Iterable[Strided], itemsize: int) -> int:
     return 1 if any(stride % vector for tensor in tensors for stride in tensor[1:4]) else vector
 
 
-def score_scale(call: Call) -> float:
-    """From a product, or from its tanh under a cap, to a score in base-2 units."""
-    return (call.given.softcap or call.given.actual_scale) * LOG2_E
+def _scoring_of(call: Call, origins: Origins = None) -> Scoring | None:
+    given = call.given
+    return scoring_of(call, origins=origins, scale=given.actual_scale, unit=LOG2_E, adds_bias=given.bias_0 is not None)
 
 
-def scoring_record(call: Call, target: Target) -> tuple[Any, ...] | None:
+def scoring_arguments(call: Call, target: Target, is_term: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The kernels' `score_scale` and `scoring`, and the fields of `Variant` that hold generated functions."""
+    given, drops, factor = call.given, call.given.dropout_p > 0, call.given.actual_scale * LOG2_E
     if not call.scoring_options:
-        return None
-    given, drops = call.given, call.given.dropout_p > 0
-    numbers = {
-        "before_cap": given.softcap and given.actual_scale / given.softcap,
-        "drop_threshold": given.drop_threshold if drops else None,
-        "keep_scale": given.keep_scale if drops else None,
-    }
-    slopes = None if given.alibi_slopes is None else target.make(_float32_if_vector, given.alibi_slopes)
-    terms = [slopes, given.query_words, given.key_words]
+        return {"score_scale": factor, "scoring": None}, {}
+    terms = [given.query_words, given.key_words]
     for term, gradient in itertools.zip_longest(given.bias, call.bias_gradients):
         terms += target.make(_float32_if_vector, term), gradient
-    return target.derive(_scoring_record, tuple(numbers.items()), *terms)
+    # A term counts along the call's own axes, and not from the start of each sequence.
+    origins: Origins = "by token" if given.cu_seqlens is not None else None if given.starts is None else "by row"
+    generated, read = Generated({}, (), ()), list[Tensor | None]()
+    if scoring := _scoring_of(call, origins if is_term else None):
+        tensors = _tensors_of(call, scoring, target)
+        totals = [*call.captured_gradients, *[None] * (len(tensors) - len(call.captured_gradients))]
+        generated = generate(scoring, tuple(x.ndim for x in tensors), tuple(x is not None for x in totals))
+        factor, read = scoring.factor, list(itertools.chain(*zip(tensors, totals, strict=True)))
+    numbers = (
+        call.layout.q_offset if scoring else None,
+        *((given.drop_threshold, given.keep_scale) if drops else (None, None)),
+    )
+    kind = scoring_type(len(given.bias), generated.fields)
+    record = target.derive(_scoring_record, kind, numbers, generated.numbers, len(terms), *terms, *read)
+    return {"score_scale": factor, "scoring": record}, generated.functions
 
 
-def _scoring_record(numbers: tuple[tuple[str, Any], ...], *terms: Tensor | None) -> tuple[Any, ...]:
-    kind = scoring_type((len(terms) - 3) // 2)
-    values = itertools.chain(*(_UNUSED if term is None else term_record(term) for term in terms))
-    return kind(**dict(numbers), **dict(zip(kind._fields[len(numbers) :], values, strict=True)))
+def _scoring_record(kind: Any, first: tuple[Any, ...], last: tuple[Any, ...], terms: int, *tensors: Any) -> Any:
+    """After the terms, each tensor of the generated functions is followed by its gradient."""
+    records = (_UNUSED if term is None else term_record(term) for term in tensors[:terms])
+    operands = map(operands_of, tensors[terms::2], tensors[terms + 1 :: 2])
+    return kind(*first, *itertools.chain(*records, *operands), *last)
+
+
+def _tensors_of(call: Call, scoring: Scoring, target: Target) -> list[Tensor]:
+    given, tensors = call.given, list(call.given.captured)
+    if given.alibi_slopes is not None:
+        tensors.append(target.make(Tensor.float, given.alibi_slopes))
+    if scoring.origins is not None:
+        by_row = given.starts
+        tensors.append(target.make(_origins_by_token, given.cu_seqlens, call.k) if by_row is None else by_row)
+    return tensors
+
+
+def _origins_by_token(cu_seqlens: Tensor, k: Tensor) -> Tensor:
+    return document_starts(cu_seqlens, torch.arange(k.shape[2], dtype=cu_seqlens.dtype, device=k.device))
 
 
 def _float32_if_vector(term: Tensor) -> Tensor:
@@ -151,8 +177,9 @@ def term_bounds(call: Call, target: Target, q_offset: int | Tensor) -> dict[str,
 
 
 def count_matrices(call: Call) -> int:
-    """The bias terms that have a value for each pair of a tile."""
-    return sum(_is_matrix(term) for term in call.given.bias)
+    """The bias terms and the reads of `score_mod` that have a value for each pair of a tile."""
+    scoring = _scoring_of(call)
+    return sum(map(_is_matrix, call.given.bias)) + (scoring.reads_per_pair if scoring else 0)
 
 
 def _is_matrix(term: Tensor) -> bool:

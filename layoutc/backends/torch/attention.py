@@ -161,7 +161,7 @@ def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
                 padding |= call.given.key_padding_mask[rows, seen.tokens]
             q, k, v = own.gather(call.q), seen.gather(call.k), seen.gather(call.v)
             given = call.given._replace(q=q, k=k, v=v, key_padding_mask=padding)
-            part = Call(given, layout, bias_gradients=call.bias_gradients)
+            part = Call(given, layout, bias_gradients=call.bias_gradients, captured_gradients=call.captured_gradients)
             yield part, Origin(rows[:, 0], own.tokens, seen.tokens, q_offset), own, seen
 
 

@@ -1,4 +1,4 @@
-"""The soft cap, ALiBi, bias and dropout of the `torch` backend, on any gathered set of pairs."""
+"""The score function, bias and dropout of the `torch` backend, on any gathered set of pairs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import Call
+from layoutc.backends.scoring import document_starts, scoring_of
+from layoutc.backends.torch.primitives import Evaluation, locate
+from layoutc.expression.scoring import Scoring
 
 
 @dataclass
@@ -18,37 +21,64 @@ class Pairs:
     call: Call
     indices: tuple[Tensor, Tensor, Tensor, Tensor]
     q_offset: int
-    _capped: Tensor | None = None
+    _evaluation: Evaluation | None = None
 
     def score(self, scores: Tensor) -> None:
         """Turns scaled products into scores, in place."""
         given = self.call.given
-        if given.softcap is not None:
-            self._capped = scores.div_(given.softcap).tanh()
-            torch.mul(self._capped, given.softcap, out=scores)
-        if given.alibi_slopes is not None:
-            *_, queries, keys = self.indices
-            distances = (queries + self.q_offset - keys).abs_().to(scores.dtype)
-            scores.addcmul_(self._read(given.alibi_slopes).to(scores.dtype), distances, value=-1)
+        if (scoring := self._scoring) is not None:
+            indices = (index for read, _ in self._learnt for index in scoring.steps[read].operands)
+            results = [scoring.score, scoring.d_score, *indices, *(gradient for _, gradient in self._learnt)]
+            tensors = given.captured if given.alibi_slopes is None else (*given.captured, given.alibi_slopes)
+            self._evaluation = evaluation = Evaluation(scoring.steps, results, tensors, scores)
+            evaluation.variables.update(self._positions(), score=scores)
+            result = evaluation.take(scoring.score)
+            evaluation.protect("score")
+            torch.mul(result.expand_as(scores), scoring.factor, out=scores)
         for term in given.bias:
             scores.add_(self._read(term))
 
-    def unscore(self, d_scores: Tensor) -> None:
-        """Turns the gradient of the scores into that of the scaled products, in place."""
-        if self._capped is not None:
-            d_scores.mul_(1 - self._capped.square_())
+    def unscore(self, d_scores: Tensor, divisor: Tensor) -> None:
+        """Turns the scores' gradient into the scaled products', in place. The others' are divided, and added up."""
+        for gradient in self.call.bias_gradients:
+            if gradient is not None:
+                _add_at(gradient, self._indices_into(gradient), d_scores / divisor)
+        if (scoring := self._scoring) is None or (evaluation := self._evaluation) is None:
+            return
+        evaluation.variables["upstream"] = d_scores
+        for read, gradient_step in self._learnt:
+            total = self.call.captured_gradients[int(scoring.steps[read].value or 0)]
+            assert total is not None
+            indices, exists = locate(total, list(map(evaluation.take, scoring.steps[read].operands)))
+            # A function need have no derivative at a pair that is forbidden.
+            _add_at(total, indices, (evaluation.take(gradient_step) / divisor).where(exists & (d_scores != 0), 0))
+        d_scores.copy_(evaluation.take(scoring.d_score))
 
     def drop(self, values: Tensor) -> Tensor:
         """In place: zeros for the dropped pairs, and the others scaled up."""
         given = self.call.given
         return values.masked_fill_(self._is_dropped, 0).mul_(given.keep_scale) if given.dropout_p else values
 
-    def add_bias_gradients(self, d_scores: Tensor, divisor: Tensor) -> None:
-        for gradient in self.call.bias_gradients:
-            if gradient is not None:
-                indices = self._indices_into(gradient)
-                summed = (d_scores / divisor).sum_to_size(torch.broadcast_shapes(*(index.shape for index in indices)))
-                gradient.index_put_(indices, summed.to(gradient.dtype), accumulate=True)
+    @cached_property
+    def _scoring(self) -> Scoring | None:
+        return scoring_of(self.call)
+
+    @cached_property
+    def _learnt(self) -> list[tuple[int, int]]:
+        """The reads whose gradients are wanted, with those."""
+        scoring, totals = self._scoring, self.call.captured_gradients
+        pairs = scoring.gradients if scoring and totals else ()
+        return [each for each in pairs if scoring and totals[int(scoring.steps[each[0]].value or 0)] is not None]
+
+    def _positions(self) -> dict[str, Tensor]:
+        given, (rows, heads, queries, keys) = self.call.given, self.indices
+        tokens: tuple[Tensor, ...] = queries + self.q_offset, keys
+        # ALiBi needs only their distance.
+        if given.score_mod is not None and given.cu_seqlens is not None:
+            tokens = tuple(each - document_starts(given.cu_seqlens, each) for each in tokens)
+        elif given.score_mod is not None and given.starts is not None:
+            tokens = tuple(each - given.starts[rows] for each in tokens)
+        return dict(zip("bhij", (rows, heads, *tokens), strict=True))
 
     @cached_property
     def _is_dropped(self) -> Tensor:
@@ -62,3 +92,11 @@ class Pairs:
     def _indices_into(self, term: Tensor) -> tuple[Tensor, ...]:
         first = self.indices[0].new_zeros((1,) * self.indices[0].ndim)
         return tuple(index if size > 1 else first for index, size in zip(self.indices, term.shape, strict=True))
+
+
+def _add_at(total: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> None:
+    summed = values.sum_to_size(torch.broadcast_shapes(*(index.shape for index in indices))).to(total.dtype)
+    if indices:
+        total.index_put_(indices, summed, accumulate=True)
+    else:
+        total.add_(summed)

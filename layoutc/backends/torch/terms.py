@@ -138,8 +138,8 @@ class TermTiles:
         for batch, d_rows, weights, products in self._recomputed(d_out, lse):
             row_divisor = batch.by_query(divisor).masked_fill_(~batch.queries.is_real[..., None], 1)
             d_scores = products.addcmul_(weights, batch.by_query(delta), value=-1)
-            batch.pairs.add_bias_gradients(d_scores, row_divisor)
-            batch.pairs.unscore(d_scores.div_(row_divisor))
+            batch.pairs.unscore(d_scores, row_divisor)
+            d_scores.div_(row_divisor)
             batch.add_to_keys(dv, batch.pairs.drop(weights).mT @ d_rows.div_(row_divisor))
             batch.add_to_keys(dk, d_scores.mT @ batch.q)
             batch.add_to_queries(dq, d_scores @ batch.k)

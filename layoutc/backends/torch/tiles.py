@@ -142,6 +142,8 @@ class _Tiles:
         exponents = scores.sub_((lse / self.to_base_2).clamp_(min=torch.finfo(lse.dtype).min)[..., None])
         if pairs is not None:
             exponents.clamp_(max=1)  # Beside a huge bias, the normaliser's rounding alone could overflow.
+        if self._call.given.score_mod is not None:
+            exponents.masked_fill_(lse[..., None] == math.inf, -math.inf)  # It may be NaN for the filling queries.
         weights = exponents.mul_(self.to_base_2).exp2_()
         products = self.workspace.matmul("products", d_out, v.mT).mul_(weights)
         return _Recomputed(weights, products if pairs is None else pairs.drop(products), pairs)
@@ -213,8 +215,7 @@ def _backward_pass(
         d_scores = products.addcmul_(weights, row_d_lse - product_sum / divisor)
         if pairs is not None:
             pairs.drop(weights)
-            pairs.add_bias_gradients(d_scores, divisor)
-            pairs.unscore(d_scores)
+            pairs.unscore(d_scores, divisor)
         scatter_add(dv, strips.columns, matmul(weights.mT, d_rows.div_(divisor)))
         scatter_add(dk, strips.columns, matmul(d_scores.mT, q.div_(divisor)))
         dq.index_add_(1, strips.rows, matmul(d_scores, k).div_(divisor))
