@@ -19,6 +19,7 @@ from layoutc.kernels.hopper.gradients import (
     finish_scaled,
     no_gradient,
     start_both_products,
+    times_derivative,
     undropped_gradient,
 )
 from layoutc.kernels.hopper.producer import Feed, Statistics
@@ -39,6 +40,7 @@ from layoutc.kernels.hopper.scores import (
     drop,
     mask_tile,
     own_terms,
+    positions_of,
     scores_of,
     step_at,
     weights_of,
@@ -90,6 +92,7 @@ def _negated_now(row: gl.tensor) -> gl.tensor:
 def _weights(
     products: gl.tensor,
     lse: gl.tensor,
+    positions: gl.tuple,
     own: Owned,
     work: Work,
     step: Step,
@@ -97,7 +100,7 @@ def _weights(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tensor:
-    scores = scores_of(products, given.score_scale, own.terms, step, V)
+    scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
     return mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
 
 
@@ -117,13 +120,14 @@ def _accumulate(
     starts_at_delta: gl.constexpr = not (V.has_dropout or C.is_apart)
     # Products of two shared tiles leave other reads of shared memory no bandwidth, so the statistics are read first.
     # Delta then needs no registers of its own: it is where the second product's sums begin.
-    lse = None if C.is_apart else across(step, 0)
+    lse, positions = None if C.is_apart else across(step, 0), positions_of(own.terms, work, step, V, C)
     less_delta = _negated_now(across(step, 1)) if starts_at_delta else None
     products, d_weights = start_both_products(own.k, own.v, less_delta, slots, V, C)
     products = warpgroup_mma_wait(1, deps=[products])
-    weights = _weights(products, across(step, 0) if C.is_apart else lse, own, work, step, given, V, C)
+    weights = _weights(products, across(step, 0) if C.is_apart else lse, positions, own, work, step, given, V, C)
     d_out = walked_tile(step.ring, step.slot, 1, C)
     kept = None if given.dv is None else as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
+    weights = times_derivative(weights, products, positions, given.scoring, V)
     if C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
         d_weights = warpgroup_mma_wait(1, deps=[d_weights])
@@ -144,12 +148,16 @@ def _accumulate(
 def _accumulate_dv(
     dv: gl.tensor, own: Owned, slots: Slots, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
+    positions = positions_of(own.terms, work, step, V, C)
     products = start_products(own.k, slots.rings, slots.own, step.slot, V, C)
     wait_for_late_tile(step.ring, slots.turn, C)
     lse = across(step, 0)
     products = warpgroup_mma_wait(0, deps=[products])
     release_early_tile(step.ring, step.slot, C)
-    weights, d_out = _weights(products, lse, own, work, step, given, V, C), walked_tile(step.ring, step.slot, 1, C)
+    weights, d_out = (
+        _weights(products, lse, positions, own, work, step, given, V, C),
+        walked_tile(step.ring, step.slot, 1, C),
+    )
     kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
     return warpgroup_mma_wait(0, deps=[warpgroup_mma(kept, d_out, dv, is_async=True), kept])[0]
 
@@ -168,7 +176,7 @@ def _consumer(
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
             number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
-            terms = own_terms(given.scoring, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
+            terms = own_terms(given.scoring, work, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             while number < walk.end:
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
                 slot = wait_for_step(rings.walked, turn, C)

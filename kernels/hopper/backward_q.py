@@ -17,6 +17,7 @@ from layoutc.kernels.hopper.gradients import (
     finish_scaled,
     no_gradient,
     start_both_products,
+    times_derivative,
     undropped_gradient,
 )
 from layoutc.kernels.hopper.producer import Feed, Statistics
@@ -29,7 +30,16 @@ from layoutc.kernels.hopper.rings import (
     vector_in,
     wait_for_step,
 )
-from layoutc.kernels.hopper.scores import OwnTerms, Step, mask_tile, own_terms, scores_of, step_at, weights_of
+from layoutc.kernels.hopper.scores import (
+    OwnTerms,
+    Step,
+    mask_tile,
+    own_terms,
+    positions_of,
+    scores_of,
+    step_at,
+    weights_of,
+)
 from layoutc.kernels.hopper.tiles import load_sums
 from layoutc.kernels.hopper.work import (
     NO_ROW,
@@ -111,9 +121,12 @@ def _leave_statistics(
 def _accumulate(
     dq: Gradient, own: Owned, slots: Slots, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
 ) -> Gradient:
+    positions = positions_of(own.terms, work, step, V, C)
     products, d_weights = start_both_products(own.q, own.d_out, None, slots, V, C)
-    scores = scores_of(warpgroup_mma_wait(1, deps=[products]), given.score_scale, own.terms, step, V)
+    products = warpgroup_mma_wait(1, deps=[products])
+    scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
     weights = mask_tile(weights_of(scores, given.score_scale, own.lse[:, None], V), 0.0, work, step, V, C)
+    weights = times_derivative(weights, products, positions, given.scoring, V)
     d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
     d_scores = weights * (undropped_gradient(d_weights, given.scoring, own.terms, step, V) - own.delta[:, None])
     return add_product(dq, d_scores, step, V, C)
@@ -134,7 +147,7 @@ def _consumer(
         q, d_out = own_factor(rings, own_slot, 0, C), own_factor(rings, own_slot, 1, C)
         if C.own_in_registers and not V.has_rest:
             release(rings.own, own_slot)
-        own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, item, walk, queries, V)), no_gradient(V)
+        own, dq = Owned(q, d_out, lse, delta, own_terms(given.scoring, work, item, walk, queries, V)), no_gradient(V)
         while number < walk.end:
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_for_step(rings.walked, turn, C)

@@ -19,7 +19,17 @@ from layoutc.kernels.hopper.rings import (
     wait_for_step,
     walked_tile,
 )
-from layoutc.kernels.hopper.scores import OwnTerms, Step, drop, mask_tile, own_terms, scores_of, step_at, weights_of
+from layoutc.kernels.hopper.scores import (
+    OwnTerms,
+    Step,
+    drop,
+    mask_tile,
+    own_terms,
+    positions_of,
+    scores_of,
+    step_at,
+    weights_of,
+)
 from layoutc.kernels.hopper.tiles import (
     as_factor,
     beside_sums,
@@ -93,6 +103,7 @@ def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Argum
 def _absorb(
     state: Softmax,
     products: gl.tensor,
+    positions: gl.tuple,
     terms: OwnTerms,
     work: Work,
     step: Step,
@@ -101,7 +112,8 @@ def _absorb(
     C: gl.constexpr,
 ) -> Softmax:
     v = walked_tile(step.ring, step.slot, 1, C)
-    scores = mask_tile(scores_of(products, given.score_scale, terms, step, V), MINUS_INFINITY, work, step, V, C)
+    scores = scores_of(products, given.score_scale, given.scoring, terms, positions, step, V)
+    scores = mask_tile(scores, MINUS_INFINITY, work, step, V, C)
     peak = gl.maximum(state.peak, gl.max(scores, 1) * (given.score_scale if V.scales_late else 1.0))
     weights = weights_of(scores, given.score_scale, peak[:, None], V)
     decay = gl.exp2(state.peak - peak)
@@ -151,18 +163,19 @@ def _consumer(
         q = own_factor(rings, own_slot, 0, C)
         if C.own_in_registers and not V.has_rest:
             release(rings.own, own_slot)
-        terms = own_terms(given.scoring, item, walk, queries, V)
+        terms = own_terms(given.scoring, work, item, walk, queries, V)
         state = _initial(work, item, share, queries, given, V)
         while number < walk.end:
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_for_step(rings.walked, turn, C)
             if takes_step(share, mask, V, C):
                 step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
+                positions = positions_of(terms, work, step, V, C)
                 products = start_products(q, rings, own_slot, slot, V, C)
                 wait_for_late_tile(rings.walked, turn, C)
                 products = warpgroup_mma_wait(0, deps=[products])
                 release_early_tile(rings.walked, slot, C)
-                state = _absorb(state, products, terms, work, step, given, V, C)
+                state = _absorb(state, products, positions, terms, work, step, given, V, C)
             else:
                 skip_step(rings.walked, slot, turn, C)
             release(rings.walked, slot)

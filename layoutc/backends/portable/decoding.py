@@ -12,8 +12,7 @@ from layoutc.backends.dtypes import empty_lse, empty_out
 from layoutc.backends.portable.variants import (
     bounds_arguments,
     call_constants,
-    score_scale,
-    scoring_record,
+    scoring_arguments,
     term_record,
     variant_of,
 )
@@ -63,6 +62,7 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     lookups = (tables.full_columns is not None) + (tables.walk_orders is not None)
     variant |= {"owns_keys": False, "height": MOST_HEADS_PER_BUNDLE, "width": width, "has_splits": splits > 1}
     variant |= {"has_full": True, "full_stages": 2 + lookups, "partial_stages": 4 + lookups}
+    scoring, functions = scoring_arguments(call, target)
     arguments: dict[str, Any] = {
         **tensors,
         **bounds_arguments(call, target),
@@ -78,9 +78,8 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         "passes": passes,
         "splits_per_pass": splits_per_pass,
         "splits": splits,
-        "score_scale": score_scale(call),
-        "scoring": scoring_record(call, target),
-        "V": variant_of(call, slicing, variant),
+        **scoring,
+        "V": variant_of(call, slicing, variant | functions),
     }
     launches = [
         (attention_decode, whole_rows * splits_per_pass),
