@@ -17,7 +17,7 @@ from layoutc.bench.contender import Contender
 from layoutc.bench.processes import Failure, run_alone
 from layoutc.bench.race import DENSE_BACKENDS, Race
 from layoutc.bench.reference import Inputs, Reference
-from layoutc.bench.results import OURS, Case, Result
+from layoutc.bench.results import FLASH_MODES, OURS, Case, Result
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,10 @@ class Comparison:
             elif name == "flex":
                 for setting in flex_settings:
                     race.enter_flex(setting, partial(build_flex, flex.SETTINGS[setting]), reference)
-            else:
+            elif name not in FLASH_MODES:
                 race.enter(name, builds[name], reference)
+        if modes := [name for name in names if name in FLASH_MODES]:
+            race.enter_flash(modes, layout, inputs, reference)
         return race, {"dense": DENSE_BACKENDS, "flex": flex_settings}
 
     def _compile(self, pattern: lc.Pattern) -> lc.Layout:

@@ -15,6 +15,10 @@ from layoutc.bench.timing import Phases
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+class Unsupported(Exception):
+    """A peer is known not to take the problem, so its absence is no fault."""
+
+
 @dataclass(frozen=True)
 class Contender:
     attend: Attend
@@ -35,7 +39,7 @@ class Contender:
         if self.inputs.q.is_cuda:
             torch.cuda.empty_cache()
             # Freed at once, this block is the one that the allocator cuts the results from.
-            self.inputs.q.new_full((5, *self.inputs.q.shape), torch.nan)
+            self.inputs.q.new_full((5, max(tensor.numel() for tensor in self.inputs)), torch.nan)
         out = self.forward()
         return [out.detach(), *(self.backward(out) if self.has_backward else ())]
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from layoutc.atomic import replacing
-from layoutc.bench.results import OURS, Result, Results
+from layoutc.bench.results import FLASH, FLASH_DETERMINISTIC, OURS, Result, Results
 from layoutc.text import printable
 
 _PANELS = {"forward_ratio": "Forward time", "backward_ratio": "Backward time", "peak_ratio": "Peak memory"}
@@ -23,9 +23,12 @@ _PEERS = {
     "sdpa": ("SDPA with the mask", "#E69F00", "D"),
     "dense": ("dense SDPA, no mask", "#009E73", "^"),
     "flex": ("FlexAttention", "#0072B2", "o"),
+    FLASH: ("FlashAttention-4", "#CC79A7", "v"),
+    FLASH_DETERMINISTIC: ("FlashAttention-4, deterministic", "#56B4E9", "P"),
 }
 _MISHAPS = {"out of memory": "X", "cannot run": "$∅$", "wrong result": "$≠$"}
 _TITLE_CHARACTERS = 110
+_KEYS_PER_ROW = 7
 _GREY = "#555555"
 _MISHAP_ROW_HEIGHT = 0.055
 
@@ -62,7 +65,9 @@ def draw_ratios(results: Results, title: str, subtitle: str) -> Figure:
         top.set_title(name, loc="left", fontweight="bold", fontsize=11)
         bottom.set_xlabel("tokens")
     keys = _legend_keys([result for members in results.values() for result in members])
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=9)
+    figure.legend(
+        handles=keys, loc="outside lower center", ncols=min(len(keys), _KEYS_PER_ROW), frameon=False, fontsize=9
+    )
     return figure
 
 

@@ -23,6 +23,7 @@ class Failure:
     reason: str
     out_of_memory: bool = False
     trace: str = ""
+    is_expected: bool = False
 
     @classmethod
     def after(cls, error: Exception) -> Failure:

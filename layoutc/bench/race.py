@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from layoutc.bench import flex
-from layoutc.bench.contender import Contender
+from layoutc.bench import flash, flex
+from layoutc.bench.contender import Contender, Unsupported
 from layoutc.bench.memory import allocated_bytes
 from layoutc.bench.processes import Failure
 from layoutc.bench.reference import Check, Inputs, Reference
 from layoutc.bench.timing import Timing, time_interleaved
+from layoutc.layout.layout import Layout
 
 DENSE_BACKENDS = {
     "sdpa cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -52,7 +53,7 @@ class Race:
         try:
             self._enter(name, build, reference)
         except Exception as error:
-            self.absences[name] = Failure.after(error)
+            self.absences[name] = _absence(error)
         self._release_memory()
 
     def enter_dense(self, inputs: Inputs, causal: bool) -> None:
@@ -74,6 +75,20 @@ class Race:
             except Exception as error:
                 self.notes.append(f"{name} falls back to the full max-autotune after {Failure.after(error).reason}")
         self.enter(name, build, reference)
+
+    def enter_flash(
+        self, modes: Collection[str], layout: Layout, inputs: Inputs, reference: Reference, softcap: float | None = None
+    ) -> str | None:
+        """FlashAttention-4 in some of `FLASH_MODES`. Returns the form in which it is given the pattern, if it is."""
+        try:
+            # Made before any entry, or its copy of the inputs would count twice in its peak memory.
+            problem = flash.Problem.of(layout, inputs, softcap)
+        except Exception as error:
+            self.absences |= dict.fromkeys(modes, _absence(error))
+            return None
+        for mode in modes:
+            self.enter(mode, partial(problem.contender, mode), reference)
+        return str(problem.form)
 
     def _enter(self, name: str, build: Build, reference: Reference | None) -> None:
         started, allocated_before = time.perf_counter(), allocated_bytes()
@@ -105,6 +120,10 @@ class Race:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
+
+
+def _absence(error: Exception) -> Failure:
+    return Failure(str(error), is_expected=True) if isinstance(error, Unsupported) else Failure.after(error)
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, *, backend: SDPBackend, causal: bool) -> Tensor:

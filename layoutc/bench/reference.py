@@ -34,15 +34,25 @@ class Inputs(NamedTuple):
         device: torch.device,
         kv_heads: int | None = None,
         tokens_first: bool = False,
+        value_dim: int | None = None,
     ) -> Inputs:
-        """With `tokens_first`, each has the strides of a view of [batch, tokens, heads, dim]."""
-        kv_shape = (shape[0], kv_heads or shape[1], *shape[2:])
+        """With `tokens_first`, each has the strides of a view of [batch, tokens, heads, dim].
+
+        `value_dim` is the head size of v and the output, where that is not q's.
+        """
+        batch, heads, tokens, head_dim = shape
+        kv_heads, value_dim = kv_heads or heads, value_dim or head_dim
         order = (0, 2, 1, 3) if tokens_first else (0, 1, 2, 3)
         q, k, v, grad_out = (
-            torch.empty_permuted(size, order, dtype=dtype, device=device).normal_()
-            for size in (shape, kv_shape, kv_shape, shape)
+            torch.empty_permuted((batch, count, tokens, size), order, dtype=dtype, device=device).normal_()
+            for count, size in ((heads, head_dim), (kv_heads, head_dim), (kv_heads, value_dim), (heads, value_dim))
         )
         return cls(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), grad_out)
+
+    def with_tokens_first(self) -> Inputs:
+        """The same values as views of [batch, tokens, heads, dim]. Those that already are such views are not copied."""
+        q, k, v, grad_out = (tensor.detach().transpose(1, 2).contiguous().transpose(1, 2) for tensor in self)
+        return Inputs(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), grad_out)
 
 
 @dataclass(frozen=True)
@@ -103,7 +113,7 @@ def dense_head(
     tokens, head_dim = q.shape
     positions = torch.arange(tokens, device=q.device, dtype=torch.int32)
     # Summing the chunks in a low precision would add an error that one large product does not have.
-    out, dq, dk, dv = (torch.zeros_like(q, dtype=torch.float64) for _ in range(4))
+    out, dq, dk, dv = (torch.zeros_like(tensor, dtype=torch.float64) for tensor in (grad_out, q, k, v))
     step = max(_SCORES_PER_CHUNK // tokens, 1)
     for start in range(0, tokens, step):
         chunk = slice(start, start + step)

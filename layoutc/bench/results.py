@@ -6,6 +6,7 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +14,9 @@ from layoutc.atomic import write_atomically
 from layoutc.text import printable
 
 OURS = "layoutc"
-PEERS = ("naive", "sdpa", "dense", "flex")
+FLASH, FLASH_DETERMINISTIC = FLASH_MODES = ("flash4", "flash4_deterministic")
+PEERS = ("naive", "sdpa", "dense", "flex", *FLASH_MODES)
+FLASH_PACKAGE = "flash-attn-4"
 Status = Literal["ok", "wrong result", "out of memory", "cannot run"]
 
 
@@ -52,6 +55,11 @@ class Result:
 
 Results = dict[Case, list[Result]]
 Row = dict[str, str | float | None]
+
+
+def flash_version() -> str | None:
+    """None where FlashAttention-4 is not installed. Its module's name proves nothing: FlashAttention-2 shares it."""
+    return next((package.version for package in metadata.distributions(name=FLASH_PACKAGE)), None)
 
 
 def as_rows(results: Results, spec: str, device: str) -> list[Row]:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from layoutc import limits
-from layoutc.bench.results import OURS, PEERS, Case, Result, Results, as_rows, write_csv
+from layoutc.bench.results import FLASH_MODES, OURS, PEERS, Case, Result, Results, as_rows, flash_version, write_csv
 from layoutc.cli import options, output
 from layoutc.estimator.heads import HeadCycle
 from layoutc.language.inputs import refuse_inputs
@@ -49,7 +49,9 @@ def bench(
     settings: options.Settings = None,
     peers: Annotated[
         list[str] | None,
-        typer.Option("--peers", metavar="NAME,...", help="Any of naive, sdpa, dense and flex. Default: all."),
+        typer.Option(
+            "--peers", metavar="NAME,...", help=f"Any of {', '.join(PEERS)}. Default: all that are installed."
+        ),
     ] = None,
     device: Annotated[
         str | None,
@@ -77,7 +79,7 @@ def bench(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a pattern against naive attention, SDPA and FlexAttention.
+    """Measure a pattern against naive attention, SDPA, FlexAttention and FlashAttention-4.
 
     Each combination of length, head size and dtype runs in a process of its own. Outputs and gradients are checked
     against float64 on up to four heads, and then forward time, backward time and peak memory are measured. The peers:
@@ -88,6 +90,8 @@ def bench(
       pattern, so it is not checked.
     * **flex**: compiled FlexAttention with its mask built beforehand. On a GPU, the fastest in each direction of three
       settings, which take about half a minute a case to compile. On the CPU it has no backward pass.
+    * **flash4**, **flash4_deterministic**: FlashAttention-4 with its default and its repeatable backward pass, where
+      `flash-attn-4` is installed. It gets the pattern as a window, as packed documents or as lists of blocks.
 
     A ratio is the peer's figure over layoutc's: above 1, layoutc is ahead. Peak memory is that of a forward and
     backward pass, with inputs and masks. Times on a GPU leave out the host's time to launch kernels.
@@ -101,7 +105,8 @@ def bench(
     lengths = options.parse_lengths(seq_len)
     head_dims = list(dict.fromkeys(map(_head_size, options.split_list(head_dim or ["64"]))))
     dtypes = list(dict.fromkeys(map(options.parse_dtype, options.split_list(dtype or ()))))
-    rivals = _names(peers or PEERS, PEERS, "--peers")
+    installed = [name for name in PEERS if name not in FLASH_MODES or flash_version()]
+    rivals = _names(peers or installed, PEERS, "--peers")
     if heads is None:
         cycle = HeadCycle.of(pattern, layer)
         heads = cycle.rounded_up(_USUAL_HEADS)

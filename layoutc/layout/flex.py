@@ -35,12 +35,7 @@ def to_block_mask(contents: Contents, device: Any, block: int) -> BlockMask:
             torch.from_numpy(table.astype(np.int32)[None, head_plans]).to(device) for table in (counts, kept_first)
         )
 
-    predicates = request.lower()[0]
-    first = predicates[0]
-    if len(contents.plans) == 1 and is_arithmetic(first) and len(list(atoms(first))) <= _MOST_ATOMS_AS_ARITHMETIC:
-        mask_mod = _arithmetic_mask_mod(first, request.q_offset)
-    else:
-        mask_mod = _lookup_mask_mod(contents, predicates, device)
+    mask_mod = formula_mask_mod(contents) or _lookup_mask_mod(contents, device)
     (counts, indices), (full_counts, full_indices) = listed((pairs > 0) & ~is_full), listed(is_full)
     return BlockMask.from_kv_blocks(
         counts,
@@ -51,6 +46,14 @@ def to_block_mask(contents: Contents, device: Any, block: int) -> BlockMask:
         mask_mod=mask_mod,
         seq_lengths=(request.seq_len, request.kv_len),
     )
+
+
+def formula_mask_mod(contents: Contents) -> MaskMod | None:
+    """Operators on the two positions and nothing else, if all heads share one short formula."""
+    first = contents.request.lower()[0][0]
+    if len(contents.plans) == 1 and is_arithmetic(first) and len(list(atoms(first))) <= _MOST_ATOMS_AS_ARITHMETIC:
+        return _arithmetic_mask_mod(first, contents.request.q_offset)
+    return None
 
 
 def _arithmetic_mask_mod(predicate: Predicate, q_offset: int) -> MaskMod:
@@ -72,9 +75,13 @@ def _arithmetic_mask_mod(predicate: Predicate, q_offset: int) -> MaskMod:
     return mask_mod
 
 
-def _lookup_mask_mod(contents: Contents, predicates: list[Predicate], device: Any) -> MaskMod:
-    """Flex works in natural order, so the pattern is tiled again in that order. The grid is as large as Flex's own."""
+def lookup_tables(contents: Contents, device: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """int32: the grid of each head or of all, the mask of each grid's tiles, and each mask as two words a query.
+
+    Flex works in natural order, so the pattern is tiled again in that order. The grid is as large as Flex's own.
+    """
     request = contents.request
+    predicates = request.lower()[0]
     queries, keys = Axis(natural_order(request.seq_len), request.q_offset), Axis(natural_order(request.kv_len))
     distinct = {predicate: index for index, predicate in enumerate(dict.fromkeys(predicates))}
     grid = np.zeros((len(distinct), queries.tiles, keys.tiles), np.int32)
@@ -87,7 +94,12 @@ def _lookup_mask_mod(contents: Contents, predicates: list[Predicate], device: An
     mask_of_tile = torch.from_numpy(grid).to(device)
     words = torch.from_numpy(np.concatenate(masks).view(np.int32)).to(device)
     grid_of_head = torch.tensor([distinct[predicate] for predicate in predicates], dtype=torch.int32, device=device)
-    heads = len(predicates)
+    return grid_of_head, mask_of_tile, words
+
+
+def _lookup_mask_mod(contents: Contents, device: Any) -> MaskMod:
+    grid_of_head, mask_of_tile, words = lookup_tables(contents, device)
+    heads = len(grid_of_head)
 
     def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         mask = mask_of_tile[grid_of_head[head % heads], query // TILE, key // TILE]
