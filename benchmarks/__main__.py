@@ -1,8 +1,11 @@
-"""Races layoutc against FlexAttention and dense SDPA, and checks every result. Exits with 1 if any case fails.
+"""Races layoutc against FlexAttention, dense SDPA and, where it is installed, FlashAttention-4.
+
+Every result is checked, and the exit code is 1 if any case fails.
 
 A group stands for its cases: `suite` is the twelve of the headline, `extra` four further patterns, `baselined` those
 that race another run of our own, and `variants` patterns of the suite in float16, with grouped KV heads, on views and
-at other lengths. The case `staged` races sdd, softmax and dsd against torch.sparse.
+at other lengths. `flash` is FlashAttention-4's own masks and shapes, without Flex. The case `staged` races sdd, softmax
+and dsd against torch.sparse.
 """
 
 from __future__ import annotations
@@ -34,6 +37,7 @@ from benchmarks.report import Report
 from layoutc.atomic import write_atomically
 from layoutc.backends.availability import BACKEND_NAMES
 from layoutc.bench.processes import Failure
+from layoutc.bench.results import FLASH_PACKAGE, flash_version
 from layoutc.bench.timing import device_name
 
 STAGED = "staged"
@@ -76,6 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     setup = describe(options)
     report = Report(options, measure_ceilings(dtype, device))
     heading = ", ".join(f"{key} {value}" for key, value in setup.items())
+    if options.wants_flash and not options.races_flash:
+        heading += f"\nFlashAttention-4 is left out: {FLASH_PACKAGE} is not installed."
     if device.type == "cpu":
         heading += "\nFlex has no backward on the CPU, and no 64-token settings."
     else:
@@ -113,6 +119,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def describe(options: lineup.Options) -> dict[str, str]:
     setup = {"layoutc": lc.__version__, "torch": str(torch.__version__)}
     setup["triton"] = next((package.version for package in metadata.distributions(name="triton")), "absent")
+    if version := flash_version():
+        setup[FLASH_PACKAGE] = version
     setup["device"] = device_name(options.device)
     return setup | {"dtype": str(options.dtype).removeprefix("torch.")}
 

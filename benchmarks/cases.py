@@ -38,6 +38,10 @@ class Case:
     kv_heads: int | None = None
     tokens_first: bool = False
     """The tensors are views of [batch, tokens, heads, dim]."""
+    value_dim: int | None = None
+    """The head size of v and the output, in place of `head_dim`."""
+    softcap: float | None = None
+    with_flex: bool = True
 
     @property
     def pattern_name(self) -> str:
@@ -47,11 +51,19 @@ class Case:
     def condition(self) -> str:
         """What sets it apart from the usual case, besides its shape."""
         grouped = self.kv_heads and f"{self.kv_heads} KV heads"
-        return ", ".join(filter(None, (self.dtype, grouped, self.tokens_first and "[batch, tokens, heads, dim] views")))
+        views = self.tokens_first and "[batch, tokens, heads, dim] views"
+        values = self.value_dim and f"values of size {self.value_dim}"
+        capped = self.softcap and f"soft cap of {self.softcap:g}"
+        return ", ".join(filter(None, (self.dtype, grouped, views, values, capped)))
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.tokens, self.head_dim
+
+    @property
+    def head_dims(self) -> tuple[int, int]:
+        """Of q and k, and of v and the output."""
+        return self.head_dim, self.value_dim or self.head_dim
 
     def resized(self, tokens: int) -> Case:
         """The case at `tokens`, or at a nearby length that fills its grid."""
@@ -72,6 +84,8 @@ class Case:
             case "natten":
                 height, width = image_grid(self.tokens)
                 return lc.load(SUITE_FOLDER / "natten.yaml", height=height, width=width)
+            case "band":
+                return lc.window(before=256, after=256)
             case "longnet":
                 dilated = (lc.chunks(2048) & lc.stride(4)) | (lc.chunks(8192) & lc.stride(16))
                 return (lc.chunks(512) | dilated) & lc.causal()
@@ -143,6 +157,11 @@ def _variant(name: str, suffix: str, **changes: Any) -> Case:
     return replace(case, batch=max(case.batch * math.prod(usual.shape) // math.prod(case.shape), 1))
 
 
+def _for_flash(name: str, like: Case, **changes: Any) -> Case:
+    """In FlashAttention's own memory layout."""
+    return replace(like, name=name, origin=like.name, tokens_first=True, with_flex=False, note="", **changes)
+
+
 SUITE = _by_name(
     Case("causal", batch=1, head_dim=128, causal=True),
     Case("window", batch=2, head_dim=128, causal=True),
@@ -182,5 +201,13 @@ VARIANTS = _by_name(
     _variant("causal", "2k", tokens=2048),
     *(_variant(name, f"{n}k", tokens=n * 1024) for name in ("window", "bigbird") for n in (2, 8, 64)),
 )
-CASES = SUITE | EXTRA | BASELINED | VARIANTS
-GROUPS = {"suite": SUITE, "extra": EXTRA, "baselined": BASELINED, "variants": VARIANTS}
+FLASH = _by_name(
+    *(_for_flash(f"flash_{name}", SUITE[name]) for name in ("causal", "window", "documents", "random128")),
+    _for_flash("flash_causal64", SUITE["causal"], heads=32, head_dim=64),
+    _for_flash("flash_band64", Case("band")),
+    _for_flash("flash_causal256", SUITE["causal"], heads=8, head_dim=256),
+    _for_flash("flash_softcap", SUITE["window"], softcap=30.0),
+)
+LATENT = _by_name(_for_flash("flash_latent", SUITE["causal"], head_dim=192, value_dim=128))
+CASES = SUITE | EXTRA | BASELINED | VARIANTS | FLASH | LATENT
+GROUPS = {"suite": SUITE, "extra": EXTRA, "baselined": BASELINED, "variants": VARIANTS, "flash": FLASH | LATENT}

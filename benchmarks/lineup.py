@@ -17,18 +17,19 @@ from torch import Tensor
 import layoutc as lc
 from benchmarks.cases import SUITE_FOLDER, Case, document_bounds
 from benchmarks.harness import block_masks
-from benchmarks.harness.reference import FullReference
+from benchmarks.harness.reference import Extras, FullReference
 from benchmarks.harness.sequences import packed_attention
 from benchmarks.masks import mask_mod
 from layoutc.bench import flex, masks
 from layoutc.bench.contender import Contender
 from layoutc.bench.race import DENSE_BACKENDS, Entry, Race
 from layoutc.bench.reference import Inputs
-from layoutc.bench.results import OURS
+from layoutc.bench.results import FLASH_MODES, OURS, flash_version
 
 BASELINE = "layoutc baseline"
-PEERS = ("all", "flex-default", "dense", "none")
+PEERS = ("all", "flex-default", "flash", "dense", "none")
 _SECONDS_PER_FLEX_SETTING = 20
+_SECONDS_FOR_FLASH = 20
 _MOST_DENSE_TOKENS = 32768
 
 
@@ -50,9 +51,19 @@ class Options:
             return list(flex.SETTINGS)
         return [flex.DEFAULT] if self.peers in ("all", "flex-default") else []
 
+    @property
+    def wants_flash(self) -> bool:
+        return self.peers not in ("dense", "none")
+
+    @property
+    def races_flash(self) -> bool:
+        return self.wants_flash and flash_version() is not None
+
     def memory_allowance(self, case: Case) -> int:
         """The GPU memory that the case's process is expected to need, its CUDA context included."""
-        return (2 << 30) + 14 * math.prod(case.shape) * self.dtype_of(case).itemsize
+        # FlashAttention-4 may need the four inputs again, in its own memory layout.
+        tensors = 14 + 4 * (self.races_flash and not case.tokens_first)
+        return (2 << 30) + tensors * math.prod(case.shape[:3]) * max(case.head_dims) * self.dtype_of(case).itemsize
 
 
 @dataclass
@@ -102,16 +113,20 @@ class _Lineup:
             return
         if self.options.peers != "none" and case.tokens > _MOST_DENSE_TOKENS:
             self.outcome.notes.append(f"dense SDPA is left out above {_MOST_DENSE_TOKENS:,} tokens")
+        elif self.options.peers != "none" and device.type == "cpu" and case.value_dim:
+            self.outcome.notes.append("on the CPU, fused SDPA takes no other head size for v")
         elif self.options.peers != "none":
             self.race.enter_dense(inputs, case.causal)
             if not self.race.entries.keys() & DENSE_BACKENDS.keys():
                 self.outcome.problems.append("no fused SDPA backend ran")
+        if self.options.races_flash:
+            self._enter_flash(inputs, reference, ready_by)
 
         def build_flex(setting: flex.Setting) -> Contender:
             mask = block_masks.block_mask(allowed, pairs_per_block, case.tokens, setting.block)
             return Contender(flex.compiled(setting, mask), inputs, has_backward=device.type == "cuda")
 
-        for name in self.options.flex_settings:
+        for name in self.options.flex_settings if case.with_flex else ():
             if time.time() + _SECONDS_PER_FLEX_SETTING > ready_by:
                 self.outcome.problems.append(f"{name} was skipped to meet the deadline")
             else:
@@ -120,12 +135,26 @@ class _Lineup:
     def _workload(self, case: Case) -> tuple[masks.MaskMod, Inputs, FullReference]:
         allowed = mask_mod(case, self.options.device)
         dtype = self.options.dtype_of(case)
-        inputs = Inputs.random(case.shape, dtype, self.options.device, case.kv_heads, case.tokens_first)
-        return allowed, inputs, FullReference(inputs, allowed)
+        inputs = Inputs.random(case.shape, dtype, self.options.device, case.kv_heads, case.tokens_first, case.value_dim)
+        cap = case.softcap
+        extras = Extras(lambda scores, *_: cap * (scores / cap).tanh()) if cap else None
+        return allowed, inputs, FullReference(inputs, allowed, extras=extras)
+
+    def _enter_flash(self, inputs: Inputs, reference: FullReference, ready_by: float) -> None:
+        if time.time() + _SECONDS_FOR_FLASH > ready_by:
+            self.outcome.problems.append("FlashAttention-4 was skipped to meet the deadline")
+            return
+        case = self.case
+        layout = lc.compile(case.pattern(), case.tokens, case.heads)
+        if form := self.race.enter_flash(FLASH_MODES, layout, inputs, reference, case.softcap):
+            self.outcome.notes.append(f"FlashAttention-4 is given {form}")
 
     def _enter_ours(
         self, name: str, attention: Callable[..., Tensor], case: Case, inputs: Inputs, reference: FullReference
     ) -> None:
+        if case.softcap:
+            attention = partial(attention, softcap=case.softcap)
+
         def build() -> Contender:
             if case.pattern_name == "documents":
                 attend = partial(attention, pattern=lc.load(SUITE_FOLDER / "documents.yaml"))
@@ -136,7 +165,7 @@ class _Lineup:
 
     def judge(self) -> None:
         for name, absence in self.race.absences.items():
-            if name in DENSE_BACKENDS and not absence.out_of_memory:
+            if absence.is_expected or (name in DENSE_BACKENDS and not absence.out_of_memory):
                 self.outcome.notes.append(f"{name} cannot run here: {absence.reason}")
             else:
                 print(absence.trace, file=sys.stderr, flush=True)

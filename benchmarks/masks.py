@@ -18,6 +18,8 @@ def mask_mod(case: Case, device: torch.device) -> MaskMod:
             return lambda b, h, i, j: j <= i
         case "window":
             return lambda b, h, i, j: (j <= i) & (i - j < 1024)
+        case "band":
+            return lambda b, h, i, j: (i - j).abs() <= 256
         case "documents":
             lengths = torch.tensor(cases.document_bounds(case.tokens)).diff()
             document = torch.repeat_interleave(lengths).to(device, torch.int32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,14 +14,33 @@ from benchmarks.lineup import BASELINE, Options, Outcome, on_backend
 from benchmarks.table import markdown, table
 from layoutc.bench import flex
 from layoutc.bench.race import DENSE_BACKENDS
-from layoutc.bench.results import OURS
+from layoutc.bench.results import FLASH, FLASH_DETERMINISTIC, FLASH_MODES, OURS
 
 FLEX_BEST = "flex best"
 DENSE = "dense"
-# Forward, then backward: operations per allowed pair and head dimension, and tensors read or written once.
-_OPERATIONS = (4, 10)
-_TENSORS = (4, 8)
-_RACED = {"The suite": cases.SUITE, "Further patterns": cases.EXTRA, "Other dtypes, heads and shapes": cases.VARIANTS}
+# Forward, then backward: the products as wide as a head of q, and those as wide as a head of v.
+_PRODUCTS = ((1, 1), (3, 2))
+# Forward reads or writes q, k, v and the output, and backward their gradients as well.
+_PASSES = (1, 2)
+_RACED = {
+    "The suite": cases.SUITE,
+    "Further patterns": cases.EXTRA,
+    "Other dtypes, heads and shapes": cases.VARIANTS,
+    "FlashAttention-4's own masks": cases.FLASH,
+    "Latent attention": cases.LATENT,
+}
+_FOR_THE_DOCS = {
+    "The patterns": cases.SUITE | cases.EXTRA,
+    "The variants": cases.VARIANTS,
+    "Against FlashAttention-4": cases.FLASH | cases.LATENT,
+}
+_PEER_HEADINGS = {
+    flex.DEFAULT: "Flex default",
+    FLEX_BEST: "Flex best",
+    FLASH: "FA-4",
+    FLASH_DETERMINISTIC: "FA-4 deterministic",
+    DENSE: "dense",
+}
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -41,6 +59,7 @@ class Report:
         columns = {name: timed[name] for name in (OURS, *self.backends, BASELINE, flex.DEFAULT) if name in timed}
         if flex.SETTINGS.keys() <= timed.keys():
             columns[FLEX_BEST] = [min(phase) for phase in zip(*map(timed.get, flex.SETTINGS), strict=True)]
+        columns |= {mode: timed[mode] for mode in FLASH_MODES if mode in timed}
         if dense := _fastest_dense(outcome):
             columns[DENSE] = timed[dense]
         return columns
@@ -50,7 +69,7 @@ class Report:
         times = self.times(outcome)
         return {
             peer: sum(times[peer]) / sum(times[OURS])
-            for peer in (*self.backends, flex.DEFAULT, FLEX_BEST, DENSE)
+            for peer in (*self.backends, *_PEER_HEADINGS)
             if OURS in times and len(times.get(peer, ())) == 2
         }
 
@@ -64,17 +83,24 @@ class Report:
     def floor(self, outcome: Outcome) -> list[float]:
         """Milliseconds for the arithmetic on allowed pairs or for one pass over the tensors, whichever is longer."""
         case = outcome.case
-        compute = outcome.pairs * case.head_dim / self.ceilings.flops_per_second
-        # Half of the tensors have the query's heads, and half the key's.
-        elements = math.prod(case.shape) * (1 + (case.kv_heads or case.heads) / case.heads) / 2
+        compute = [operations / self.ceilings.flops_per_second for operations in _operations(outcome)]
+        elements = case.batch * case.tokens * (case.heads + (case.kv_heads or case.heads)) * sum(case.head_dims)
         traffic = elements * self.options.dtype_of(case).itemsize / self.ceilings.bytes_per_second
-        return [1e3 * max(n * compute, m * traffic) for n, m in zip(_OPERATIONS, _TENSORS, strict=True)]
+        return [1e3 * max(seconds, passes * traffic) for seconds, passes in zip(compute, _PASSES, strict=True)]
 
     def geometric_means(self, outcomes: Sequence[Outcome]) -> dict[str, float]:
         """Of the speed-ups over each peer that ran in all the cases, leaving out cases that had a problem."""
         speedups = [self.speedups(outcome) for outcome in outcomes if not outcome.problems]
         peers = [peer for peer in next(iter(speedups), {}) if all(peer in s for s in speedups)]
         return {peer: statistics.geometric_mean(s[peer] for s in speedups) for peer in peers}
+
+    def over_deterministic_flash(self, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        """The least and the mean speed-up over that mode. Its default stands in on the patterns that it refuses."""
+        speedups = [self.speedups(outcome) for outcome in outcomes if not outcome.problems]
+        if not speedups or not all(FLASH in each for each in speedups):
+            return {}
+        ratios = [each.get(FLASH_DETERMINISTIC, each[FLASH]) for each in speedups]
+        return {"least": min(ratios), "geometric_mean": statistics.geometric_mean(ratios)}
 
     def growth(self, outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
         """Forward + backward for each allowed pair, of the patterns that ran at several lengths and otherwise alike."""
@@ -113,11 +139,14 @@ class Report:
                     sound = sum(not outcome.problems for outcome in members)
                     rows.append({"case": f"geomean, {sound} of {len(group)}"} | _speedup_cells(means))
                 parts.append(table(f"{title} ({units})", rows))
+                if group is cases.FLASH and (ratios := self.over_deterministic_flash(members)):
+                    figures = "at least {least:.2f}x, geomean {geometric_mean:.2f}x".format_map(ratios)
+                    parts.append(f"vs {FLASH_DETERMINISTIC}, or {FLASH} where that does not run: {figures}")
         if members := _within(cases.BASELINED, outcomes):
             parts.append(table("Against our own runs (ms forward / backward)", [self._speed_row(o) for o in members]))
         if growth := self.growth(outcomes):
             parts.append(markdown("Picoseconds forward + backward for each allowed pair", [*map(_growth_row, growth)]))
-        for title, group in (("The patterns", cases.SUITE | cases.EXTRA), ("The variants", cases.VARIANTS)):
+        for title, group in _FOR_THE_DOCS.items():
             if members := [outcome for outcome in _within(group, outcomes) if OURS in self.times(outcome)]:
                 parts.append(markdown(f"{title}, for the docs", [self._docs_row(outcome) for outcome in members]))
         parts.append("")
@@ -131,6 +160,8 @@ class Report:
             "suite_geometric_mean": self.geometric_means(_within(cases.SUITE, outcomes)),
             "extra_geometric_mean": self.geometric_means(_within(cases.EXTRA, outcomes)),
             "variants_geometric_mean": self.geometric_means(_within(cases.VARIANTS, outcomes)),
+            "flash_geometric_mean": self.geometric_means(_within(cases.FLASH, outcomes)),
+            "flash_over_deterministic": self.over_deterministic_flash(_within(cases.FLASH, outcomes)),
             "growth": self.growth(outcomes),
             "cases": [
                 asdict(outcome)
@@ -156,23 +187,24 @@ class Report:
     def _docs_row(self, outcome: Outcome) -> dict[str, str]:
         case, times, speedups = outcome.case, self.times(outcome), self.speedups(outcome)
         row = {"Case": f"`{case.name}`" + " FAILED" * bool(outcome.problems)}
-        row[f" {_TIMES} ".join(("Batch", "heads", "tokens", "dim"))] = f" {_TIMES} ".join(map(str, case.shape))
-        columns = {name: name for name in (OURS, *self.backends)} | {"Flex best": FLEX_BEST, "Dense SDPA": DENSE}
+        row[f" {_TIMES} ".join(("Batch", "heads", "tokens", "dim"))] = _shape(case, f" {_TIMES} ")
+        columns = {name: name for name in (OURS, *self.backends)}
+        columns |= {_PEER_HEADINGS[peer]: peer for peer in (FLEX_BEST, *FLASH_MODES)} | {"Dense SDPA": DENSE}
         row |= {heading: _both(times[name], ".2f") for heading, name in columns.items() if name in times}
-        for peer in (flex.DEFAULT, FLEX_BEST, DENSE):
+        for peer, heading in _PEER_HEADINGS.items():
             if peer in speedups:
                 cell = f"{speedups[peer]:.2f}{_TIMES}"
-                row[f"Over {peer.replace('flex', 'Flex')}"] = f"**{cell}**" if peer == FLEX_BEST else cell
+                row[f"Over {heading}"] = f"**{cell}**" if peer == FLEX_BEST else cell
         return row | {"Of the floor": f"{sum(self.floor(outcome)) / sum(times[OURS]):.0%}"}
 
     def _detail_row(self, outcome: Outcome) -> dict[str, str]:
         case, entries = outcome.case, outcome.entries
-        row = {"case": _label(outcome), "shape": "x".join(map(str, case.shape))}
+        row = {"case": _label(outcome), "shape": _shape(case, "x")}
         ours = entries.get(OURS)
         if not (ours and ours.timing and isinstance(ours.check, FullCheck)):
             return row
         times = ours.timing.milliseconds
-        rates = [n * outcome.pairs * case.head_dim / ms / 1e9 for n, ms in zip(_OPERATIONS, times, strict=True)]
+        rates = [operations / ms / 1e9 for operations, ms in zip(_operations(outcome), times, strict=True)]
         row["density"] = f"{_density(outcome):.1%}"
         row["TFLOP/s"] = _both(rates, ".0f" if min(rates) >= 10 else ".3f")
         row["of floor"] = f"{sum(self.floor(outcome)) / sum(times):.0%}"
@@ -189,6 +221,16 @@ class Report:
         if fastest := _fastest_dense(outcome):
             row["fastest dense"] = fastest.removeprefix("sdpa ")
         return row
+
+
+def _operations(outcome: Outcome) -> list[int]:
+    """Forward and backward, on the allowed pairs alone."""
+    head_dim, value_dim = outcome.case.head_dims
+    return [2 * outcome.pairs * (of_q * head_dim + of_v * value_dim) for of_q, of_v in _PRODUCTS]
+
+
+def _shape(case: cases.Case, separator: str) -> str:
+    return separator.join(map(str, case.shape)) + (f"/{case.value_dim}" if case.value_dim else "")
 
 
 def _density(outcome: Outcome) -> float:

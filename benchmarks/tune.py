@@ -62,6 +62,8 @@ def case_for(name: str, dtype: str | None) -> Case:
     if colon and not (head_dim.isdecimal() and 1 <= int(head_dim) <= MAX_HEAD_DIM):
         raise ValueError(f"{name}: a head size is a whole number from 1 to {MAX_HEAD_DIM}")
     case = CASES[origin]
+    if case.softcap or case.value_dim:
+        raise ValueError(f"{origin} has a soft cap or a head size of its own for v, and only plain calls are tuned")
     if dtype and case.dtype not in (None, dtype):
         raise ValueError(f"{origin} is in {case.dtype}, but --dtype is {dtype}")
     return replace(case, head_dim=int(head_dim or case.head_dim), dtype=case.dtype or dtype or "bfloat16")

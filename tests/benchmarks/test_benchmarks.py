@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 import layoutc as lc
 from benchmarks import __main__ as command
 from benchmarks import chart, cpu, lineup, masks
-from benchmarks.cases import CASES, SUITE, VARIANTS
+from benchmarks.cases import BASELINED, CASES, EXTRA, SUITE
 from benchmarks.harness.block_masks import block_mask, pairs_per_block
 from benchmarks.harness.jobs import run_jobs
 from benchmarks.harness.reference import FullReference
@@ -36,7 +36,7 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYOUTC_CACHE_DIR", str(tmp_path / "cache"))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in VARIANTS])
+@pytest.mark.parametrize("name", [*SUITE, *EXTRA, *BASELINED, "flash_band64"])
 def test_predicate_equals_pattern(name):
     case = CASES[name].resized(LONGER.get(name, 700))
     # One head more than differ shows that they repeat.
