@@ -115,7 +115,8 @@ def _block_options(blocks: Blocks, layout: Layout, device: torch.device) -> dict
     }
     if not blocks.partial.any():
         return options
-    if formula := formula_mask_mod(layout.contents):
+    # In its compiler, `~` gives a value that no other operator takes.
+    if formula := formula_mask_mod(layout.contents, negate=lambda holds: holds == 0):
         return options | {"mask_mod": _computed_mask(formula, layout.digest)}
     grid_of_head, *tables = lookup_tables(layout.contents, device)
     tables.insert(0, grid_of_head.expand(layout.heads).contiguous())

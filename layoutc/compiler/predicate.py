@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from operator import and_, or_
+from operator import and_, invert, or_
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -225,15 +225,17 @@ class Verdict:
         return np.asarray(self.some > self.every)
 
 
-def evaluate(predicate: Predicate, value_of: Callable[[Atom], Any], true: Any) -> Any:
+def evaluate(
+    predicate: Predicate, value_of: Callable[[Atom], Any], true: Any, negate: Callable[[Any], Any] = invert
+) -> Any:
     """Folds the formula over any values that have `&`, `|` and `~`. `true` is the value of ALWAYS."""
     if isinstance(predicate, Not):
-        return ~value_of(predicate.atom)
+        return negate(value_of(predicate.atom))
     if not isinstance(predicate, And | Or):
         return value_of(predicate)
     if not predicate.parts:
-        return true if isinstance(predicate, And) else ~true
-    values = (evaluate(part, value_of, true) for part in predicate.parts)
+        return true if isinstance(predicate, And) else negate(true)
+    values = (evaluate(part, value_of, true, negate) for part in predicate.parts)
     return reduce(and_ if isinstance(predicate, And) else or_, values)
 
 

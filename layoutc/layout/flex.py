@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import invert
 from typing import Any
 
 import numpy as np
@@ -48,15 +49,15 @@ def to_block_mask(contents: Contents, device: Any, block: int) -> BlockMask:
     )
 
 
-def formula_mask_mod(contents: Contents) -> MaskMod | None:
+def formula_mask_mod(contents: Contents, negate: Callable[[Any], Any] = invert) -> MaskMod | None:
     """Operators on the two positions and nothing else, if all heads share one short formula."""
     first = contents.request.lower()[0][0]
     if len(contents.plans) == 1 and is_arithmetic(first) and len(list(atoms(first))) <= _MOST_ATOMS_AS_ARITHMETIC:
-        return _arithmetic_mask_mod(first, contents.request.q_offset)
+        return _arithmetic_mask_mod(first, contents.request.q_offset, negate)
     return None
 
 
-def _arithmetic_mask_mod(predicate: Predicate, q_offset: int) -> MaskMod:
+def _arithmetic_mask_mod(predicate: Predicate, q_offset: int, negate: Callable[[Any], Any]) -> MaskMod:
     def feature_of(feature: Feature, position: Tensor) -> Tensor:
         value = position if feature.divisor == 1 else position // feature.divisor
         return value if feature.modulus is None else value % feature.modulus
@@ -70,7 +71,7 @@ def _arithmetic_mask_mod(predicate: Predicate, q_offset: int) -> MaskMod:
                 value = feature_of(atom.feature, query + q_offset if atom.side == "query" else key)
             return (value >= atom.low) & (value <= atom.high)
 
-        return evaluate(predicate, holds, query + key >= 0)
+        return evaluate(predicate, holds, query + key >= 0, negate)
 
     return mask_mod
 

@@ -17,6 +17,13 @@ class BlockSparseTensorsTorch(NamedTuple):
     block_size: tuple[int, int]
 
 
+class Vector(torch.Tensor):
+    """What a mask function computes with."""
+
+    def __invert__(self):
+        raise TypeError("the real compiler cannot go on from `~`")
+
+
 def scalar_to_ssa(value, dtype):
     return value.to(dtype)[None]
 
@@ -65,7 +72,8 @@ def _attend(
 
     assert not deterministic and inside.all()
     if mask_mod:
-        inside &= mask_mod(None, head[None], i[None], j[None], None, aux_tensors)[0]
+        vectors = (index[None].as_subclass(Vector) for index in (head, i, j))
+        inside = mask_mod(None, *vectors, None, aux_tensors)[0].as_subclass(torch.Tensor)
     partial, whole = _pairs(block_sparse_tensors, tokens)
     out = _masked(q, k, v, whole | (partial & inside), softcap)
     # The backward pass knows only its own lists, which go by key.

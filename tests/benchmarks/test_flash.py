@@ -54,6 +54,7 @@ FORMS = {
     "blocks by head": (lc.block(128, lc.matrix(BLOCKS)), "blocks of 128, all whole"),
     "small blocks": (lc.block(64, lc.window(last=2)), "blocks of 64, all whole"),
     "a formula": (lc.causal() | lc.columns(first=20), "blocks of 128, 50% of them through"),
+    "a negation": (lc.causal() - lc.stride(3), "blocks of 128, 100% of them through"),
     "without the diagonal": (lc.causal() - lc.window(last=1), "blocks of 128, 50% of them through"),
     "windows by head": (lc.heads(lc.causal(), lc.window(last=9)), "blocks of 128, 73% of them through"),
     "drawn for all heads": (lc.random(per_row=20, seed=0), "blocks of 128, 100% of them through"),
@@ -110,7 +111,7 @@ def test_each_pattern_is_given_in_its_best_form(calls, pattern, expected):
 @pytest.mark.gpu
 @pytest.mark.skipif(not results.flash_version(), reason="needs flash-attn-4")
 @pytest.mark.parametrize(
-    "name", ["band", "documents", "blocks by head", "small blocks", "a formula", "windows by head"]
+    "name", ["band", "documents", "blocks by head", "small blocks", "a negation", "windows by head"]
 )
 def test_the_real_one_agrees(name):
     if torch.cuda.get_device_capability()[0] != 9:
