@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import math
 import json
 import multiprocessing
 import os
@@ -27,12 +28,12 @@ from benchmarks.cases import CASES, SUITE, Case
 from benchmarks.tune_grid import ctas_to_try, settings_to_try
 from layoutc.backends.call import Arguments, Call, Upstream
 from layoutc.backends.dispatch import fused_backward, fused_forward
-from layoutc.backends.hopper.plans import unserved
+from layoutc.backends.hopper.plans import adds_dq, unserved
 from layoutc.backends.torch import attention as torch_backend
 from layoutc.bench.reference import Inputs
 from layoutc.limits import MAX_HEAD_DIM
 from layoutc.runtime.target import Target, target_of
-from layoutc.schedule.settings import HopperSettings, Kernel, Settings, recorded_hopper_settings, recorded_settings
+from layoutc.schedule.settings import HopperKernel, HopperSettings, Kernel, Settings, recorded_hopper_settings, recorded_settings
 
 KERNELS: dict[str, Kernel] = {
     f"{path}_{name}": kernel
@@ -90,7 +91,11 @@ class Bench:
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         q, has_ctas = self.call.q, self.target.runs_gluon and not unserved(self.call)
         ctas = ctas_to_try(kernel, q.shape[3]) if has_ctas else []
+        ctas = [cta for cta in ctas if not cta.adds_dq or adds_dq(self.call, self._with_only(cta))]
         return [*settings_to_try(kernel, q.shape[3], q.element_size()), *ctas]
+
+    def _with_only(self, cta: HopperSettings) -> Target:
+        return replace(self.target, hopper_settings=lambda *_: cta)
 
     def run(self, kernel: Kernel, settings: Candidate) -> tuple[tuple[Tensor, ...], list[Callable[[], None]]]:
         """The output and the gradients with `kernel` under `settings`, and that kernel's launches, to replay."""
@@ -108,9 +113,10 @@ class Bench:
             is_tried = asked == kernel and isinstance(settings, Settings)
             return (settings,) if is_tried else recorded_settings(asked, *card_and_shape)
 
-        def choose_cta(asked: Kernel, slice_dim: int) -> HopperSettings:
-            is_tried = asked == kernel and isinstance(settings, HopperSettings)
-            return settings if is_tried else recorded_hopper_settings(asked, slice_dim)
+        def choose_cta(asked: HopperKernel, width: int) -> HopperSettings:
+            if isinstance(settings, HopperSettings) and asked == ("dqkv" if settings.adds_dq else kernel):
+                return settings
+            return replace(recorded_hopper_settings(asked, width), fewest_steps=math.inf)
 
         call = replace(self.call, given=self.call.given._replace(backend=backend_of(settings)))
         target = replace(self.target, settings=choose, hopper_settings=choose_cta, launch=launch)
@@ -159,7 +165,7 @@ def summary(task: Task, times: dict[Candidate, float]) -> str:
     portable = [settings for settings in ranked if isinstance(settings, Settings)][:1]
     lines = []
     for settings in portable + [cta for cta in ranked if isinstance(cta, HopperSettings)]:
-        timing = f"{backend_of(settings):7} {times[settings]:.3f} ms"
+        timing = f"{backend_of(settings):7} {times[settings]:.3f} ms" + " with dQ" * getattr(settings, "adds_dq", False)
         beside = "".join(f"  {times[best] / times[settings]:.2f}x portable" for best in portable)
         lines.append(f"{task.case:14} {task.kernel:8} {timing}{beside}  {astuple(settings)}")
     return "\n".join(lines) or f"{task.case:14} {task.kernel:8} no settings gave right results"

@@ -1,6 +1,7 @@
 """What `benchmarks.tune` tries: a few tile shapes and CTAs, and one change at a time to the likeliest."""
 
 from dataclasses import replace
+from functools import partial
 
 from layoutc.schedule.settings import (
     STATISTICS,
@@ -29,12 +30,17 @@ _SHAPES: dict[int, list[tuple[int, int, int, int, int | None]]] = {
 }
 _FLOAT32_SHAPES = [(32, 16, 4, 2, None), (32, 32, 4, 2, None), (32, 16, 8, 2, None), (64, 16, 8, 2, None)]
 
+_WITH_DQ = partial(HopperSettings, adds_dq=True, fewest_steps=0)
 # Besides the recorded ones. Only forward and dQ at 128 can keep their own tiles in registers.
 _CTAS: dict[int, dict[Kernel, list[HopperSettings]]] = {
     64: {
         "forward": [HopperSettings(2, 2, 5, programs=2), HopperSettings(3, 2, 8), HopperSettings(4, 2, 8)],
         "dq": [HopperSettings(consumers, 2, 5) for consumers in (2, 3)],
-        "dkv": [HopperSettings(consumers, 2, 7, early_dv=early) for consumers in (2, 3) for early in (False, True)],
+        "dkv": [
+            *(HopperSettings(consumers, 2, 7, early_dv=early) for consumers in (2, 3) for early in (False, True)),
+            _WITH_DQ(2, 2, 5, early_dv=True, producer_registers=40),
+            _WITH_DQ(3, 1, 3, producer_registers=24),
+        ],
     },
     128: {
         "forward": [
@@ -43,7 +49,10 @@ _CTAS: dict[int, dict[Kernel, list[HopperSettings]]] = {
             *(HopperSettings(2, 2 - held, 5, own_in_registers=held, producer_registers=40) for held in (False, True)),
         ],
         "dq": [HopperSettings(2, 1, 4, own_in_registers=held, producer_registers=40) for held in (False, True)],
-        "dkv": [HopperSettings(2, 2, 3, early_dv=early, producer_registers=40) for early in (False, True)],
+        "dkv": [
+            *(HopperSettings(2, 2, 3, early_dv=early, producer_registers=40) for early in (False, True)),
+            *(_WITH_DQ(2, 1, 2, early_dv=early, producer_registers=24) for early in (False, True)),
+        ],
     },
 }
 

@@ -44,6 +44,7 @@ class Tables(NamedTuple):
     own_orders: tl.tensor = None
     walk_orders: tl.tensor = None
     steps: tl.tensor = None
+    places: tl.tensor = None
     # For sequences: [batch, keys], each key's index, or its complement if it is padded.
     padding: tl.tensor = None
     # For a term. `kernels.terms` documents it, and the fields that may follow.
@@ -151,3 +152,6 @@ class Cta(NamedTuple):
     # Whether a step's two tiles take a slot each, and which of them then comes first and is released first.
     is_apart: tl.constexpr
     early_tile: tl.constexpr
+    # Each consumer then has a writer, with so many registers.
+    adds_dq: tl.constexpr
+    writer_registers: tl.constexpr

@@ -38,6 +38,7 @@ SIZES = (
     "keys",
     "q_offset",
     "length",
+    "tiles",
 )
 
 

@@ -1,6 +1,7 @@
 """Fused attention on Hopper, dK and dV. A consumer owns a tile of keys, as a program does in `kernels.backward_kv`.
 
 The sums of wide heads do not fit its registers together. A launch then makes one gradient, and the other is None.
+For long rows of narrower heads, the kernel can make dQ too: see `ordered_dq`.
 """
 
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from layoutc.kernels.hopper.gradients import (
     times_derivative,
     undropped_gradient,
 )
+from layoutc.kernels.hopper.ordered_dq import Totals, dismiss_writer, make_dq, share_d_scores, wait_until_keys_are_spent
 from layoutc.kernels.hopper.producer import Feed, Statistics
 from layoutc.kernels.hopper.rings import (
     Rings,
@@ -71,6 +73,7 @@ class Arguments(NamedTuple):
     score_scale: gl.tensor
     scale: gl.tensor
     scoring: gl.tuple
+    totals: Totals
 
 
 class Owned(NamedTuple):
@@ -113,6 +116,7 @@ def _accumulate(
     work: Work,
     step: Step,
     given: Arguments,
+    CONSUMER: gl.constexpr,
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> tuple[Gradient, gl.tensor]:
@@ -138,6 +142,8 @@ def _accumulate(
     d_scores = (weights * d_weights).to(d_out.dtype)
     if given.dv is not None and not C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
+    if C.adds_dq:
+        share_d_scores(d_scores, slots.rings, slots.turn, CONSUMER)
     dk = add_product(dk, d_scores, step, V, C)
     if given.dv is not None:
         dv, kept = warpgroup_mma_wait(0, deps=[dv, kept])
@@ -189,12 +195,21 @@ def _consumer(
                     if given.dk is None:
                         dv = _accumulate_dv(dv, own, slots, work, step, given, V, C)
                     else:
-                        dk, dv = _accumulate(dk, dv, own, slots, work, step, given, V, C)
+                        dk, dv = _accumulate(dk, dv, own, slots, work, step, given, CONSUMER, V, C)
                 else:
                     skip_step(rings.walked, slot, turn, C)
+                    if C.adds_dq:
+                        share_d_scores(gl.zeros([TILE, TILE], rings.own.tiles.dtype, PAIRS), rings, turn, CONSUMER)
                 release(rings.walked, slot)
+                if C.adds_dq:  # noqa: SIM102
+                    if turn % C.consumers == CONSUMER:
+                        make_dq(
+                            work, item, walk, number, rings, anew(own_slot) - CONSUMER, turn, given.totals.tiles, V, C
+                        )
                 number, mask = advance(work, walk, number, mask, next_mask, V, C)
                 turn += 1
+        if C.adds_dq:
+            wait_until_keys_are_spent(rings, turn, C)
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)
@@ -207,6 +222,8 @@ def _consumer(
         release(rings.own, own_slot)
         own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
+    if C.adds_dq:
+        dismiss_writer(rings, turn, CONSUMER, C)
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -223,6 +240,9 @@ def hopper_backward_kv(
     dv: Strided,
     split_dk: gl.tensor,
     split_dv: gl.tensor,
+    totals_descriptor: gl.tensor,
+    counters: gl.tensor,
+    tiles: gl.tensor,
     tables: Tables,
     tickets_taken: gl.tensor,
     list_start: gl.tensor,
@@ -247,5 +267,6 @@ def hopper_backward_kv(
     left = Statistics(statistics, passes, statistics_stride)
     descriptors = (q_descriptor, d_out_descriptor, rest_descriptor)
     feed = Feed((k,) if dk is None else (k, v), (q, d_out), descriptors, None, left, scoring)
-    given = Arguments(dk, dv, split_dk, split_dv, score_scale, scale, scoring)
+    totals = Totals(totals_descriptor, counters, tiles)
+    given = Arguments(dk, dv, split_dk, split_dv, score_scale, scale, scoring, totals)
     run_cta(_consumer, work, feed, given, V, C)

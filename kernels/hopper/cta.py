@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from layoutc.kernels.hopper.dialect import IN_EVERY_WARP, TILE, UNSWIZZLED, WARPGROUP_THREADS, left_factor
+from layoutc.kernels.hopper.ordered_dq import make_rings, write
 from layoutc.kernels.hopper.producer import Feed, produce
 from layoutc.kernels.hopper.rings import (
     Rings,
@@ -30,28 +31,33 @@ def run_cta(
     """
     dtype: gl.constexpr = feed.own[0].pointer.dtype.element_ty
     fillers: gl.constexpr = C.by_tma + (0 if C.by_tma and C.vectors == 0 else WARPGROUP_THREADS)
+    adding = make_rings(dtype, V, C) if C.adds_dq else (None, None)
     rings = Rings(
         make_ring(dtype, C.own_slots, len(feed.own), feed.own_lse is not None, WARPGROUP_THREADS + 1, 1, V),
         gl.allocate_shared_memory(gl.int32, [C.own_slots, 1], UNSWIZZLED),
         make_ring(dtype, C.walked_slots, 1 if C.is_apart else 2, C.vectors, fillers, C.consumers, V),
+        adding[0],
+        adding[1],
     )
     fence_async_shared()
+    partitions: gl.constexpr = C.consumers * (1 + C.adds_dq) + 1
     gl.warp_specialize(
-        [(_play, (nth, CONSUMER, work, rings, feed, arguments, V, C)) for nth in (0, 1, 2, 3, 4)[: C.consumers + 1]],
-        _worker_warps(C.consumers),
+        [(_play, (nth, CONSUMER, work, rings, feed, arguments, V, C)) for nth in (0, 1, 2, 3, 4, 5, 6)[:partitions]],
+        _worker_warps(C),
         _worker_registers(C),
     )
 
 
 @gluon.constexpr_function
-def _worker_warps(consumers: int) -> list[int]:
+def _worker_warps(cta: Cta) -> list[int]:
     """The first consumer runs on the launch's own warps, and is no worker."""
-    return [4] * consumers
+    return [4] * int(cta.consumers) + [1] * int(cta.consumers * cta.adds_dq)
 
 
 @gluon.constexpr_function
 def _worker_registers(cta: Cta) -> list[int]:
-    return [int(cta.consumer_registers)] * (int(cta.consumers) - 1) + [int(cta.producer_registers)]
+    writers = [int(cta.writer_registers)] * int(cta.consumers * cta.adds_dq)
+    return [int(cta.consumer_registers)] * (int(cta.consumers) - 1) + [int(cta.producer_registers), *writers]
 
 
 @gluon.jit
@@ -67,8 +73,10 @@ def _play(
 ) -> None:
     if C.consumers > NTH:
         CONSUMER(work, rings, arguments, NTH, V, C)
-    else:
+    elif C.consumers == NTH:
         produce(work, rings, feed, V, C)
+    else:
+        write(rings, arguments.totals, NTH - C.consumers - 1, C)
 
 
 @gluon.jit

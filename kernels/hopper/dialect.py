@@ -1,11 +1,24 @@
 """The parts of Gluon whose names differ between Triton's releases, and the layouts that the Hopper kernels share."""
 
+from typing import Any
+
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from layoutc.compiler import table
 
+
+@builtin
+def _add_through_the_builder(descriptor: Any, corner: Any, tile: Any, _semantic: Any = None) -> None:
+    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, corner, tile.handle)
+
+
+add_by_tma = getattr(tma, "async_atomic_add", _add_through_the_builder)
+store_by_tma = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 copy_by_tma = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -17,6 +30,7 @@ WARPGROUP_THREADS = gl.constexpr(128)
 COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 COPIED_ROWS = gl.constexpr(gl.SliceLayout(1, COPIED.value))
 ONE_PER_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+IN_ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 # Every warp holds the whole vector, so reducing it needs no shared memory.
 IN_EVERY_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -45,8 +59,8 @@ def stored(columns: int, bits: int) -> gl.DistributedLinearLayout | gl.NVMMADist
 
 
 @gluon.constexpr_function
-def swizzled(rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank)
+def swizzled(rank: int, bits: int = 16) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=rank)
 
 
 @gluon.jit

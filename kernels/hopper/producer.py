@@ -67,19 +67,23 @@ class Feed(NamedTuple):
 
 @gluon.jit
 def produce(work: Work, rings: Rings, feed: Feed, V: gl.constexpr, C: gl.constexpr) -> None:
-    ticket, own_turn, turn = gl.program_id(0), 0, 0
+    # A CTA that is not yet resident must not hold a ticket that others wait for.
+    first_untaken = 0 if C.adds_dq else gl.num_programs(0)
+    ticket = gl.atomic_add(work.tickets_taken, 1, sem="relaxed") if C.adds_dq else gl.program_id(0)
+    own_turn, turn = 0, 0
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
         for consumer in range(C.consumers):
             row = find_share(item, consumer, V).row
             slot = wait_until_empty(rings.own, own_turn + consumer)
-            if row != NO_ROW:
+            # dQ multiplies the keys of a consumer without a row too, which then come as zeros.
+            if True if C.adds_dq else row != NO_ROW:
                 _fetch_own(work, item, row, rings.own, slot, feed, V, C)
             _hand_over(rings, slot, ticket)
         own_turn += C.consumers
         for nth in range(work.walks):
             turn = _fetch_walk(work, item, find_walk(work, item, nth, V, C), rings.walked, turn, feed, V, C)
-        ticket = gl.num_programs(0) + gl.atomic_add(work.tickets_taken, 1, sem="relaxed")
+        ticket = first_untaken + gl.atomic_add(work.tickets_taken, 1, sem="relaxed")
     for consumer in range(C.consumers):
         _hand_over(rings, wait_until_empty(rings.own, own_turn + consumer), ticket)
 

@@ -33,6 +33,9 @@ class Rings(NamedTuple):
     own: Ring
     tickets: gl.shared_memory_descriptor
     walked: Ring
+    # For `ordered_dq`, or None.
+    d_scores: gl.tuple
+    results: gl.tuple
 
 
 @gluon.jit
@@ -48,15 +51,15 @@ def make_ring(
     tiles = gl.allocate_shared_memory(dtype, [SLOTS * TILES, TILE, V.slice_dim], swizzled(2))
     rests = gl.allocate_shared_memory(dtype, [SLOTS, TILE, V.for_rest.slice_dim], swizzled(2)) if V.has_rest else tiles
     vectors = gl.allocate_shared_memory(gl.float32, [SLOTS * VECTORS if VECTORS else 1, TILE], UNSWIZZLED)
-    return Ring(tiles, rests, vectors, _barriers(SLOTS, FILLERS), _barriers(SLOTS, READERS))
+    return Ring(tiles, rests, vectors, barriers(SLOTS, FILLERS), barriers(SLOTS, READERS))
 
 
 @gluon.jit
-def _barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
-        mbarrier.init(barriers.index(slot), count=ARRIVALS)
-    return barriers
+        mbarrier.init(made.index(slot), count=ARRIVALS)
+    return made
 
 
 @gluon.jit

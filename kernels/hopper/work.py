@@ -20,7 +20,7 @@ FULL = gl.constexpr(hopper.FULL)
 
 
 class Work(NamedTuple):
-    """A launch. Each item of each batch row has a ticket. `tickets_taken` counts all but each program's first."""
+    """A launch. Each item of each batch row has a ticket. `tickets_taken` counts those that CTAs have drawn."""
 
     tables: Tables
     listed: gl.tensor

@@ -61,6 +61,7 @@ def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
         call.dims,
         is_backward=is_backward,
         has_dq=is_backward and hopper_plans.runs_dq(call),
+        adds_dq=any(plan.tiling.adds_dq for plan in plans),
         is_grouped=call.q.shape[1] > call.k.shape[1],
         is_reordered=any(
             order is not None for plan in call.layout.contents.plans for part in plan for order in part.orders()

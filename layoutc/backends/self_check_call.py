@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from layoutc.layout.build import compile
 from layoutc.layout.capacity import capacity_for
 from layoutc.runtime.building import build_side_by_side
 from layoutc.runtime.target import Target, target_of
-from layoutc.schedule.settings import HopperSettings, Kernel
+from layoutc.schedule.settings import HopperKernel, HopperSettings
 
 # Ragged, and long enough for the planner to reorder, for every ring to wrap and for each program to take many items.
 TOKENS = 2000
@@ -52,12 +53,14 @@ class Kind(NamedTuple):
     has_terms: bool = False
     has_dropout: bool = False
     bias_terms: int = 0
+    adds_dq: bool = False
     has_score_function: bool = False
 
     def __str__(self) -> str:
         features = {
             "dK and dV": self.is_backward,
             "dQ": self.has_dq,
+            "ordered adds to dQ": self.adds_dq,
             "grouped heads": self.is_grouped,
             "reordered tokens": self.is_reordered,
             "several passes": self.has_passes,
@@ -112,9 +115,9 @@ def compare(kind: Kind, device: torch.device) -> str | None:
 def small_card(kind: Kind, target: Target) -> Target:
     """On which so short a call has the launches of a long one."""
 
-    def settings(kernel: Kernel, width: int) -> HopperSettings:
+    def settings(kernel: HopperKernel, width: int) -> HopperSettings:
         recorded = target.hopper_settings(kernel, width)
-        return replace(recorded, always_has_runs=kind.has_runs)
+        return replace(recorded, always_has_runs=kind.has_runs, fewest_steps=0 if kind.adds_dq else math.inf)
 
     return replace(target, multiprocessors=MULTIPROCESSORS, card=None, hopper_settings=settings)
 
@@ -151,6 +154,8 @@ def _without_bias_gradients(call: Call) -> Call:
 def _pattern(kind: Kind) -> Pattern:
     """Kept, since the registry holds patterns weakly."""
     pattern = stride(16 if kind.has_splits else 4) if kind.is_reordered else window(before=300, after=70)
+    if kind.adds_dq:
+        pattern = window(before=900, after=70)
     if kind.has_passes:
         pattern = chunks(128) | stride(16)
     if kind.has_splits:

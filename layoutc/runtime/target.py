@@ -11,7 +11,14 @@ from typing import Any
 import torch
 
 from layoutc.runtime.launching import check_programs
-from layoutc.schedule.settings import HopperSettings, Kernel, Settings, recorded_hopper_settings, recorded_settings
+from layoutc.schedule.settings import (
+    HopperKernel,
+    HopperSettings,
+    Kernel,
+    Settings,
+    recorded_hopper_settings,
+    recorded_settings,
+)
 
 # Triton 3.9 warns that it will stop fusing multiplications and additions by default.
 COMPILER_OPTIONS = {"enable_fp_fusion": True}
@@ -32,7 +39,7 @@ class Target:
     card: str | None = None
     runs_gluon: bool = False
     settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = recorded_settings
-    hopper_settings: Callable[[Kernel, int], HopperSettings] = recorded_hopper_settings
+    hopper_settings: Callable[[HopperKernel, int], HopperSettings] = recorded_hopper_settings
     launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
     # `make(function, *arguments)` returns `function(*arguments)`, a tensor. `replay` says why launchers go through it.
     make: Callable[..., Any] = operator.call

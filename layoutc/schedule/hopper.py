@@ -7,20 +7,23 @@ for every consumer. An item's record is HEADER_FIELDS, CONSUMER_FIELDS for each 
 
 A long row that has no like neighbours is *dealt* out among the consumers, which each leave a split. A portable kernel
 combines those.
+
+Where dK/dV adds to dQ, nothing is dealt, split or a run. Each step then has a *place* in the order of its tile's adds.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 
 import numpy as np
 
 from layoutc import limits
 from layoutc.compiler.arrays import expand_ranges
-from layoutc.compiler.table import TILE, TileTable
+from layoutc.compiler.table import HOLE, TILE, TileTable
 from layoutc.layout.contents import Contents
 from layoutc.layout.passes import Pass
-from layoutc.schedule import launches
+from layoutc.schedule import launches, policy
 from layoutc.schedule.fitting import Format, sort_steps
 from layoutc.schedule.launches import Load, OwnedHead, Schedule, Tiling, WorkList
 from layoutc.schedule.lookups import join_masks
@@ -33,6 +36,8 @@ WALK_FIELDS = ("head", "order_start", "nth_pass", "begin", "end")
 NO_ROW = -1
 SKIPPED, FULL = -1, 0
 
+# The passes that a head walks.
+_Kind = tuple[Pass, ...]
 _BEGIN, _END = WALK_FIELDS.index("begin"), WALK_FIELDS.index("end")
 # Fewer tiles than this for each consumer are not worth a launch that joins splits.
 FEWEST_TILES_PER_SPLIT = 16
@@ -46,6 +51,8 @@ _MARGIN = 1.5
 RUNS_PER_ROW, SHORTEST_CUT = 16, 8
 # Fewer take milliseconds to list one by one.
 FEWEST_TILES_FOR_RUNS = 1 << 17
+# Where dK/dV adds to dQ, consumers must take this share of the steps.
+LEAST_SHARING = 0.9
 _TYPICAL_CONSUMERS = 3
 _MOST_STEP_FIELDS = np.iinfo(np.int32).max
 
@@ -67,8 +74,8 @@ def count_tiles(part: Pass, transposed: bool, is_fitted: bool) -> tuple[int, int
 
 def wants_runs(passes: list[Pass], settings: HopperSettings, transposed: bool, is_fitted: bool) -> bool:
     """They cost the kernels two registers, so only a long list that they halve has them."""
-    if settings.always_has_runs:
-        return True
+    if settings.always_has_runs or settings.adds_dq:
+        return not settings.adds_dq
     if sum(int(tiles_per_row(part, transposed).sum()) for part in passes) < FEWEST_TILES_FOR_RUNS:
         return False
     tiles, listed = np.sum([count_tiles(part, transposed, is_fitted) for part in passes], 0)
@@ -99,18 +106,24 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
     # Heads that walk the same passes share their CTAs and steps.
     kinds = {owned: owned.passes for owned in owned_heads}
     row_tiles = {kind: np.sum([lengths[part] for part in kind], 0) for kind in dict.fromkeys(kinds.values())}
-    rows: dict[tuple[Pass, ...], np.ndarray] = {}
+    rows: dict[_Kind, np.ndarray] = {}
     for _, of_class in itertools.groupby(owned_heads, lambda owned: owned.size_class):
         its_kinds = [kinds[owned] for owned in of_class]
-        mean = float(np.mean([row_tiles[kind].mean() for kind in its_kinds]))
+        mean = math.inf if tiling.adds_dq else float(np.mean([row_tiles[kind].mean() for kind in its_kinds]))
         rows |= {kind: _form_ctas(row_tiles[kind], consumers, mean, continues) for kind in dict.fromkeys(its_kinds)}
     steps, first_steps, listed = [], {}, 0
     for kind, part in dict.fromkeys((each, part) for each in rows for part in each):
         more, per_cta = _list_steps(tables[part], rows[kind], first_masks[index_of[part]], has_runs[part])
+        if tiling.adds_dq:
+            more = more[np.lexsort((more[:, 0], np.arange(len(per_cta)).repeat(per_cta)))]
         steps.append(more)
         first_steps[kind, part] = listed + np.r_[0, per_cta.cumsum()]
         listed += len(more)
     _check_size(listed, consumers)
+
+    # The kernels read one step ahead.
+    all_steps = np.concatenate([*steps, np.zeros((1, 1 + consumers), np.int32)])
+    starting, places = _order_adds(all_steps[:, 0], first_steps) if tiling.adds_dq else ({}, None)
 
     fields = len(HEADER_FIELDS) + consumers * len(CONSUMER_FIELDS) + max(map(len, rows)) * len(WALK_FIELDS)
     all_items, all_tiles = [], []
@@ -122,19 +135,56 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
             walk[:, :_BEGIN] = head, walk_starts[index_of[part]], nth_pass
             walk[:, _BEGIN], walk[:, _END] = first_steps[kind, part][:-1], first_steps[kind, part][1:]
         tiles = _tiles_of_ctas(rows[kind], row_tiles[kind])
-        order = launches.longest_first(tiles // consumers)
+        order = starting[kind] if tiling.adds_dq else launches.longest_first(tiles // consumers)
         all_items.append(items[order])
         all_tiles.append(tiles[order])
-    # The kernels read one step ahead.
-    steps.append(np.zeros((1, 1 + consumers), np.int32))
-    items, all_steps, reaches = np.concatenate(all_items), np.concatenate(steps), list[np.ndarray]()
+    items, reaches = np.concatenate(all_items), list[np.ndarray]()
     if tiling.is_fitted:
         first, last = all_steps[:, 0], all_steps[:, 0] + np.maximum(-all_steps[:, 1], 1) - 1
         order, *reaches = sort_steps(items, format_of(tiling), 0, first, walk_orders, TILE, last)
         all_steps = all_steps[order]
-    named = {"masks": masks, "own_orders": own_orders, "walk_orders": walk_orders, "steps": all_steps}
+    named = {"masks": masks, "own_orders": own_orders, "walk_orders": walk_orders, "steps": all_steps, "places": places}
     size_classes = launches.size_classes_of(owned_heads, all_items)
     return WorkList(items, np.concatenate(all_tiles), size_classes, named, tuple(reaches))
+
+
+def _order_adds(
+    columns: np.ndarray, first_steps: dict[tuple[_Kind, Pass], np.ndarray]
+) -> tuple[dict[_Kind, np.ndarray], np.ndarray]:
+    """The order in which each kind of head's CTAs start, and each step's place among those that add to its tile.
+
+    CTAs walk upwards, and those that begin highest start first. Under a band or causality, each then finds that the one
+    before it has already moved on.
+    """
+    lowest: dict[_Kind, np.ndarray] = {}
+    for (kind, _), firsts in first_steps.items():
+        own = np.where(np.diff(firsts) > 0, columns[firsts[:-1]], HOLE)
+        lowest[kind] = np.minimum(lowest.get(kind, HOLE), own)
+    starting = {kind: np.argsort(each, kind="stable")[::-1] for kind, each in lowest.items()}
+    places = np.zeros(len(columns), np.int32)
+    for (kind, _), firsts in first_steps.items():
+        _, steps = expand_ranges(firsts[:-1][starting[kind]], firsts[1:][starting[kind]])
+        steps = steps[np.argsort(columns[steps], kind="stable")]
+        places[steps] = np.arange(len(steps)) - np.searchsorted(columns[steps], columns[steps])
+    return starting, places
+
+
+def suits_adding_dq(passes: list[Pass], settings: HopperSettings) -> bool:
+    """Its consumers keep in step, so neighbouring rows must share their tiles. No row may need splits."""
+    if settings.fewest_steps == math.inf or any(order is not None for part in passes for order in part.orders()):
+        return False
+    tiles = np.concatenate([tiles_per_row(part, True) for part in passes])
+    if not 0 < tiles.sum() <= policy.MOST_LISTED_TILES or tiles.mean() < settings.fewest_steps:
+        return False
+    steps = sum(_count_steps(part.tiles(TILE, TILE, True), settings.consumers) for part in passes)
+    return bool(
+        tiles.max() <= launches.HEAVY * tiles.mean() and tiles.sum() >= LEAST_SHARING * settings.consumers * steps
+    )
+
+
+def _count_steps(table: TileTable, consumers: int) -> int:
+    row, column = np.hstack([table.full_tiles(), table.partials[:, :2].T])
+    return len(np.unique(row // consumers * np.int64(table.columns) + column))
 
 
 def format_of(tiling: Tiling) -> Format:
@@ -218,6 +268,8 @@ def _list_steps(table: TileTable, rows: np.ndarray, first_mask: int, has_runs: b
 
 def balance(work: WorkList, settings: HopperSettings, load: Load) -> Schedule:
     """Splits the longest of the heavy items. All stay beside their head's other items."""
+    if settings.adds_dq:
+        return Schedule(work.items, 0, np.empty((0, 0), np.int32), 0)
     consumers, tiles, programs = settings.consumers, work.tiles, load.multiprocessors * settings.programs
     is_dealt = _is_dealt(_shares(work.items, consumers)[..., 0])
     counts = _split_counts(tiles, is_dealt, np.ones_like(tiles), settings, load)

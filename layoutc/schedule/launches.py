@@ -54,6 +54,7 @@ class Tiling:
     masks_every_tile: bool = False
     inline_runs: bool = False
     rows_per_item: int = 1
+    adds_dq: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ docs/performance.md says where the present values come from.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
@@ -12,6 +13,8 @@ from layoutc.compiler.table import TILE
 
 Kernel = Literal["forward", "dq", "dkv"]
 # Where a Hopper consumer has no room for both, dK and dV take a launch each.
+# The backward pass in five products is "dqkv".
+HopperKernel = Literal["forward", "dq", "dkv", "dqkv"]
 Result = Literal["forward", "dq", "dkv", "dk", "dv"]
 
 TALLEST_TILE = 128
@@ -25,7 +28,7 @@ _RESERVED, _BOOKKEEPING = 1024, 768
 # The vectors that dK/dV needs of the walked queries: lse and delta.
 STATISTICS = 2
 # Up to this head size a Hopper consumer holds dK and dV.
-_WIDEST_FOR_BOTH = 128
+WIDEST_FOR_BOTH = 128
 
 
 @dataclass(frozen=True)
@@ -70,30 +73,41 @@ class HopperSettings:
     always_has_runs: bool = False
     # A step's two tiles take a walked slot each.
     is_apart: bool = False
+    # dK/dV also makes dQ. A call takes that kernel if its items have so many steps on average.
+    adds_dq: bool = False
+    fewest_steps: float = math.inf
 
     height: ClassVar[int] = TILE
     width: ClassVar[int] = TILE
+    writer_registers: ClassVar[int] = 24
 
     @property
     def own_slots(self) -> int:
         return self.own_buffers * self.consumers
 
     @property
+    def warpgroups(self) -> int:
+        """The writers' warps take the registers of a whole one."""
+        return self.consumers + 1 + self.adds_dq
+
+    @property
     def starting_registers(self) -> int:
         """Each thread's, before the producer hands some of its own to the consumers."""
-        return _REGISTERS_PER_LANE // self.programs // (self.consumers + 1) // 8 * 8
+        return _REGISTERS_PER_LANE // self.programs // self.warpgroups // 8 * 8
 
     @property
     def consumer_registers(self) -> int:
-        return (self.starting_registers * (self.consumers + 1) - self.producer_registers) // self.consumers // 8 * 8
+        others = self.producer_registers + self.adds_dq * self.writer_registers
+        return (self.starting_registers * self.warpgroups - others) // self.consumers // 8 * 8
 
     def fitted(self, result: Result, width: int, vectors: int) -> HopperSettings:
         """With no more walked slots than fit, given how many vectors come with each."""
         key, value, vector = TILE * width * 2, TILE * hopper_slice_dim(width) * 2, TILE * 4
         # dQ has the output's tile too, unless heads are wide.
-        of_dq = (1 + (width <= _WIDEST_FOR_BOTH)) * value + vector
+        of_dq = (1 + (width <= WIDEST_FOR_BOTH)) * value + vector
         own_slot = key + {"forward": 0, "dv": 0, "dk": value, "dkv": value, "dq": of_dq}[result]
         room = (SHARED_MEMORY[90] + _RESERVED) // self.programs - _RESERVED - _BOOKKEEPING - self.own_slots * own_slot
+        room -= self.adds_dq * self.consumers * (self.consumers * TILE * TILE * 2 + TILE * width * 4)
         walked_slot = key + (not self.is_apart) * value + vectors * vector
         return replace(self, walked_slots=min(self.walked_slots, room // walked_slot))
 
@@ -141,7 +155,7 @@ def hopper_slicing(width: int) -> Slicing:
 
 def hopper_results(kernel: Kernel, width: int) -> tuple[Result, ...]:
     """One for each launch of a plan."""
-    return ("dk", "dv") if kernel == "dkv" and width > _WIDEST_FOR_BOTH else (kernel,)
+    return ("dk", "dv") if kernel == "dkv" and width > WIDEST_FOR_BOTH else (kernel,)
 
 
 def decoding_width(head_dim: int, itemsize: int) -> int:
@@ -156,16 +170,22 @@ def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
     return table[max(slice_dim, 64)][kernel]
 
 
-def recorded_hopper_settings(kernel: Kernel, width: int) -> HopperSettings:
+def recorded_hopper_settings(kernel: HopperKernel, width: int) -> HopperSettings:
     return _HOPPER[width][kernel]
 
 
-_HOPPER: dict[int, dict[Kernel, HopperSettings]] = {
-    64: {"forward": HopperSettings(2, 2, 5, programs=2), "dq": HopperSettings(3, 2, 5), "dkv": HopperSettings(3, 2, 7)},
+_HOPPER: dict[int, dict[HopperKernel, HopperSettings]] = {
+    64: {
+        "forward": HopperSettings(2, 2, 5, programs=2),
+        "dq": HopperSettings(3, 2, 5),
+        "dkv": HopperSettings(3, 2, 7),
+        "dqkv": HopperSettings(2, 2, 5, early_dv=True, producer_registers=40, adds_dq=True),
+    },
     128: {
         "forward": HopperSettings(3, 1, 5, own_in_registers=True),
         "dq": HopperSettings(2, 1, 4, own_in_registers=True, producer_registers=40),
         "dkv": HopperSettings(2, 2, 3, early_dv=True, producer_registers=40),
+        "dqkv": HopperSettings(2, 1, 2, early_dv=True, producer_registers=24, adds_dq=True),
     },
     192: {
         "forward": HopperSettings(3, 1, 3, own_in_registers=True),

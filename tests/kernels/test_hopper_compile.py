@@ -29,7 +29,7 @@ def compile_and_check(release, kernels=tuple(KERNELS), **call):
     for name, report in reports.items():
         cta, code = (
             recorded_hopper_settings(
-                KERNELS[name.split()[0]], hopper_width(call["head_dim"], call.get("value_dim", call["head_dim"]))
+                "dqkv" if "adds dq" in call.get("features", ()) else KERNELS[name.split()[0]], hopper_width(call["head_dim"], call.get("value_dim", call["head_dim"]))
             ),
             instructions_of(report.pop("sass")),
         )
@@ -66,6 +66,13 @@ class TestEachRelease:
         call = {"dtype": "bfloat16", "head_dim": head_dim, "value_dim": value_dim}
         compile_and_check(release, layout="window", **call)
         compile_and_check(release, layout="passes", padded=True, features=["dropout", "key bias", "packed"], **call)
+
+    @pytest.mark.long
+    @pytest.mark.parametrize("head_dim", [64, 128])
+    def test_five_products_compile(self, release, head_dim):
+        call = {"layout": "causal", "dtype": "bfloat16", "head_dim": head_dim, "features": ["adds dq"]}
+        (report,) = compile_and_check(release, ["hopper_backward_kv"], **call)
+        assert report["opcodes"]["UTMAREDG.2D.ADD"]
 
     def test_every_feature_compiles_together(self, release):
         features = {"kv_heads": 2, "padded": True, "features": ["dropout", "key bias"]}

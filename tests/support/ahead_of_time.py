@@ -49,10 +49,17 @@ class Launch:
         return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=vars(options))
 
 
+def adding_dq(target):
+    """However short the rows are."""
+    return replace(target, hopper_settings=lambda *asked: replace(target.hopper_settings(*asked), fewest_steps=0))
+
+
 def record_launches(q, k, v, layout, capability, sequences=None, decodes=False, wanted_bias=0, regions=None, **options):
     """Forward and backward on CPU tensors, launching nothing."""
     launches = []
     target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)))
+    if options.pop("adds_dq", False):
+        target = adding_dq(target)
     given = Arguments(q, k, v, **{"scale": 0.125, "backend": "triton"} | options)
     call = Call(given, layout, sequences, decodes, regions=regions)
     out, lse = dispatch.fused_forward(call, target)
@@ -146,6 +153,7 @@ def _launches(
     if sequences is not None and not decodes:
         layout = layout_for(layout.pattern, layout.kv_len, 4)
     options = _scoring(q, k, features) | {"key_padding_mask": padding, "scale": scale, "backend": backend}
+    options["adds_dq"] = "adds dq" in features
     if "regions" in features:
         pattern = layout.pattern | lc.global_(at=[-1])
         options["regions"] = tail_of(pattern).regions(pattern, lambda each: layout_for(each, layout.kv_len, 4))

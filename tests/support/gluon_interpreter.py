@@ -30,10 +30,10 @@ _THREADS = 128
 # Repeated, it is NaN in every floating type, and an integer too large to be an index.
 _POISON = 0x7FFF
 _AS_IN_TRITON = (
-    "atomic_add broadcast exp2 load max maximum min minimum num_programs program_id static_assert static_range store "
-    "sum where"
+    "broadcast exp2 load max maximum min minimum num_programs program_id static_assert static_range store sum where"
 )
-_PTX = {"mov.b32 $0, $1;": lambda value: value, "neg.f32 $0, $1;": lambda value: -value}
+# A writer that has looked at its counter so often in a row will never have its turn.
+_MOST_LOOKS = 20_000
 _program = None
 
 
@@ -77,6 +77,7 @@ class _Shared:
         return _tensor(self.data.copy(), self.dtype)
 
     def store(self, value):
+        _program.fenced[self.address] = set()
         self.data[...] = value.handle.data
 
     def poisoned(self):
@@ -127,6 +128,7 @@ class _Barrier:
 class _Partition:
     def __init__(self, number):
         self.number, self.turn, self.awaited, self.copies, self.products = number, threading.Semaphore(0), None, [], []
+        self.stores, self.looks = [], 0
 
     def can_run(self):
         return self.awaited is None or self.awaited[0].phase % 2 != self.awaited[1]
@@ -148,6 +150,7 @@ class _Program:
     def specialize(self, functions, worker_warps, worker_registers):
         assert len(worker_warps) == len(worker_registers) == len(functions) - 1
         first, self.partitions = self.running, [_Partition(number) for number in range(len(functions))]
+        all_partitions = self.partitions[:]
         pairs = zip(self.partitions, functions, strict=True)
         threads = [threading.Thread(target=self._play, args=(each, *call), daemon=True) for each, call in pairs]
         for thread in threads:
@@ -157,7 +160,7 @@ class _Program:
             thread.join()
         if self.error:
             raise self.error
-        if self.in_flight:
+        if self.in_flight or any(each.stores for each in all_partitions):
             raise Fault("the program ended with copies that nothing waited for")
         self.running, self.partitions = first, [first]
 
@@ -254,6 +257,52 @@ def _copy_by_tma(descriptor, corner, memory, destination):
     )
     copy = _program.start_copy(destination, data)
     _program.signals["tma"].append(partial(_program.barriers[memory.address].update, 0, -data.nbytes, [copy]))
+
+
+class _Store:
+    """By TMA. It may read its tile until the wait for reads, and lands only at the full wait."""
+
+    def __init__(self, descriptor, corner, source, adds):
+        assert list(source.shape) == list(descriptor.block_shape) and int(corner[1]) == 0
+        if not _program.fenced[source.address]:
+            raise Fault("TMA reads what threads stored, with no proxy fence between")
+        self.destination = descriptor.base.numpy()[int(corner[0]) :][: source.shape[0]]
+        self.source, self.data, self.adds = source, source.data.copy(), adds
+        _program.running.stores.append(self)
+
+
+def _wait_for_stores(have_landed):
+    _program.pause()
+    for store in (stores := _program.running.stores):
+        if store.source is not None and store.source.data.tobytes() != store.data.tobytes():
+            raise Fault("shared memory changed under a store by TMA")
+        store.source = None
+        if have_landed:
+            store.destination[...] = store.destination + store.data if store.adds else store.data
+    if have_landed:
+        stores.clear()
+
+
+def _atomic_add(address, value, sem):
+    partition = _program.running
+    partition.looks = partition.looks + 1 if sem == "acquire" else 0
+    if partition.looks > _MOST_LOOKS:
+        raise Fault(f"deadlock: partition {partition.number} waits for a counter")
+    if sem == "release" and partition.stores:
+        raise Fault("a counter is raised before its add has landed")
+    if sem != "relaxed":
+        _program.speeds.pop(partition, None)  # Or a quick one that only looks would starve the others.
+        _program.pause()
+    return tl.atomic_add(address, value, sem=sem)
+
+
+_PTX = {
+    "mov.b32 $0, $1;": lambda value: value,
+    "neg.f32 $0, $1;": lambda value: -value,
+    "fence.proxy.async.global;": lambda: None,
+    "cp.async.bulk.wait_group.read 0;": partial(_wait_for_stores, False),
+    "cp.async.bulk.wait_group 0;": partial(_wait_for_stores, True),
+}
 
 
 class _Product:
@@ -378,7 +427,7 @@ def install():
     gluon.constexpr_function = lambda function: wraps(function)(lambda *given: function(*map(_plain, given)))
     # The interpreter swaps Triton's functions at each launch, so they are looked up late.
     late = {name: partial(lambda name, *a, **k: getattr(tl, name)(*a, **k), name) for name in _AS_IN_TRITON.split()}
-    _replace(gl, **late, to_tensor=_assigned, full=_full, allocate_shared_memory=_allocate)
+    _replace(gl, **late, atomic_add=_atomic_add, to_tensor=_assigned, full=_full, allocate_shared_memory=_allocate)
     _replace(gl, barrier=lambda: _program.pause(), thread_barrier=lambda: _program.pause())
     gl.zeros = lambda shape, dtype, layout=None: _full(shape, 0, dtype)
     gl.arange = lambda start, end, layout=None: tl.arange(start, end)
@@ -389,5 +438,6 @@ def install():
     _replace(hopper, warpgroup_mma=_Product, warpgroup_mma_wait=_wait_for_products, fence_async_shared=_fence)
     _replace(hopper.mbarrier, init=_init_barrier, arrive=_arrive, expect=_arrive, wait=_wait)
     _replace(hopper.async_copy, mbarrier_arrive=_arrive_after_copies)
+    hopper.tma.async_store, hopper.tma.async_atomic_add = partial(_Store, adds=False), partial(_Store, adds=True)
     for module, copy in ((hopper.async_copy, _copy_by_threads), (hopper.tma, _copy_by_tma)):
         _replace(module, async_load=copy, async_copy_global_to_shared=copy)

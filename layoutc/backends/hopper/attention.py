@@ -2,35 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
-
 import torch
 from torch import Tensor
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from layoutc.backends.call import Call, Upstream
-from layoutc.backends.hopper import plans
+from layoutc.backends.hopper import ordered, plans
+from layoutc.backends.hopper.launch import HopperLaunch
 from layoutc.backends.portable import attention as portable
-from layoutc.backends.portable import variants
 from layoutc.backends.portable.launch import Launch
-from layoutc.kernels.hopper.backward_kv import hopper_backward_kv
-from layoutc.kernels.hopper.backward_q import hopper_backward_q
-from layoutc.kernels.hopper.dialect import swizzled
-from layoutc.kernels.hopper.forward import hopper_forward
-from layoutc.kernels.records import Cta, Variant, constants
 from layoutc.runtime.target import Target
-from layoutc.schedule.settings import (
-    HopperSettings,
-    Kernel,
-    Result,
-    Slicing,
-    hopper_results,
-    hopper_slicing,
-    hopper_width,
-)
-
-_REST_DIM = 64
-_LEFT_OUT: dict[str, dict[str, Any]] = {"dk": {"dv": None}, "dv": {"dk": None}}
 
 
 def forward(call: Call, target: Target) -> tuple[Tensor, Tensor]:
@@ -40,67 +20,11 @@ def forward(call: Call, target: Target) -> tuple[Tensor, Tensor]:
 def backward(call: Call, upstream: Upstream, target: Target) -> tuple[Tensor, Tensor, Tensor]:
     grad_out = target.make(portable.with_vectors_in_memory, upstream.grad_out)
     upstream = upstream._replace(grad_out=target.make(_aligned, grad_out), kept=target.make(_aligned, upstream.kept))
+    if plans.adds_dq(call, target):
+        return ordered.backward(call, upstream, target)
     return portable.backward(call, upstream, target, HopperLaunch if plans.runs_dq(call) else Launch, HopperLaunch)
 
 
 def _aligned(tensor: Tensor) -> Tensor:
     """Autograd, not the caller, lays out what a backward pass is given."""
     return tensor if plans.has_aligned_vectors(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-
-
-class HopperLaunch(Launch):
-    KERNELS: ClassVar[dict[Kernel, Any]] = {
-        "forward": hopper_forward,
-        "dq": hopper_backward_q,
-        "dkv": hopper_backward_kv,
-    }
-    choices = staticmethod(plans.settings_for)
-
-    def _family_constants(self) -> dict[str, Any]:
-        return {}
-
-    def _slicing(self) -> Slicing:
-        return hopper_slicing(hopper_width(*self.call.dims))
-
-    def _variant(self, fields: dict[str, Any]) -> Variant:
-        scratch_dim, slice_dim, _ = self.slicing
-        if scratch_dim == slice_dim:
-            return super()._variant(fields)
-        for_values = variants.constants_for_values(self.call, self.slicing, fields)
-        fields = fields | {"head_dim": self.call.q.shape[3]}
-        # Here `slices` gives the length of a row of scratch.
-        rest = {"slice_dim": _REST_DIM, "slices": scratch_dim // _REST_DIM, "first_dim": slice_dim, "allowed": None}
-        first = {"slice_dim": slice_dim, "slices": scratch_dim // slice_dim, "for_values": for_values}
-        return constants(Variant, **fields | first, has_rest=True, for_rest=constants(Variant, **fields | rest))
-
-    def _descriptors(self, walked: dict[str, Tensor]) -> dict[str, Any]:
-        """One barrier counts a slot's tiles, so TMA takes all or none. It stops only at a tensor's end."""
-        self._by_tma = all(map(self._suits_tma, walked.values())) and not self._stops_on_the_device
-        tiles = {name: (tensor, self.slicing.value_slice_dim) for name, tensor in walked.items()}
-        if self.slicing.slice_dim > self.slicing.value_slice_dim:
-            tiles["rest"] = next(iter(walked.values())), _REST_DIM
-        described = {
-            name: self._describe(TensorDescriptor, *tile, swizzled(4)) for name, tile in tiles.items() if self._by_tma
-        }
-        return dict.fromkeys((*walked, "rest")) | described
-
-    def run(self) -> None:
-        for nth, result in enumerate(hopper_results(self.kernel, hopper_width(*self.call.dims))):
-            # A fitted list brings a counter for one launch.
-            has_counter = not nth and (self.call.sequences is not None or self.plan.term is not None)
-            self._run_for(result, None if has_counter else self.target.make(Tensor.new_zeros, self.tables.steps, ()))
-
-    def _run_for(self, result: Result, tickets_taken: Tensor | None) -> None:
-        assert isinstance(self.plan.settings, HopperSettings)
-        vectors = plans.count_vectors(self.kernel, self.call)
-        settings = self.plan.settings.fitted(result, hopper_width(*self.call.dims), vectors)
-        of_call = {"vectors": vectors, "by_tma": self._by_tma, "has_runs": self.plan.tiling.inline_runs}
-        # The tile that only the step's first product reads.
-        of_call["early_tile"] = int(settings.is_apart and result in ("dq", "dk"))
-        cta = constants(
-            Cta, **{name: getattr(settings, name) for name in Cta._fields if name not in of_call}, **of_call
-        )
-        arguments = self.arguments | {"tickets_taken": tickets_taken, "C": cta} | _LEFT_OUT.get(result, {})
-        options = {"num_warps": 4, "maxnreg": settings.starting_registers}
-        programs = self.target.multiprocessors * settings.programs
-        self._start(self.KERNELS[self.kernel], self.plan.lists[0], arguments, programs, **options)

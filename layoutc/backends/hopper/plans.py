@@ -14,8 +14,8 @@ from layoutc.backends.portable.variants import VECTOR_BYTES
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule import policy
-from layoutc.schedule.hopper import count_tiles
-from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_width
+from layoutc.schedule.hopper import count_tiles, suits_adding_dq
+from layoutc.schedule.settings import STATISTICS, WIDEST_FOR_BOTH, HopperSettings, Kernel, hopper_width
 
 
 def unserved(call: Call) -> str | None:
@@ -73,8 +73,29 @@ def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = Fa
     return settings
 
 
+def ordered_settings(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> HopperSettings:
+    return target.hopper_settings("dqkv", hopper_width(*call.dims))
+
+
+def adds_dq(call: Call, target: Target) -> bool:
+    """Whether the backward pass takes five products, not seven. The order of its adds needs an exact layout."""
+    is_exact = call.sequences is None and call.terms is None and call.given.key_padding_mask is None
+    if not is_exact or call.learns_captured or call.widest_dim > WIDEST_FOR_BOTH:
+        return False
+    settings, plans = ordered_settings("dkv", call, target), call.layout.contents.plans
+
+    def suits() -> np.bool_:
+        return np.bool_(
+            all(len(plan) == 1 for plan in plans) and suits_adding_dq([part for (part,) in plans], settings)
+        )
+
+    return bool(call.layout.derived(("adds dq", settings), suits))
+
+
 def plans_of(call: Call, target: Target, is_backward: bool) -> list[LaunchPlan]:
     """Of every Hopper kernel in that direction."""
+    if is_backward and adds_dq(call, target):
+        return launch_plans("dkv", call, ordered_settings("dkv", call, target), load_of(call, target))
     kernels: list[Kernel] = ["forward"] if not is_backward else ["dq", "dkv"] if runs_dq(call) else ["dkv"]
     load = load_of(call, target)
     return [plan for kernel in kernels for plan in launch_plans(kernel, call, settings_for(kernel, call, target), load)]

@@ -69,7 +69,7 @@ def backward(
     dk, dv = (_accumulator(target, tensor, by_keys) for tensor in (call.k, call.v)) if len(by_keys) else added.values()
     written = length_arguments(call, target)["keys"] if call.has_static_pairs else keys_seen_by_terms(call, target)
     if written < call.k.shape[2]:
-        dk, dv = (make(_with_zeros_from, each, written) for each in (dk, dv))
+        dk, dv = (make(with_zeros_from, each, written) for each in (dk, dv))
     lse, d_out = make(Tensor.contiguous, upstream.lse), make(with_vectors_in_memory, upstream.grad_out)
     statistics = _statistics(call, target, lse)
     row_sums = make(_two_zeros_for_each, lse) if is_exact_float32(call.q) else None
@@ -177,7 +177,7 @@ def _two_zeros_for_each(lse: Tensor) -> Tensor:
     return lse.new_zeros((*lse.shape, 2))
 
 
-def _with_zeros_from(total: Tensor, token: int) -> Tensor:
+def with_zeros_from(total: Tensor, token: int) -> Tensor:
     total[:, :, token:].zero_()
     return total.detach()  # `make` takes a function that returns its own argument for one that does nothing.
 

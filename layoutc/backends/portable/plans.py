@@ -148,7 +148,7 @@ def _build(layout: Layout, request: _Request, owner: DeviceTables) -> list[Launc
         settings: Settings | HopperSettings
         if isinstance(choices, HopperSettings):
             settings, has_runs = choices, hopper.wants_runs(distinct_passes(owned), choices, transposed, is_fitted)
-            tiling = Tiling(choices.height, choices.width, *sides, False, has_runs, choices.consumers)
+            tiling = Tiling(choices.height, choices.width, *sides, False, has_runs, choices.consumers, choices.adds_dq)
         else:
             # Any number of short sequences may share a call.
             tokens = None if has_smaller_classes else max(layout.seq_len, layout.kv_len)

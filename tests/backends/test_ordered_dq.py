@@ -1,0 +1,142 @@
+"""The Hopper backward pass in five products, whose adds to dQ come in a fixed order."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import layoutc as lc
+import reference
+from random_specs import to_pattern
+from sweeps import sweep
+from targets import HOPPER_CUDA, HOPPER_INTERPRETED, only_on
+
+pytest.importorskip("triton")
+
+from layoutc.backends import dispatch
+from layoutc.backends.call import Arguments, Call
+from layoutc.backends.hopper import plans
+from layoutc.runtime.target import Target, target_of
+from layoutc.schedule.settings import recorded_hopper_settings
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory", "cache_folder")
+EVERYWHERE = only_on(HOPPER_INTERPRETED, HOPPER_CUDA)
+BAND = {"window": {"before": 150, "after": 70}}
+
+
+def from_steps(fewest):
+    return lambda *asked: replace(recorded_hopper_settings(*asked), fewest_steps=fewest)
+
+
+@pytest.fixture
+def card(target, request, monkeypatch):
+    """It takes five products wherever they can serve, and must have done so by the test's end."""
+    if target.is_interpreted:
+        import gluon_interpreter
+
+        gluon_interpreter.schedule.seed(request.node.name)
+    names, changes = set(), {"hopper_settings": from_steps(0)}
+
+    def changed(device):
+        def launch(kernel, programs, arguments):
+            names.add(kernel.__name__)
+            return target_of(device).launch(kernel, programs, arguments)
+
+        return replace(target_of(device), launch=launch, **changes)
+
+    monkeypatch.setattr(dispatch, "target_of", changed)
+    monkeypatch.setattr("layoutc.schedule.hopper.LEAST_SHARING", 0)
+    yield changes
+    assert "finish_dq_totals" in names and not names & {"hopper_backward_q", "attention_backward_q"}
+
+
+def check(target, spec, q, k, v, q_offset=None, **options):
+    layout = lc.compile(to_pattern(spec), q.shape[2], q.shape[1], k.shape[2], q_offset)
+    return target.check(q, k, v, spec, layout=layout, **options)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("dim", sweep([128, 64, 72]))
+def test_a_causal_call_with_an_odd_number_of_key_tiles(target, card, dim):
+    check(target, "causal", *target.inputs(1, 1, 300, dim, dtype=torch.bfloat16), return_lse=True)
+
+
+@pytest.mark.long
+@EVERYWHERE
+def test_grouped_heads_with_their_own_patterns_in_a_batch_of_views(target, card):
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in target.inputs(2, 4, 330, 64, kv_heads=2))
+    check(target, {"heads": [BAND, "causal", "causal"]}, q, k, v)
+
+
+@pytest.mark.long
+@EVERYWHERE
+def test_empty_rows_unseen_keys_and_narrower_values(target, card):
+    spec = {"causal": True, "pattern": {"all": [BAND, {"not": {"rows": {"at": list(range(94, 158))}}}]}}
+    q, k, v = target.inputs(1, 1, 200, 128, keys=500, value_dim=64)
+    k[:, :, 230:] = v[:, :, 230:] = math.nan
+    check(target, spec, q, k, v, q_offset=30)
+
+
+@pytest.mark.long
+@EVERYWHERE
+def test_dropout_key_bias_and_a_soft_cap(target, card):
+    q, k, v = target.inputs(1, 2, 260, 128)
+    check(target, BAND, q, k, v, dropout_p=0.25, softcap=5.0, bias=[reference.random_like(q[:, :, None, :, 0])])
+
+
+@only_on(HOPPER_CUDA)
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("multiprocessors", [5, 132, 400], ids=["few", "all", "more than are resident"])
+def test_two_streams_give_the_same_bits_a_thousand_times(target, card, dim, multiprocessors):
+    card["multiprocessors"] = multiprocessors
+    q, k, v = target.inputs(1, 4, 4096, dim, kv_heads=2)
+    expected, layout, gradient = (
+        check(target, "causal", q, k, v),
+        lc.compile(lc.causal(), 4096),
+        reference.random_like(q),
+    )
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    differing = [torch.zeros((), dtype=torch.int64, device=q.device) for _ in streams]
+    torch.cuda.synchronize()
+    for _ in range(500):
+        for stream, count in zip(streams, differing, strict=True):
+            with torch.cuda.stream(stream):
+                results = reference.differentiate(lambda *qkv: target.attention(*qkv, layout), q, k, v, gradient)
+                count += (results["dq"] != expected["dq"]).sum()
+    torch.cuda.synchronize()
+    assert [int(count) for count in differing] == [0, 0]
+
+
+H100 = Target(90, 132, hopper_settings=from_steps(16))
+
+
+def call_of(pattern, tokens=4096, heads=1, kv_heads=None, **options):
+    q, k = (torch.empty(1, each, tokens, 128, dtype=torch.float16) for each in (heads, kv_heads or heads))
+    return Call(Arguments(q, k, k, **options), lc.compile(pattern, tokens, heads))
+
+
+def test_only_long_rows_that_share_their_tiles_take_five_products():
+    assert plans.adds_dq(call_of(lc.causal()), H100)
+    assert plans.adds_dq(call_of(lc.block(128, lc.random(12))), H100)
+    for call in (
+        call_of(lc.window(last=512)),
+        call_of(lc.block(64, lc.random(24))),
+        call_of(lc.stride(2)),
+        call_of(lc.window(last=1200) | lc.columns(first=64), tokens=16384),
+        call_of(lc.causal(), key_padding_mask=torch.zeros(1, 4096, dtype=torch.bool)),
+    ):
+        assert not plans.adds_dq(call, H100)
+
+
+@pytest.mark.parametrize("pattern", [lc.causal(), lc.heads([lc.block(128, lc.random(12, per_head=True)), lc.full()])])
+def test_each_tile_is_added_to_in_the_order_of_the_tickets(pattern):
+    """So no add waits for an item that no CTA has taken."""
+    (plan,) = plans.plans_of(call_of(pattern, heads=4, kv_heads=2), H100, is_backward=True)
+    steps, places, counters = plan.tables.steps.view(-1, 3).numpy(), plan.tables.places.numpy(), np.zeros((4, 64), int)
+    for item in plan.lists[0].records.view(plan.lists[0].most, -1).numpy():
+        for head, _, _, begin, end in item[6:].reshape(-1, 5):
+            assert (places[begin:end] == counters[head, steps[begin:end, 0]]).all()
+            counters[head, steps[begin:end, 0]] += 1
+    assert counters.min() > 0
