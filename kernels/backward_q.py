@@ -121,13 +121,13 @@ def _accumulate(
         else:
             d_scores = weights * (d_weights - own.delta[:, None])
             add_bias_gradients(d_scores * own.correction[:, None], item.first_dim == 0, row.scoring, pairs, V)
-            if V.learns_captured:
-                in_order: tl.constexpr = row.tables.own_orders is None and row.tables.walk_orders is None
-                # A function need have no derivative at a pair that is forbidden.
-                counts = (d_scores != 0) & pairs.queries.is_real & (item.first_dim == 0)
-                V.add_to_captured(products, d_scores * own.correction[:, None], counts, pairs, row.scoring, V, in_order)
             d_products = narrow(product_gradient(d_scores, products, row.scoring, pairs, V), k_tile.dtype)
             dq = matmul(d_products, k_tile, dq, V)
+            if V.learns_captured:
+                in_order: tl.constexpr = row.tables.own_orders is None and row.tables.walk_orders is None
+                upstream = d_scores * own.correction[:, None] if V.renormalises else d_scores
+                counts = pairs.queries.is_real & (item.first_dim == 0)
+                V.add_to_captured(products, upstream, counts, pairs, row.scoring, V, in_order)
             if V.adds_to_keys:
                 kept = drop(weights, row.scoring, pairs, V)
                 if V.renormalises:

@@ -9,6 +9,8 @@ import triton.language as tl
 
 from layoutc.kernels.scores import Pairs, Side, positions_of
 
+_WARP = tl.constexpr(32)
+_ROWS_PER_WARP = tl.constexpr(16)
 _FAR = tl.constexpr((1 << 31) - 1)
 
 
@@ -74,12 +76,21 @@ def _add_by_diagonals(
     scoring: tl.tuple,
     V: tl.constexpr,
 ) -> None:
-    """`query` and `key` are the corner's. Turning each row by its number puts the diagonals into columns."""
-    across = tl.arange(0, V.width)
-    columns = tl.arange(0, V.height)[:, None] + across[None, :]
-    turned = tl.gather(gradient, columns % V.width, 1)
-    for laps in tl.static_range((V.height + V.width - 2) // V.width + 1):
-        sums = tl.sum(tl.where(columns // V.width == laps, turned, 0.0), 0)
-        keys = key + (across - laps * V.width) * spacing
+    """`query` and `key` are the corner's. Turning each row of a block by its number puts its diagonals into columns.
+
+    Each block is a warp's, with a column for each thread, so the sums need no other warp.
+    """
+    width: tl.constexpr = min(V.width, _WARP)
+    down: tl.constexpr = V.height // _ROWS_PER_WARP
+    across: tl.constexpr = V.width // width
+    rows = gradient.reshape(down, _ROWS_PER_WARP, across, width).permute(1, 0, 2, 3).reshape(V.height * across, width)
+    lanes = tl.arange(0, width)[None, :]
+    columns = tl.arange(0, V.height * across)[:, None] // (down * across) + lanes
+    turned = tl.gather(rows, columns % width, 1)
+    block = tl.arange(0, down * across)[:, None]
+    for is_below in tl.static_range(2):
+        half = tl.where((columns >= width) if is_below else (columns < width), turned, 0.0)
+        sums = tl.sum(half.reshape(_ROWS_PER_WARP, down * across, width), 0)
+        keys = key + (lanes + (block % across - is_below) * width - block // across * _ROWS_PER_WARP) * spacing
         addresses, exists = PLACE(None, pairs.batch, pairs.head, query, keys, scoring, V)
         tl.atomic_add(addresses, sums, (sums != 0) & exists, sem="relaxed")

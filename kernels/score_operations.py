@@ -34,7 +34,19 @@ def power(base: tl.tensor, exponent: tl.tensor, PRECISE: tl.constexpr) -> tl.ten
     size = tl.exp2(widened(exponent, PRECISE) * tl.log2(tl.abs(widened(base, PRECISE)))).to(base.dtype)
     signed = tl.where(tl.floor(exponent * 0.5) == exponent * 0.5, size, -size)
     of_negative = tl.where(tl.floor(exponent) == exponent, signed, float("nan"))
-    return tl.where((exponent == 0) | (base == 1), 1.0, tl.where(base < 0, of_negative, size))
+    return tl.where(exponent == 0, 1.0, tl.where(base == 1, 1.0, tl.where(base < 0, of_negative, size)))
+
+
+@triton.jit
+def _unsigned(index: tl.tensor, size: tl.tensor, stride: tl.tensor, MAY_BE_NEGATIVE: tl.constexpr) -> tl.tuple:
+    """A negative index counts from the end, and one that is still negative is then too large."""
+    # Triton hands over a 1 as a constant, which these sums make a tensor again.
+    size, stride = tl.cast(0, index.dtype) + size, tl.cast(0, tl.int32) + stride
+    unsigned: tl.constexpr = tl.uint32 if size.dtype == tl.int32 else tl.uint64
+    index, size = index.to(size.dtype).to(unsigned), size.to(unsigned)
+    if MAY_BE_NEGATIVE:
+        index = tl.minimum(index, index + size)
+    return index, size, stride.to(tl.uint32 if stride.dtype == tl.int32 else tl.uint64)
 
 
 @triton.jit
@@ -47,13 +59,48 @@ def along(
     MAY_BE_NEGATIVE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Follows one axis of a captured tensor. `exists` says which addresses lie within it."""
-    # Triton hands over a 1 as a constant, which these sums make a tensor again.
-    size, stride = tl.cast(0, index.dtype) + size, tl.cast(0, tl.int32) + stride
-    unsigned: tl.constexpr = tl.uint32 if size.dtype == tl.int32 else tl.uint64
-    index = index.to(size.dtype)
-    if MAY_BE_NEGATIVE:
-        index = tl.where(index < 0, index + size, index)
-    if stride.dtype == tl.int32:
-        stride = stride.to(tl.uint32)
-    index = index.to(unsigned)
-    return addresses + index.to(tl.int64) * stride.to(tl.int64), (index < size.to(unsigned)) & exists
+    index, size, stride = _unsigned(index, size, stride, MAY_BE_NEGATIVE)
+    return addresses + index.to(tl.int64) * stride.to(tl.int64), (index < size) & exists
+
+
+@triton.jit
+def read_along(
+    addresses: tl.tensor,
+    exists: tl.tensor,
+    index: tl.tensor,
+    size: tl.tensor,
+    stride: tl.tensor,
+    MAY_BE_NEGATIVE: tl.constexpr,
+    byte_stride: tl.tensor,
+) -> tl.tensor:
+    """Follows the last axis, and gives 0 outside the tensor.
+
+    Triton would pass a tile of loads through shared memory, and LLVM would pack their masks and unpack them again. As
+    PTX, each thread loads what it needs itself, in fewer instructions.
+    """
+    index, size, stride = _unsigned(index, size, stride, MAY_BE_NEGATIVE)
+    byte_stride += tl.cast(0, tl.int32)
+    dtype: tl.constexpr = tl.int8 if addresses.dtype.element_ty == tl.int1 else addresses.dtype.element_ty
+    bits: tl.constexpr = dtype.primitive_bitwidth
+    if INTERPRETED or index.dtype != tl.uint32 or byte_stride.dtype != tl.int32:
+        values = tl.load(addresses + index.to(tl.int64) * stride.to(tl.int64), (index < size) & exists, other=0)
+    else:
+        operands = [addresses.to(tl.int64), index, tl.where(exists, size, 0), byte_stride]
+        if bits == 64:
+            words = tl.inline_asm_elementwise(_load(bits), "=l,l,r,r,r", operands, tl.int64, is_pure=True, pack=1)
+        elif bits == 32:
+            words = tl.inline_asm_elementwise(_load(bits), "=r,l,r,r,r", operands, tl.int32, is_pure=True, pack=1)
+        else:
+            words = tl.inline_asm_elementwise(_load(bits), "=h,l,r,r,r", operands, tl.int16, is_pure=True, pack=1)
+        values = words.to(dtype, bitcast=bits > 8)
+    return values
+
+
+@triton.constexpr_function
+def _load(bits: int) -> str:
+    """$0 is what lies $2 * $4 bytes past $1 if $2 < $3, or else 0."""
+    word = f"b{max(bits, 16)}"
+    return (
+        f"{{ .reg .pred p; .reg .u64 at; .reg .{word} value; setp.lt.u32 p, $2, $3; mad.wide.u32 at, $2, $4, $1; "
+        f"mov.{word} value, 0; @p ld.global.nc.u{bits} value, [at]; mov.{word} $0, value; }}"
+    )

@@ -103,8 +103,8 @@ def _accumulate(
     products, d_weights = start_pair_products(own.q, k, None), start_pair_products(own.d_out, v, None)
     products = warpgroup_mma_wait(1, deps=[products])
     scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
-    weights = mask_tile(weights_of(scores, given.score_scale, own.lse[:, None], V), 0.0, work, step, V, C)
-    weights = times_derivative(weights, products, positions, given.scoring, V)
+    weights = weights_of(scores, given.score_scale, own.lse[:, None], V)
+    weights = mask_tile(times_derivative(weights, products, positions, given.scoring, V), 0.0, work, step, V, C)
     d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
     d_scores = as_factor(
         weights * (undropped_gradient(d_weights, given.scoring, own.terms, step, V) - own.delta[:, None]), k

@@ -23,7 +23,7 @@ import triton
 import triton.language as tl
 
 from layoutc.kernels.captured_gradients import add_gradient
-from layoutc.kernels.score_operations import along, multiply_add, power, tanh, widened
+from layoutc.kernels.score_operations import along, multiply_add, power, read_along, tanh, widened
 from layoutc.kernels.scores import positions_of
 '''
 _TYPES = {
@@ -36,7 +36,7 @@ _TYPES = {
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "quotient": "//", "lshift": "<<", "rshift": ">>",
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
-    "and": "&", "or": "|", "bitand": "&", "bitor": "|", "bitxor": "^",
+    "bitand": "&", "bitor": "|", "bitxor": "^",
 }  # fmt: skip
 _FORMS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()},
@@ -44,7 +44,10 @@ _FORMS = {
     **{name: f"tl.{name}({{0}})" for name in ("abs", "floor", "ceil", "log", "log2", "sin", "cos", "erf")},
     **{name: f"tl.{name}(widened({{0}}, {{precise}})).to({{type}})" for name in ("exp", "exp2", "sqrt")},
     "neg": "-{0}",
-    "not": "~{0}",
+    # The interpreter's &, | and ~ fail on a comparison of scalars.
+    "and": "tl.where({0}, {1}, {0})",
+    "or": "tl.where({0}, {0}, {1})",
+    "not": "{0} == 0",
     "if": "tl.where({0}, {1}, {2})",
     "min": "tl.minimum({0}, {1}{nan})",
     "max": "tl.maximum({0}, {1}{nan})",
@@ -66,14 +69,19 @@ class Generated(NamedTuple):
 
 def operands_of(tensor: Any, gradient: Any) -> Iterator[Any]:
     """`gradient` is None where none is wanted."""
-    yield from (tensor, *tensor.shape, *tensor.stride())
+    yield from (
+        tensor,
+        *tensor.shape,
+        *tensor.stride(),
+        *(stride * tensor.element_size() for stride in tensor.stride()),
+    )
     if gradient is not None:
         yield from (gradient, *gradient.stride())
 
 
 def _fields_of(slot: int, axes: int, is_wanted: bool) -> Iterator[str]:
     yield f"tensor_{slot}"
-    yield from (f"tensor_{slot}_{field}_{axis}" for field in ("size", "stride") for axis in range(axes))
+    yield from (f"tensor_{slot}_{field}_{axis}" for field in ("size", "stride", "bytes") for axis in range(axes))
     if is_wanted:
         yield from (f"gradient_{slot}", *(f"gradient_{slot}_stride_{axis}" for axis in range(axes)))
 
@@ -147,7 +155,7 @@ class _Writer:
         for nth in self._steps.needed_for(*results):
             if nth not in self._names:
                 if (step := self._steps[nth]).operation == "read":
-                    yield from self._addresses(step, "tensor")
+                    yield from self._addresses(step, "tensor", -1)
                 expression = self._expression(nth, step)
                 self._names[nth] = f"v{len(self._names)}"
                 yield f"{self._names[nth]} = {expression}"
@@ -155,7 +163,10 @@ class _Writer:
     def _expression(self, nth: int, step: Primitive) -> str:
         dtype = _TYPES.get(step.kind)
         if step.operation == "read":
-            return f"tl.load(addresses{', exists, other=0' if step.operands else ''}).to({dtype})"
+            last = "tl.cast(0, tl.int32), 1, 0, False, 0"
+            for axis in self._axes(step)[-1:]:
+                last = f"{self._along(step, axis, 'tensor')}, scoring.tensor_{int(step.value or 0)}_bytes_{axis}"
+            return f"read_along(addresses, exists, {last}).to({dtype})"
         if step.operation == "literal":
             return f"tl.cast({int(step.value or 0)}, {dtype})"
         if step.operation == "const":
@@ -171,13 +182,20 @@ class _Writer:
             nan=", tl.PropagateNan.ALL" * (step.kind in FLOATS),
         )
 
-    def _addresses(self, read: Primitive, of: str) -> Iterator[str]:
-        """The axes that vary least come first, so that little is left to do for each pair."""
-        slot, indices = int(read.value or 0), [self._steps[each] for each in read.operands]
-        yield f"addresses, exists = scoring.{of}_{slot}, True"
-        for axis in sorted(range(len(indices)), key=lambda nth: (indices[nth].is_per_pair, len(indices[nth].varies))):
-            given = f"scoring.tensor_{slot}_size_{axis}, scoring.{of}_{slot}_stride_{axis}, {indices[axis].span[0] < 0}"
-            yield f"addresses, exists = along(addresses, exists, {self._names[read.operands[axis]]}, {given})"
+    def _addresses(self, read: Primitive, of: str, stop: int | None = None) -> Iterator[str]:
+        yield f"addresses, exists = scoring.{of}_{int(read.value or 0)}, True"
+        for axis in self._axes(read)[:stop]:
+            yield f"addresses, exists = along(addresses, exists, {self._along(read, axis, of)})"
+
+    def _axes(self, read: Primitive) -> list[int]:
+        """Those that vary least come first, so that little is left to do for each pair."""
+        indices = [self._steps[each] for each in read.operands]
+        return sorted(range(len(indices)), key=lambda axis: (indices[axis].is_per_pair, len(indices[axis].varies)))
+
+    def _along(self, read: Primitive, axis: int, of: str) -> str:
+        slot, index = int(read.value or 0), read.operands[axis]
+        extent = f"scoring.tensor_{slot}_size_{axis}, scoring.{of}_{slot}_stride_{axis}"
+        return f"{self._names[index]}, {extent}, {self._steps[index].span[0] < 0}"
 
 
 def _function(signature: str, lines: Sequence[str]) -> str:

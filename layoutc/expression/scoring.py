@@ -48,11 +48,6 @@ class Scoring:
     tensors: tuple[Captured, ...]
     origins: Origins
 
-    @functools.cached_property
-    def reads_per_pair(self) -> int:
-        used = (self.steps[nth] for nth in self.steps.needed_for(self.score))
-        return sum(step.operation == "read" and step.is_per_pair for step in used)
-
 
 @functools.lru_cache(maxsize=1024)
 def scoring_for(request: Request) -> Scoring:
@@ -81,8 +76,8 @@ class _Lowering:
         score, d_score, *learnt = (numbers[each] for each in results.operands)
         bias = steps.variable("bias") if request.adds_bias else None
         score, factor = factors.in_units(steps, steps.cast(score, "real"), request.unit, bias)
-        gradients = tuple(zip(learnt[::2], (steps.cast(each, "real") for each in learnt[1::2]), strict=True))
-        d_score = self._zero_where_unweighted(steps.cast(d_score, "real"))
+        gradients = tuple(zip(learnt[::2], map(self._zero_where_unweighted, learnt[1::2]), strict=True))
+        d_score = self._zero_where_unweighted(d_score)
         return Scoring(steps, score, factor, d_score, gradients, self._function.tensors, request.origins)
 
     def _lowered(self, step: Step, operands: list[int], is_exact: bool) -> int:
@@ -123,7 +118,7 @@ class _Lowering:
 
     def _zero_where_unweighted(self, gradient: int) -> int:
         """A function need have no derivative at a pair that is forbidden."""
-        steps = self._steps
+        steps, gradient = self._steps, self._steps.cast(gradient, "real")
         used = (steps[nth] for nth in steps.needed_for(gradient))
         if not any(step.operation in _MAY_BE_UNDEFINED and step.varies - {"b", "h"} for step in used):
             return gradient

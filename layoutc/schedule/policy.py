@@ -43,7 +43,7 @@ def can_list_for_hopper(tiles_outside_runs: float) -> bool:
 
 
 def beside_options(choices: Sequence[Settings], options: int, matrices: int) -> Settings:
-    """For a portable kernel with so many options, which reads `matrices` values for each pair."""
+    """For a portable kernel with so many options, of which `matrices` load or sum a value for each pair."""
     # The later choices suit the bare kernel alone. A cap on registers has room for one light option.
     settings = choices[0] if options <= 1 and not matrices else replace(choices[0], registers=None)
     if matrices:

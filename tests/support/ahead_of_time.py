@@ -19,7 +19,9 @@ from layoutc.backends.call import Arguments, Call, Sequences, Upstream
 from layoutc.layout.capacity import layout_for
 from layoutc.layout.regions import tail_of
 from layoutc.ops.attention import draw_dropout_words
+from layoutc.ops.score_mod import checked_score_mod
 from layoutc.runtime.target import Target
+from score_functions import FUNCTIONS
 
 
 @dataclass
@@ -105,7 +107,11 @@ def _scoring(q, k, features):
     }
     bias = [torch.empty(shapes[name], dtype=torch.float16) for name in features if name in shapes]
     options = {f"bias_{nth}": term for nth, term in enumerate(bias)}
-    options["wanted_bias"] = 0b1111 if "learned" in features else 0
+    options["wanted_bias"] = (1 << len(bias)) - 1 if "learned" in features else 0
+    for function in (FUNCTIONS[name] for name in features if name in FUNCTIONS):
+        options |= checked_score_mod(function.make(*function.options("cpu")["captured"]), q)
+        captured = (x for name, x in options.items() if name.startswith("captured"))
+        options["wanted_bias"] |= sum(x.requires_grad << nth for nth, x in enumerate(captured, len(bias)))
     options["softcap"] = 30.0 if "softcap" in features else None
     options["alibi_slopes"] = torch.empty(1, heads, 1, 1, dtype=torch.float16) if "alibi" in features else None
     return options | ({"dropout_p": 0.1, **draw_dropout_words(q, k)} if "dropout" in features else {})

@@ -95,7 +95,8 @@ def portable_choices(kernel: Kernel, call: Call, target: Target, for_term: bool 
     )
     # A term has the bounds of sequences, and a predicate.
     options = len(call.scoring_options) + sum(other is not None for other in others) + 2 * for_term
-    return (policy.beside_options(choices, options, count_matrices(call)),)
+    matrices = count_matrices(call) + (kernel == "dq" and call.learns_captured)
+    return (policy.beside_options(choices, options, matrices),)
 
 
 def load_of(call: Call, target: Target) -> Load:

@@ -31,7 +31,7 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
     head_dim, itemsize, given, bias = call.q.shape[3], call.q.element_size(), call.given, call.given.bias
     slice_dim, is_exact = slice_dim_for(head_dim, itemsize), is_exact_float32(call.q)
     # Triton cannot compile a float64 product that depends on a load of fewer than 32 bits.
-    reads_narrow = reads_bytes or any(each.element_size() < 4 for each in (*filter(_is_matrix, bias), *given.captured))
+    reads_narrow = reads_bytes or any(term.element_size() < 4 and _is_matrix(term) for term in bias)
     exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES and not reads_narrow else "ieee"
     return {
         "head_dim": head_dim,
@@ -177,9 +177,8 @@ def term_bounds(call: Call, target: Target, q_offset: int | Tensor) -> dict[str,
 
 
 def count_matrices(call: Call) -> int:
-    """The bias terms and the reads of `score_mod` that have a value for each pair of a tile."""
-    scoring = _scoring_of(call)
-    return sum(map(_is_matrix, call.given.bias)) + (scoring.reads_per_pair if scoring else 0)
+    """The bias terms that have a value for each pair of a tile."""
+    return sum(_is_matrix(term) for term in call.given.bias)
 
 
 def _is_matrix(term: Tensor) -> bool:

@@ -50,8 +50,7 @@ class Pairs:
             total = self.call.captured_gradients[int(scoring.steps[read].value or 0)]
             assert total is not None
             indices, exists = locate(total, list(map(evaluation.take, scoring.steps[read].operands)))
-            # A function need have no derivative at a pair that is forbidden.
-            _add_at(total, indices, (evaluation.take(gradient_step) / divisor).where(exists & (d_scores != 0), 0))
+            _add_at(total, indices, (evaluation.take(gradient_step) / divisor).where(exists, 0))
         d_scores.copy_(evaluation.take(scoring.d_score))
 
     def drop(self, values: Tensor) -> Tensor:
