@@ -87,8 +87,8 @@ def _fields_of(slot: int, axes: int, is_wanted: bool) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def generate(scoring: Scoring, axes: tuple[int, ...], wanted: tuple[bool, ...]) -> Generated:
-    """For each of the scoring's tensors: how many axes it has, and whether it gets a gradient."""
+def generate(scoring: Scoring, wanted: tuple[bool, ...]) -> Generated:
+    """`wanted` says which of the scoring's tensors get a gradient."""
     writer = _Writer(scoring)
     source = writer.source(wanted)
     # Triton's cache tells the functions in a record apart by their names alone.
@@ -98,7 +98,9 @@ def generate(scoring: Scoring, axes: tuple[int, ...], wanted: tuple[bool, ...]) 
         name: module.get(f"{name}_{suffix}") for name in ("new_score", "score_gradient", "add_to_captured")
     }
     functions |= {"has_score_function": True, "learns_captured": functions["add_to_captured"] is not None}
-    fields = [field for slot, form in enumerate(zip(axes, wanted, strict=True)) for field in _fields_of(slot, *form)]
+    fields = [
+        name for slot, form in enumerate(scoring.tensors) for name in _fields_of(slot, len(form.shape), wanted[slot])
+    ]
     fields += (f"number_{nth}" for nth in range(len(writer.constants)))
     return Generated(functions, tuple(fields), tuple(_as_argument(scoring.steps[nth]) for nth in writer.constants))
 

@@ -18,9 +18,9 @@ Origins = Literal["by row", "by token"] | None
 
 
 class Captured(NamedTuple):
-    """The form of a tensor that is read. Only a learnt one has gradients."""
+    """The form of a tensor that is read. Only a learnt one has gradients, and layoutc's own may have any sizes."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int | None, ...]
     dtype: str
     is_learnt: bool = False
 
@@ -66,7 +66,7 @@ class ScoreFunction(NamedTuple):
             origin = builder.add("read", index if origins == "by token" else builder.add("b"), value=slot)
             positions[name] = builder.add("position", index, origin)
         score, d_score, *gradients = self._results_in(builder, positions)
-        return self.of(builder, score, d_score, gradients, (*self.tensors, Captured((), "int32")))
+        return self.of(builder, score, d_score, gradients, (*self.tensors, Captured((None,), "int32")))
 
     def _results_in(self, builder: Builder, variables: Mapping[str, int]) -> list[int]:
         numbers = builder.include(Program(self.steps[:-1], (), ""), variables)
@@ -91,4 +91,4 @@ def alibi(has_batch: bool) -> ScoreFunction:
     add, zero = builder.add, builder.constant(0)
     slope = add("read", add("b") if has_batch else zero, add("h"), zero, zero, value=0)
     score = add("sub", add("score"), add("mul", slope, add("abs", add("sub", add("i"), add("j")))))
-    return ScoreFunction.of(builder, score, add("upstream"), (), [Captured((), "float32")])
+    return ScoreFunction.of(builder, score, add("upstream"), (), [Captured((None,) * 4, "float32")])

@@ -15,6 +15,8 @@ MOST_DECODING_QUERIES = 8
 # The Hopper kernels take head sizes that are multiples of the second, up to the first.
 LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 128, 8
 HOPPER_SCORING = ("bias", "dropout_p", "softcap", "score_mod", "alibi_slopes")
+# A score function's numbers, sizes and strides. So many cost the rings one slot at most.
+MOST_HOPPER_OPERANDS = 512
 # Their lists of the tiles outside runs take several times as long to make as the portable ones. This many take seconds.
 MOST_LISTED_TILES = 1 << 22
 

@@ -20,6 +20,7 @@ _REGISTERS_PER_LANE = 512
 SHARED_MEMORY = {90: 232_448, 80: 166_912, 86: 101_376}
 # What the system keeps for each program, and a bound on a CTA's barriers and tickets.
 _RESERVED, _BOOKKEEPING = 1024, 768
+_OPERAND_BYTES = 8
 # The vectors that dK/dV needs of the walked queries: lse and delta.
 STATISTICS = 2
 
@@ -81,11 +82,15 @@ class HopperSettings:
     def consumer_registers(self) -> int:
         return (self.starting_registers * (self.consumers + 1) - self.producer_registers) // self.consumers // 8 * 8
 
-    def fitted(self, kernel: Kernel, slice_dim: int, vectors: int) -> HopperSettings:
-        """With no more walked slots than fit, given how many vectors come with each."""
+    def fitted(self, kernel: Kernel, slice_dim: int, vectors: int, operands: int = 0) -> HopperSettings:
+        """With no more walked slots than fit, given how many vectors come with each.
+
+        The `operands` of a score function reach the consumers through shared memory too.
+        """
         tile, vector = TILE * slice_dim * 2, TILE * 4
         own_slot = {"forward": tile, "dq": 3 * tile + vector, "dkv": 2 * tile}[kernel]
         room = (SHARED_MEMORY[90] + _RESERVED) // self.programs - _RESERVED - _BOOKKEEPING - self.own_slots * own_slot
+        room -= operands * _OPERAND_BYTES
         return replace(self, walked_slots=min(self.walked_slots, room // (2 * tile + vectors * vector)))
 
 

@@ -48,7 +48,10 @@ class Wanted(BaseException):
 
 def fetch(value: Any, how: str, key: Any) -> Any:
     if how == "attribute":
-        return getattr(value, key, _Absent)
+        try:  # Dynamo would give `getattr`'s default for a method.
+            return getattr(value, key)
+        except AttributeError:
+            return _Absent
     if how == "item":
         return value[key]
     if how == "variables":
@@ -134,6 +137,8 @@ class Copies:
     def _copy(self, nth: int, kind: str, *details: Any) -> Any:
         if kind in ("value", "number"):
             return details[0]
+        if kind == "getter":
+            return details[0]()
         if kind == "tensor":
             return self._stand_in(nth, *details)
         if kind == "sequence":

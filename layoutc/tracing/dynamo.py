@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ def once(function: Callable[..., Any], argument: Any) -> Any:
 
 def describe(value: Any, may_all_learn: bool) -> tuple[Any, ...]:
     """With no symbolic numbers: a trace holds for one value of each."""
+    getter: Any = None
+    comptime(_find_autograd_function)
+    if getter is not None:
+        return "getter", getter
     kind, *details = closures.describe(value, may_all_learn)
     if kind == "tensor":
         details[0] = tuple([guard_scalar(size) for size in details[0]])
@@ -41,24 +46,41 @@ def fetch(value: Any, how: str, key: Any) -> Any:
     return closures.variables_of(value.__code__, read_globals(), *made_here)
 
 
-def _open_function(context: Any) -> None:
-    """Sets two locals of `fetch`. Dynamo gives traced code no way to the variables of a function that it has made."""
+@contextlib.contextmanager
+def _inside_dynamo(context: Any) -> Iterator[Any]:
+    """Gives its translator, whose `symbolic_locals` are those of the function that called `comptime`."""
     try:
-        translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-        known, none = translator.symbolic_locals, variables.ConstantVariable.create(None)
-        function = known["value"].realize()
-        scope = function.get_globals()
-        entries = ", ".join(f"{name!r}: {name}" for name in known["key"].as_python_constant() if name in scope)
-        (code,) = filter(
-            lambda each: isinstance(each, types.CodeType), compile(f"lambda: {{{entries}}}", __file__, "eval").co_consts
-        )
-        known["read_globals"] = variables.UserFunctionVariable(types.FunctionType(code, scope))
-        if isinstance(function, variables.NestedUserFunctionVariable):
-            cells = getattr(function.closure, "items", ())
-            contents = variables.TupleVariable([translator.output.side_effects.load_cell(cell) for cell in cells])
-            known["made_here"] = variables.TupleVariable(
-                [contents, function.defaults or none, function.kwdefaults or none]
-            )
+        yield context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     except (AttributeError, KeyError, TypeError) as error:
         problem = f"layoutc cannot read a score_mod under torch.compile in torch {torch.__version__}"
         raise NotImplementedError(f"{problem}. Make the call outside the compiled function.") from error
+
+
+def _find_autograd_function(context: Any) -> None:
+    """Sets `getter` for such a class or its `apply`, which Dynamo does not take for constants."""
+    with _inside_dynamo(context) as translator:
+        value = translator.symbolic_locals["value"].realize()
+        owner = value.obj if isinstance(value, variables.GetAttrVariable) else value
+        if isinstance(owner, variables.AutogradFunctionVariable):
+            found = owner.fn_cls if owner is value else getattr(owner.fn_cls, value.name)
+            translator.symbolic_locals["getter"] = variables.UserFunctionVariable(lambda: found)
+
+
+def _open_function(context: Any) -> None:
+    """Sets two locals of `fetch`. Dynamo gives traced code no way to the variables of a function that it has made."""
+    with _inside_dynamo(context) as translator:
+        known, none = translator.symbolic_locals, variables.ConstantVariable.create(None)
+        scope = (function := known["value"].realize()).get_globals()
+        names = [name for name in known["key"].as_python_constant() if name in scope]
+        known["read_globals"] = variables.UserFunctionVariable(_reader(names, scope))
+        if isinstance(function, variables.NestedUserFunctionVariable):
+            cells = [translator.output.side_effects.load_cell(each) for each in getattr(function.closure, "items", ())]
+            defaults = function.defaults or none, function.kwdefaults or none
+            known["made_here"] = variables.TupleVariable([variables.TupleVariable(cells), *defaults])
+
+
+def _reader(names: list[str], scope: dict[str, Any]) -> types.FunctionType:
+    """Returns these globals as a dict. Dynamo guards on them as it traces it."""
+    source = "lambda: {" + ", ".join(f"{name!r}: {name}" for name in names if name.isidentifier()) + "}"
+    (code,) = (each for each in compile(source, __file__, "eval").co_consts if isinstance(each, types.CodeType))
+    return types.FunctionType(code, scope)

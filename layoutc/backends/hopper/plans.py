@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layoutc.backends.call import Call
 from layoutc.backends.portable.plans import LaunchPlan, launch_plans, load_of
-from layoutc.backends.portable.variants import VECTOR_BYTES
+from layoutc.backends.portable.variants import VECTOR_BYTES, count_operands
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule import policy
@@ -29,6 +29,8 @@ def unserved(call: Call) -> str | None:
         return "a bias that varies along the queries"
     if any(gradient is not None for gradient in call.bias_gradients):
         return "a bias that needs a gradient"
+    if count_operands(call) > policy.MOST_HOPPER_OPERANDS:
+        return f"a score_mod with over {policy.MOST_HOPPER_OPERANDS} numbers, sizes and strides"
     return next((name for name in call.scoring_options if name not in policy.HOPPER_SCORING), None)
 
 
@@ -70,7 +72,7 @@ def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = Fa
     if call.regions is not None and kernel == "forward" and not for_term:
         # With a second bound, ptxas would run out of registers and make the products wait in turn.
         settings = replace(settings, own_in_registers=False)
-    return settings.fitted(kernel, slice_dim, count_vectors(kernel, call))
+    return settings.fitted(kernel, slice_dim, count_vectors(kernel, call), count_operands(call))
 
 
 def plans_of(call: Call, target: Target, is_backward: bool) -> list[LaunchPlan]:

@@ -13,7 +13,6 @@ from layoutc.backends.call import LOG2_E, Call, Sequences
 from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
 from layoutc.backends.scoring import document_starts, scoring_of
 from layoutc.codegen.scores import Generated, generate, operands_of
-from layoutc.expression.score_function import Origins
 from layoutc.expression.scoring import Scoring
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided
 from layoutc.kernels.scores import scoring_type
@@ -68,9 +67,17 @@ def alignment_of(tensors: Iterable[Strided], itemsize: int) -> int:
     return 1 if any(stride % vector for tensor in tensors for stride in tensor[1:4]) else vector
 
 
-def _scoring_of(call: Call, origins: Origins = None) -> Scoring | None:
+def _scoring_of(call: Call, is_term: bool = False) -> Scoring | None:
     given = call.given
-    return scoring_of(call, origins=origins, scale=given.actual_scale, unit=LOG2_E, adds_bias=given.bias_0 is not None)
+    # A term counts along the call's own axes, and not from the start of each sequence.
+    origins = "by token" if given.cu_seqlens is not None else None if given.starts is None else "by row"
+    return scoring_of(
+        call,
+        origins=origins if is_term else None,
+        scale=given.actual_scale,
+        unit=LOG2_E,
+        adds_bias=given.bias_0 is not None,
+    )
 
 
 def scoring_arguments(call: Call, target: Target, is_term: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -81,13 +88,11 @@ def scoring_arguments(call: Call, target: Target, is_term: bool = False) -> tupl
     terms = [given.query_words, given.key_words]
     for term, gradient in itertools.zip_longest(given.bias, call.bias_gradients):
         terms += target.make(_float32_if_vector, term), gradient
-    # A term counts along the call's own axes, and not from the start of each sequence.
-    origins: Origins = "by token" if given.cu_seqlens is not None else None if given.starts is None else "by row"
     generated, read = Generated({}, (), ()), list[Tensor | None]()
-    if scoring := _scoring_of(call, origins if is_term else None):
+    if scoring := _scoring_of(call, is_term):
         tensors = _tensors_of(call, scoring, target)
         totals = [*call.captured_gradients, *[None] * (len(tensors) - len(call.captured_gradients))]
-        generated = generate(scoring, tuple(x.ndim for x in tensors), tuple(x is not None for x in totals))
+        generated = generate(scoring, tuple(x is not None for x in totals))
         factor, read = scoring.factor, list(itertools.chain(*zip(tensors, totals, strict=True)))
     numbers = (
         call.layout.q_offset if scoring else None,
@@ -174,6 +179,13 @@ def term_bounds(call: Call, target: Target, q_offset: int | Tensor) -> dict[str,
         "queries": target.derive(tokens_of, call.q),
         "keys": target.derive(tokens_of, call.k),
     }
+
+
+def count_operands(call: Call) -> int:
+    """Those of the generated functions that give no gradient, in the launch that has most."""
+    if (scoring := _scoring_of(call, is_term=call.terms is not None)) is None:
+        return 0
+    return len(generate(scoring, (False,) * len(scoring.tensors)).fields)
 
 
 def count_matrices(call: Call) -> int:

@@ -116,16 +116,17 @@ class Slab:
     origin: Origin | None
 
 
-def dtype_of_slabs(q: Tensor) -> torch.dtype:
-    """With few queries, nothing evens out the rounding of a recomputed weight in its key's gradients."""
-    return precise_dtype(q) if q.shape[2] <= MOST_DECODING_QUERIES else working_dtype(q)
+def dtype_of_slabs(call: Call) -> torch.dtype:
+    """With few queries nothing evens out a recomputed weight's rounding, and a `score_mod` may magnify a score's."""
+    is_delicate = call.q.shape[2] <= MOST_DECODING_QUERIES or call.given.score_mod is not None
+    return precise_dtype(call.q) if is_delicate else working_dtype(call.q)
 
 
 def slabs(call: Call, origin: Origin | None) -> Iterator[Slab]:
     origin = origin or Origin.of(call) if call.scoring_options else None
     layout, device = call.layout, call.q.device
     batch, heads, queries, dim = call.q.shape
-    workspace = Workspace(device, dtype_of_slabs(call.q))
+    workspace = Workspace(device, dtype_of_slabs(call))
     pairs_per_slab = max(workspace.budget // (max(queries, layout.kv_len, TILE) * max(dim, TILE)), 1)
     heads_by_plan = tables_for(layout, ("heads", heads), device, functools.partial(_list_heads, layout.contents, heads))
     for index, plan in enumerate(layout.contents.plans):

@@ -33,7 +33,7 @@ def forward(call: Call, origin: Origin | None = None) -> tuple[Tensor, Tensor]:
 
 
 def backward(call: Call, upstream: Upstream, origin: Origin | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, scale, grad_lse = dtype_of_slabs(call.q), call.given.actual_scale, upstream.grad_lse
+    dtype, scale, grad_lse = dtype_of_slabs(call), call.given.actual_scale, upstream.grad_lse
     is_grouped = call.q.shape[1] != call.k.shape[1]
     dq = torch.empty_like(call.q)
     dk, dv = (torch.zeros_like(x, dtype=dtype) if is_grouped else torch.empty_like(x) for x in (call.k, call.v))
