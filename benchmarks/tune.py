@@ -8,8 +8,8 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
-import math
 import json
+import math
 import multiprocessing
 import os
 import threading
@@ -33,13 +33,20 @@ from layoutc.backends.torch import attention as torch_backend
 from layoutc.bench.reference import Inputs
 from layoutc.limits import MAX_HEAD_DIM
 from layoutc.runtime.target import Target, target_of
-from layoutc.schedule.settings import HopperKernel, HopperSettings, Kernel, Settings, recorded_hopper_settings, recorded_settings
+from layoutc.schedule.settings import (
+    HopperKernel,
+    HopperSettings,
+    Kernel,
+    Settings,
+    recorded_hopper_settings,
+    recorded_settings,
+)
 
 KERNELS: dict[str, Kernel] = {
     f"{path}_{name}": kernel
     for path in ("attention", "hopper")
     for name, kernel in (("forward", "forward"), ("backward_q", "dq"), ("backward_kv", "dkv"))
-}
+} | {"begin_dq_totals": "dkv"}
 Candidate = Settings | HopperSettings
 _MOST_ERROR = 1e-2
 _REPLAYS = 4

@@ -25,6 +25,7 @@ _REGISTERS_PER_LANE = 512
 SHARED_MEMORY = {90: 232_448, 80: 166_912, 86: 101_376}
 # What the system keeps for each program, and a bound on a CTA's barriers and tickets.
 _RESERVED, _BOOKKEEPING = 1024, 768
+_OPERAND_BYTES = 8
 # The vectors that dK/dV needs of the walked queries: lse and delta.
 STATISTICS = 2
 # Up to this head size a Hopper consumer holds dK and dV.
@@ -100,14 +101,18 @@ class HopperSettings:
         others = self.producer_registers + self.adds_dq * self.writer_registers
         return (self.starting_registers * self.warpgroups - others) // self.consumers // 8 * 8
 
-    def fitted(self, result: Result, width: int, vectors: int) -> HopperSettings:
-        """With no more walked slots than fit, given how many vectors come with each."""
+    def fitted(self, result: Result, width: int, vectors: int, operands: int = 0) -> HopperSettings:
+        """With no more walked slots than fit, given how many vectors come with each.
+
+        The `operands` of a score function reach the consumers through shared memory too.
+        """
         key, value, vector = TILE * width * 2, TILE * hopper_slice_dim(width) * 2, TILE * 4
         # dQ has the output's tile too, unless heads are wide.
         of_dq = (1 + (width <= WIDEST_FOR_BOTH)) * value + vector
         own_slot = key + {"forward": 0, "dv": 0, "dk": value, "dkv": value, "dq": of_dq}[result]
         room = (SHARED_MEMORY[90] + _RESERVED) // self.programs - _RESERVED - _BOOKKEEPING - self.own_slots * own_slot
         room -= self.adds_dq * self.consumers * (self.consumers * TILE * TILE * 2 + TILE * width * 4)
+        room -= operands * _OPERAND_BYTES
         walked_slot = key + (not self.is_apart) * value + vectors * vector
         return replace(self, walked_slots=min(self.walked_slots, room // walked_slot))
 

@@ -29,7 +29,8 @@ def compile_and_check(release, kernels=tuple(KERNELS), **call):
     for name, report in reports.items():
         cta, code = (
             recorded_hopper_settings(
-                "dqkv" if "adds dq" in call.get("features", ()) else KERNELS[name.split()[0]], hopper_width(call["head_dim"], call.get("value_dim", call["head_dim"]))
+                "dqkv" if "adds dq" in call.get("features", ()) else KERNELS[name.split()[0]],
+                hopper_width(call["head_dim"], call.get("value_dim", call["head_dim"])),
             ),
             instructions_of(report.pop("sass")),
         )

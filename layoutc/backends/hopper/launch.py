@@ -75,7 +75,9 @@ class HopperLaunch(Launch):
     def _run_for(self, result: Result, tickets_taken: Tensor | None) -> None:
         assert isinstance(self.plan.settings, HopperSettings)
         vectors = plans.count_vectors(self.kernel, self.call)
-        settings = self.plan.settings.fitted(result, hopper_width(*self.call.dims), vectors)
+        settings = self.plan.settings.fitted(
+            result, hopper_width(*self.call.dims), vectors, variants.count_operands(self.call)
+        )
         of_call = {"vectors": vectors, "by_tma": self._by_tma, "has_runs": self.plan.tiling.inline_runs}
         # The tile that only the step's first product reads.
         of_call["early_tile"] = int(settings.is_apart and result in ("dq", "dk"))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layoutc.backends.call import Call
 from layoutc.backends.portable.plans import LaunchPlan, launch_plans, load_of
-from layoutc.backends.portable.variants import VECTOR_BYTES
+from layoutc.backends.portable.variants import VECTOR_BYTES, count_operands
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule import policy
@@ -30,6 +30,8 @@ def unserved(call: Call) -> str | None:
         return "a bias that varies along the queries"
     if any(gradient is not None for gradient in call.bias_gradients):
         return "a bias that needs a gradient"
+    if count_operands(call) > policy.MOST_HOPPER_OPERANDS:
+        return f"a score_mod with over {policy.MOST_HOPPER_OPERANDS} numbers, sizes and strides"
     return next((name for name in call.scoring_options if name not in policy.HOPPER_SCORING), None)
 
 

@@ -13,7 +13,6 @@ from layoutc.backends.call import LOG2_E, Call, Sequences
 from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
 from layoutc.backends.scoring import document_starts, scoring_of
 from layoutc.codegen.scores import Generated, generate, operands_of
-from layoutc.expression.score_function import Origins
 from layoutc.expression.scoring import Scoring
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided, Variant, constants
 from layoutc.kernels.scores import scoring_type
@@ -40,7 +39,7 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
     """The fields of `Variant` that no choice of tiles changes. `tensors` are those that hold token vectors."""
     itemsize, given, bias, is_exact = call.q.element_size(), call.given, call.given.bias, is_exact_float32(call.q)
     # Triton cannot compile a float64 product that depends on a load of fewer than 32 bits.
-    reads_narrow = reads_bytes or any(each.element_size() < 4 for each in (*filter(_is_matrix, bias), *given.captured))
+    reads_narrow = reads_bytes or any(term.element_size() < 4 and _is_matrix(term) for term in bias)
     exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES and not reads_narrow else "ieee"
     return {
         "alignment": alignment_of(tensors, itemsize),
@@ -74,9 +73,17 @@ def alignment_of(tensors: Iterable[Strided], itemsize: int) -> int:
     return 1 if any(stride % vector for tensor in tensors for stride in tensor[1:4]) else vector
 
 
-def _scoring_of(call: Call, origins: Origins = None) -> Scoring | None:
+def _scoring_of(call: Call, is_term: bool = False) -> Scoring | None:
     given = call.given
-    return scoring_of(call, origins=origins, scale=given.actual_scale, unit=LOG2_E, adds_bias=given.bias_0 is not None)
+    # A term counts along the call's own axes, and not from the start of each sequence.
+    origins = "by token" if given.cu_seqlens is not None else None if given.starts is None else "by row"
+    return scoring_of(
+        call,
+        origins=origins if is_term else None,
+        scale=given.actual_scale,
+        unit=LOG2_E,
+        adds_bias=given.bias_0 is not None,
+    )
 
 
 def scoring_arguments(call: Call, target: Target, is_term: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -87,13 +94,11 @@ def scoring_arguments(call: Call, target: Target, is_term: bool = False) -> tupl
     terms = [given.query_words, given.key_words]
     for term, gradient in itertools.zip_longest(given.bias, call.bias_gradients):
         terms += target.make(_float32_if_vector, term), gradient
-    # A term counts along the call's own axes, and not from the start of each sequence.
-    origins: Origins = "by token" if given.cu_seqlens is not None else None if given.starts is None else "by row"
     generated, read = Generated({}, (), ()), list[Tensor | None]()
-    if scoring := _scoring_of(call, origins if is_term else None):
+    if scoring := _scoring_of(call, is_term):
         tensors = _tensors_of(call, scoring, target)
         totals = [*call.captured_gradients, *[None] * (len(tensors) - len(call.captured_gradients))]
-        generated = generate(scoring, tuple(x.ndim for x in tensors), tuple(x is not None for x in totals))
+        generated = generate(scoring, tuple(x is not None for x in totals))
         factor, read = scoring.factor, list(itertools.chain(*zip(tensors, totals, strict=True)))
     numbers = (
         call.layout.q_offset if scoring else None,
@@ -186,10 +191,16 @@ def _halvings_to_search(cu_seqlens: Tensor) -> int:
     return cu_seqlens.shape[-1].bit_length()
 
 
+def count_operands(call: Call) -> int:
+    """Those of the generated functions that give no gradient, in the launch that has most."""
+    if (scoring := _scoring_of(call, is_term=call.terms is not None)) is None:
+        return 0
+    return len(generate(scoring, (False,) * len(scoring.tensors)).fields)
+
+
 def count_matrices(call: Call) -> int:
-    """The bias terms and the reads of `score_mod` that have a value for each pair of a tile."""
-    scoring = _scoring_of(call)
-    return sum(map(_is_matrix, call.given.bias)) + (scoring.reads_per_pair if scoring else 0)
+    """The bias terms that have a value for each pair of a tile."""
+    return sum(_is_matrix(term) for term in call.given.bias)
 
 
 def _is_matrix(term: Tensor) -> bool:
