@@ -12,7 +12,15 @@ import triton.language as tl
 from layoutc.kernels.gradients import finish_gradient, statistics_row, statistics_slots
 from layoutc.kernels.masks import mask_tile
 from layoutc.kernels.records import Strided, Tables
-from layoutc.kernels.scores import drop, kept_share, pairs_of, product_gradient, undropped_gradient, weights_of
+from layoutc.kernels.scores import (
+    but_for_sole_keys,
+    drop,
+    kept_share,
+    pairs_of,
+    product_gradient,
+    undropped_gradient,
+    weights_of,
+)
 from layoutc.kernels.tiles import (
     Head,
     Source,
@@ -101,7 +109,7 @@ def _accumulate(
         dv = matmul(narrow(drop(weights, row.scoring, pairs, V), q_tile.dtype), d_out_tile, dv, V)
         if not starts_at_delta:
             d_weights = undropped_gradient(d_weights, row.scoring, pairs, V) - delta[None, :]
-        d_scores = weights * d_weights
+        d_scores = but_for_sole_keys(weights, V) * d_weights
         dk = matmul(narrow(product_gradient(d_scores, products, row.scoring, pairs, V), q_tile.dtype), q_tile, dk, V)
     return dk, dv
 

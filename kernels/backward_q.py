@@ -23,6 +23,7 @@ from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import (
     LOG2_E,
     add_bias_gradients,
+    but_for_sole_keys,
     drop,
     kept_share,
     pairs_of,
@@ -119,7 +120,7 @@ def _accumulate(
             weight_sum += tl.sum(weights, 1)
             product_sum += tl.sum(weights * d_weights, 1)
         else:
-            d_scores = weights * (d_weights - own.delta[:, None])
+            d_scores = but_for_sole_keys(weights, V) * (d_weights - own.delta[:, None])
             add_bias_gradients(d_scores * own.correction[:, None], item.first_dim == 0, row.scoring, pairs, V)
             d_products = narrow(product_gradient(d_scores, products, row.scoring, pairs, V), k_tile.dtype)
             dq = matmul(d_products, k_tile, dq, V)

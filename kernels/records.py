@@ -97,6 +97,7 @@ class Variant(NamedTuple):
     # The backward pass takes delta and a correction of the weights from a measuring sweep, and whether this is it.
     renormalises: tl.constexpr
     measures: tl.constexpr = False
+    skips_sole_keys: tl.constexpr = False
     # What `codegen.scores` makes of a soft cap, a `score_mod` and ALiBi. `new_score` adds the bias too.
     has_score_function: tl.constexpr = False
     learns_captured: tl.constexpr = False

@@ -13,6 +13,8 @@ from layoutc.kernels.terms import Q_OFFSET, header_of
 from layoutc.kernels.tiles import INTERPRETED, Tokens, load_across, narrow
 from layoutc.kernels.work import Row
 
+# What the other keys then add to dS is less than the rounding of delta.
+_SOLE_WEIGHT = tl.constexpr(1 - 2**-14)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 # A call's `scoring` is one flat record, since Triton 3.6 loses the constants of nested ones. After its numbers come the
@@ -179,6 +181,17 @@ def kept_share(tile: tl.tensor, scoring: tl.tuple, V: tl.constexpr) -> tl.tensor
 @triton.jit
 def undropped_gradient(d_weights: tl.tensor, scoring: tl.tuple, pairs: Pairs, V: tl.constexpr) -> tl.tensor:
     return kept_share(drop(d_weights, scoring, pairs, V), scoring, V)
+
+
+@triton.jit
+def but_for_sole_keys(weights: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The weights as a factor of dS, which is 0 for a key that has all of its row's weight.
+
+    Its two terms cancel where the output is that key's value. Under dropout the output is a rounded multiple of it.
+    """
+    if V.skips_sole_keys:
+        weights = tl.where(weights > _SOLE_WEIGHT, 0.0, weights)
+    return weights
 
 
 @triton.jit

@@ -16,11 +16,11 @@ from layoutc.kernels.hopper.gradients import (
     Gradient,
     Slots,
     add_product,
+    factor_of_d_scores,
     finish_gradient,
     finish_scaled,
     no_gradient,
     start_both_products,
-    times_derivative,
     undropped_gradient,
 )
 from layoutc.kernels.hopper.ordered_dq import Totals, dismiss_writer, make_dq, share_d_scores, wait_until_keys_are_spent
@@ -92,22 +92,6 @@ def _negated_now(row: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _weights(
-    products: gl.tensor,
-    lse: gl.tensor,
-    positions: gl.tuple,
-    own: Owned,
-    work: Work,
-    step: Step,
-    given: Arguments,
-    V: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tensor:
-    scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
-    return mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
-
-
-@gluon.jit
 def _accumulate(
     dk: Gradient,
     dv: gl.tensor,
@@ -128,10 +112,15 @@ def _accumulate(
     less_delta = _negated_now(across(step, 1)) if starts_at_delta else None
     products, d_weights = start_both_products(own.k, own.v, less_delta, slots, V, C)
     products = warpgroup_mma_wait(1, deps=[products])
-    weights = _weights(products, across(step, 0) if C.is_apart else lse, positions, own, work, step, given, V, C)
+    scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
+    weights = weights_of(scores, given.score_scale, across(step, 0) if C.is_apart else lse, V)
     d_out = walked_tile(step.ring, step.slot, 1, C)
-    kept = None if given.dv is None else as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
-    weights = times_derivative(weights, products, positions, given.scoring, V)
+    if given.dv is None:
+        weights = mask_tile(factor_of_d_scores(weights, products, positions, given.scoring, V), 0.0, work, step, V, C)
+    else:
+        weights = mask_tile(weights, 0.0, work, step, V, C)
+        kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
+        weights = factor_of_d_scores(weights, products, positions, given.scoring, V)
     if C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
         d_weights = warpgroup_mma_wait(1, deps=[d_weights])
@@ -160,10 +149,9 @@ def _accumulate_dv(
     lse = across(step, 0)
     products = warpgroup_mma_wait(0, deps=[products])
     release_early_tile(step.ring, step.slot, C)
-    weights, d_out = (
-        _weights(products, lse, positions, own, work, step, given, V, C),
-        walked_tile(step.ring, step.slot, 1, C),
-    )
+    scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
+    weights = mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
+    d_out = walked_tile(step.ring, step.slot, 1, C)
     kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
     return warpgroup_mma_wait(0, deps=[warpgroup_mma(kept, d_out, dv, is_async=True), kept])[0]
 

@@ -14,10 +14,10 @@ from layoutc.kernels.hopper.gradients import (
     Gradient,
     Slots,
     add_product,
+    factor_of_d_scores,
     finish_scaled,
     no_gradient,
     start_both_products,
-    times_derivative,
     undropped_gradient,
 )
 from layoutc.kernels.hopper.producer import Feed, Statistics
@@ -126,7 +126,7 @@ def _accumulate(
     products = warpgroup_mma_wait(1, deps=[products])
     scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
     weights = weights_of(scores, given.score_scale, own.lse[:, None], V)
-    weights = mask_tile(times_derivative(weights, products, positions, given.scoring, V), 0.0, work, step, V, C)
+    weights = mask_tile(factor_of_d_scores(weights, products, positions, given.scoring, V), 0.0, work, step, V, C)
     d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
     d_scores = weights * (undropped_gradient(d_weights, given.scoring, own.terms, step, V) - own.delta[:, None])
     return add_product(dq, d_scores, step, V, C)

@@ -22,7 +22,7 @@ from layoutc.kernels.hopper.tiles import (
 )
 from layoutc.kernels.hopper.work import Item, Share, Work, own_tokens, written_tokens
 from layoutc.kernels.records import Strided
-from layoutc.kernels.scores import kept_share
+from layoutc.kernels.scores import but_for_sole_keys, kept_share
 from layoutc.kernels.tiles import head_of
 
 
@@ -89,10 +89,11 @@ def undropped_gradient(
 
 
 @gluon.jit
-def times_derivative(
+def factor_of_d_scores(
     weights: gl.tensor, products: gl.tensor, positions: gl.tuple, scoring: gl.tuple, V: gl.constexpr
 ) -> gl.tensor:
-    """The weights are a factor of the scores' gradient. Taking the derivative into them frees the products early."""
+    """The weights times a score function's derivative. Taking that in here frees the products early."""
+    weights = but_for_sole_keys(weights, V)
     if V.has_score_function:
         weights = V.score_gradient(products, weights, *positions, scoring, V)
     return weights

@@ -170,6 +170,8 @@ class Call:
     depends_on_keys: bool = False
     # The pairs that the device decides. The layout then holds the others.
     terms: Terms | None = None
+    # In a backward pass: whether the normaliser has a gradient.
+    has_grad_lse: bool = False
     captured_gradients: tuple[Tensor | None, ...] = ()
 
     @property

@@ -143,6 +143,7 @@ def _with_bias_gradients(
 
     terms, count = call.given.learnable, len(call.given.bias)
     totals = tuple(zeros_for(term, nth < count) if upstream.wants(nth) else None for nth, term in enumerate(terms))
+    call = replace(call, has_grad_lse=upstream.grad_lse is not None)
     gradients = run(replace(call, bias_gradients=totals[:count], captured_gradients=totals[count:]))
     pairs = zip(terms, totals, strict=True)
     return [*gradients, *(make(Tensor.to, total, term.dtype) for term, total in pairs if total is not None)]

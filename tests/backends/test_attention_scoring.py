@@ -11,7 +11,7 @@ import reference
 from plans import forced_layout
 from random_specs import Case, to_pattern
 from sweeps import sweep
-from targets import HOPPER_CUDA, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
+from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TARGETS, TORCH_CPU, TORCH_CUDA, TRITON_CUDA, USUAL, only_on
 
 TWO_PASSES = {"any": [{"chunks": {"size": 64}}, {"stride": {"every": 61}}]}
 
@@ -205,3 +205,11 @@ def test_a_bias_may_hold_nan_at_forbidden_pairs(target):
     q, k, v = target.inputs(1, 1, target.tokens, 16)
     positions = torch.arange(target.tokens, device=q.device)
     target.check(q, k, v, "causal", bias=[-(positions[:, None] - positions).sqrt().requires_grad_()])
+
+
+@only_on(*TARGETS, HOPPER_INTERPRETED)
+def test_rows_with_a_single_key_under_dropout(target):
+    """Their scores have no gradient, and dense attention's is exact."""
+    spec = {"any": [{"window": {"last": 1}}, {"rows": {"at": [69]}}]}
+    results = target.check(*target.inputs(1, 1, 70, 64, dtype=torch.float16), spec, dropout_p=0.3)
+    assert results["dq"][:, :, :69].abs().max() < 1e-6

@@ -79,6 +79,8 @@ class Launch:
         variant = variants.call_constants(call, target, strided.values()) | functions | self._family_constants()
         variant.update(height=plan.tiling.height, width=plan.tiling.width, owns_keys=kernel == "dkv")
         variant.update(has_splits=plan.splits > 0, continues=plan.continues, measures=measures)
+        if kernel != "forward":
+            variant["skips_sole_keys"] = variant["has_dropout"] and not (variant["renormalises"] or call.has_grad_lse)
         if plan.term is not None:
             variant.update(variants.term_constants(call, target, plan.term.allowed))
             self.arguments["keys"] = variants.keys_seen_by_terms(call, target)
