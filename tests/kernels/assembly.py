@@ -73,13 +73,16 @@ def overwritten_factors(loop: list[Instruction]) -> set[int]:
 
 
 def arrivals_follow_barriers(ptx: str) -> list[bool]:
-    """For each plain `mbarrier.arrive`: whether nothing but arithmetic lies between it and a `bar.sync` before it."""
+    """For each plain `mbarrier.arrive`: whether nothing but arithmetic lies between it and a barrier before it.
+
+    Triton gives a partition of one warp that warp's own barrier.
+    """
     found, is_synchronised = [], False
     for line in ptx.splitlines():
         statement = re.sub(r"^@\S+\s+", "", line.partition("//")[0].strip())
         if statement.startswith("mbarrier.arrive") and "expect_tx" not in statement:
             found.append(is_synchronised)
-        elif line.strip().startswith("bar.sync"):
+        elif line.strip().startswith(("bar.sync", "bar.warp.sync")):
             is_synchronised = True
         elif "[" in statement or statement.startswith(("wgmma", "$L__BB")):
             is_synchronised = False
