@@ -126,8 +126,8 @@ class Primitives(list[Primitive]):
             return _MONOTONIC[operation](*drifts)
         if operation == "cast" and self[operands[0]].kind in INTEGERS:
             return drifts[0]
-        factors = [value for value in map(self.value_of, operands) if isinstance(value, int)]
-        return sum(drifts) * factors[0] if operation == "mul" and factors else None
+        factor = next(filter(None, map(self.value_of, operands)), None)
+        return sum(drifts) * factor if operation == "mul" and isinstance(factor, int) else None
 
     def _place(self, step: Primitive) -> int:
         # By its text, since 0.0 and -0.0 are equal, and NaN is not.

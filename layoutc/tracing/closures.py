@@ -94,6 +94,8 @@ def describe(value: Any, may_all_learn: bool) -> tuple[Any, ...]:
         return "module", type(value), bool(value._forward_hooks or value._forward_pre_hooks)
     if _is_stateless(value):
         return "value", value, None
+    if isinstance(value, type):
+        return "class", value
     if isinstance(value, types.FunctionType):
         return "function", value.__code__
     if isinstance(value, np.bool_ | numbers.Real):
@@ -153,7 +155,7 @@ class Copies:
         if kind == "function":
             # Not before it is called: it may name itself.
             return lambda *arguments, **keywords: self._function(nth, *details)(*arguments, **keywords)
-        return _object(self, nth, *details)
+        return _object(self, nth, type, itself=details[0]) if kind == "class" else _object(self, nth, *details)
 
     def _function(self, nth: int, code: types.CodeType) -> Callable[..., Any]:
         (found,) = self.fetched(nth, "variables", tuple(dict.fromkeys(_global_names(code))))
@@ -170,7 +172,7 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
             yield from _global_names(inner)
 
 
-def _object(copies: Copies, nth: int, kind: type, has_hooks: bool = False) -> Any:
+def _object(copies: Copies, nth: int, kind: type, has_hooks: bool = False, itself: Any = None) -> Any:
     def refuse(*_: Any) -> NoReturn:
         raise untraceable(f"this use of a captured {kind.__name__}", "Capture tensors, numbers and plain functions.")
 
@@ -195,6 +197,9 @@ def _object(copies: Copies, nth: int, kind: type, has_hooks: bool = False) -> An
 
         def __getitem__(self, key: Any) -> Any:
             return copies.fetched(nth, "item", key)[0] if isinstance(key, int | str) else refuse()
+
+        def __instancecheck__(self, instance: Any) -> bool:
+            return isinstance(instance, itself)
 
         def __len__(self) -> int:
             return copies.fetched(nth, "length", None)[0]

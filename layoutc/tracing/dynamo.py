@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dynamo import variables
@@ -23,16 +23,14 @@ def once(function: Callable[..., Any], argument: Any) -> Any:
 
 def describe(value: Any, may_all_learn: bool) -> tuple[Any, ...]:
     """With no symbolic numbers: a trace holds for one value of each."""
-    getter: Any = None
-    comptime(_find_autograd_function)
-    if getter is not None:
-        return "getter", getter
-    kind, *details = closures.describe(value, may_all_learn)
-    if kind == "tensor":
-        details[0] = tuple([guard_scalar(size) for size in details[0]])
-    elif kind == "number":
-        details[0] = guard_scalar(details[0])
-    return kind, *details
+    described: Any = None
+    comptime(_describe_function)
+    if described is not None:
+        return described
+    fact = closures.describe(value, may_all_learn)
+    if fact[0] == "tensor":
+        return fact[0], tuple([guard_scalar(size) for size in fact[1]]), *fact[2:]
+    return (fact[0], guard_scalar(fact[1]), *fact[2:]) if fact[0] == "number" else fact
 
 
 def fetch(value: Any, how: str, key: Any) -> Any:
@@ -56,14 +54,20 @@ def _inside_dynamo(context: Any) -> Iterator[Any]:
         raise NotImplementedError(f"{problem}. Make the call outside the compiled function.") from error
 
 
-def _find_autograd_function(context: Any) -> None:
-    """Sets `getter` for such a class or its `apply`, which Dynamo does not take for constants."""
+def _describe_function(context: Any) -> None:
+    """Sets `described` for one that traced code cannot look into: one that it made, torch's, or an autograd one."""
     with _inside_dynamo(context) as translator:
-        value = translator.symbolic_locals["value"].realize()
+        known, constant = translator.symbolic_locals, variables.ConstantVariable.create
+        value = known["value"].realize()
         owner = value.obj if isinstance(value, variables.GetAttrVariable) else value
-        if isinstance(owner, variables.AutogradFunctionVariable):
+        if isinstance(value, variables.NestedUserFunctionVariable):
+            known["described"] = variables.TupleVariable([constant("function"), constant(value.get_code())])
+        elif isinstance(value, variables.TorchInGraphFunctionVariable):
+            known["described"] = variables.TupleVariable([constant("value"), value])
+        elif isinstance(owner, variables.AutogradFunctionVariable):
             found = owner.fn_cls if owner is value else getattr(owner.fn_cls, value.name)
-            translator.symbolic_locals["getter"] = variables.UserFunctionVariable(lambda: found)
+            getter = variables.UserFunctionVariable(cast(types.FunctionType, lambda: found))
+            known["described"] = variables.TupleVariable([constant("getter"), getter])
 
 
 def _open_function(context: Any) -> None:

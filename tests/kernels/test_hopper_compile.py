@@ -58,6 +58,15 @@ class TestEachRelease:
         forward, *_ = compile_and_check(release, inputs=inputs, head_dim=head_dim)
         assert bool(forward["opcodes"][TMA_COPY]) == (inputs == "blocks")
 
+    @pytest.mark.long
+    @pytest.mark.parametrize("head_dim", [64, 128])
+    @pytest.mark.parametrize("features", [["softcap", "alibi"], ["nested lookups", "key bias"]], ids=str)
+    def test_a_score_function_compiles(self, release, features, head_dim):
+        kernels = [name for name in KERNELS if "softcap" in features or name != "hopper_backward_q"]
+        call = {"layout": "window", "dtype": "bfloat16", "head_dim": head_dim, "features": features}
+        for report in compile_and_check(release, kernels, **call):
+            assert report["opcodes"]["MUFU.TANH" if "softcap" in features else "LDG.E.U8.CONSTANT"]
+
     def test_every_feature_compiles_together(self, release):
         features = {"kv_heads": 2, "padded": True, "features": ["dropout", "key bias"]}
         for report in compile_and_check(release, layout="passes", dtype="float16", head_dim=64, **features):

@@ -4,6 +4,7 @@ import pytest
 
 from compiler_process import run_compiling
 from layoutc.schedule.settings import SHARED_MEMORY
+from score_functions import FUNCTIONS
 from sweeps import sweep
 
 pytest.importorskip("triton")
@@ -95,6 +96,33 @@ def test_the_options_compile_and_fit(capability):
     ]
     for kernels in compile_calls(capability, [{"dtype": "bfloat16", **call} for call in calls])[1:]:
         assert "fit_items" in {kernel["kernel"] for kernel in kernels}
+
+
+@pytest.mark.parametrize("name", sweep(list(FUNCTIONS), quick=0))
+def test_each_score_function_compiles_and_fits(name):
+    compile_calls(90, [{"layout": "window", "dtype": "float16", "head_dim": 64, "features": [name]}])
+
+
+@UNLIKE_CARDS
+def test_a_learnt_table_compiles_with_orders_in_float32_and_for_decoding(capability):
+    calls = [
+        {"layout": "strided", "dtype": "bfloat16", "head_dim": 128, "features": ["positions"]},
+        {"layout": "window", "dtype": "float32", "head_dim": 32, "features": ["nested lookups", "softcap"]},
+        {"layout": "causal", "dtype": "bfloat16", "head_dim": 128, "features": ["positions", "decoding"]},
+    ]
+    compile_calls(capability, calls, expected=set())
+
+
+def test_a_cap_as_a_score_function_gets_the_kernels_of_the_option():
+    source = """
+        import json
+        from ahead_of_time import kernels_of_call
+        call = {"layout": "window", "dtype": "bfloat16", "head_dim": 128, "backend": "hopper"}
+        calls = [kernels_of_call(90, features=[name], **call) for name in ("cap", "softcap")]
+        print(json.dumps([[digest for digest, _ in kernels] for kernels in calls]))
+    """
+    function, option = run_compiling(source)
+    assert function == option and len(option) == 3
 
 
 @CARDS

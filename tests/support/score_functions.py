@@ -56,8 +56,8 @@ def _roundings(score, b, h, i, j):
     return score + (x.round() + x.trunc() + x.ceil() + x % 1.5 + x // 0.75 + ((i - j).double() * 0.1).floor()) % 3
 
 
-def _smooth(score, b, h, i, j):
-    positive = F.softplus(score) + 0.5
+def _smooth(score, b, h, i, j, activation=F.softplus, other=F.relu):
+    positive = activation(score) + other(score) + 0.5
     return F.gelu(score) + torch.sigmoid(score) * positive.log() - positive**-0.7 + positive.rsqrt() + score.sin() ** 2
 
 
