@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -10,7 +11,9 @@ from torch import Tensor
 @functools.cache
 def constants(record: Any, **values: object) -> Any:
     """A record of compile-time constants. Equal ones are the same object."""
-    return record(*map(tl.constexpr, record(**values)))
+    # The interpreter does not look into a constant for the fields of a record.
+    bare = record if triton.knobs.runtime.interpret else ()
+    return record(*(value if isinstance(value, bare) else tl.constexpr(value) for value in record(**values)))
 
 
 class Strided(NamedTuple):
@@ -41,6 +44,7 @@ class Tables(NamedTuple):
     own_orders: tl.tensor = None
     walk_orders: tl.tensor = None
     steps: tl.tensor = None
+    places: tl.tensor = None
     # For sequences: [batch, keys], each key's index, or its complement if it is padded.
     padding: tl.tensor = None
     # For a term. `kernels.terms` documents it, and the fields that may follow.
@@ -70,7 +74,7 @@ class Variant(NamedTuple):
     height: tl.constexpr
     width: tl.constexpr
     head_dim: tl.constexpr
-    # The head size is covered by `slices` slices of `slice_dim`. There is more than one only if one would not fit.
+    # A tile holds `slice_dim` of the head size. A wider result is made by an item's `slices` programs.
     slice_dim: tl.constexpr
     slices: tl.constexpr
     # Every token's vector begins at a multiple of this many elements.
@@ -93,6 +97,7 @@ class Variant(NamedTuple):
     # The backward pass takes delta and a correction of the weights from a measuring sweep, and whether this is it.
     renormalises: tl.constexpr
     measures: tl.constexpr = False
+    skips_sole_keys: tl.constexpr = False
     # What `codegen.scores` makes of a soft cap, a `score_mod` and ALiBi. `new_score` adds the bias too.
     has_score_function: tl.constexpr = False
     learns_captured: tl.constexpr = False
@@ -118,6 +123,12 @@ class Variant(NamedTuple):
     query_block: tl.constexpr = 0
     key_block: tl.constexpr = 0
     adds_to_keys: tl.constexpr = False
+    # The same constants with the head size of v, the output and their gradients. These here are for q and k.
+    for_values: tl.constexpr = None
+    # A Hopper tile is a power of two wide. What q and k have beyond it is a second tile, their *rest*.
+    has_rest: tl.constexpr = False
+    for_rest: tl.constexpr = None
+    first_dim: tl.constexpr = 0
 
     def __hash__(self) -> int:
         """Triton hashes this at every launch, and `constants` makes only one of each."""
@@ -139,3 +150,9 @@ class Cta(NamedTuple):
     by_tma: tl.constexpr
     # Whether a step may be a run of full tiles.
     has_runs: tl.constexpr
+    # Whether a step's two tiles take a slot each, and which of them then comes first and is released first.
+    is_apart: tl.constexpr
+    early_tile: tl.constexpr
+    # Each consumer then has a writer, with so many registers.
+    adds_dq: tl.constexpr
+    writer_registers: tl.constexpr

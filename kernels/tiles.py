@@ -140,7 +140,7 @@ def load_tile(
 ) -> tl.tensor:
     """[tokens, slice_dim], with zeros for unreal tokens and past the head size."""
     addresses, is_dim = _addresses(head, tokens, first_dim, V)
-    if V.slice_dim * V.slices != V.head_dim:
+    if V.head_dim % V.slice_dim != 0 or V.slice_dim * V.slices > V.head_dim:
         tile = tl.load(addresses, tokens.is_real[:, None] & is_dim, other=0.0)
     elif ALL_REAL:
         tile = tl.load(addresses)
@@ -194,6 +194,10 @@ def matmul(left: tl.tensor, right: tl.tensor, total: tl.tensor, V: tl.constexpr)
         product = tl.dot(left.to(tl.float64), right.to(tl.float64)).to(tl.float32)
         if total is not None:
             product += total
+    elif V.precision == "ieee" and total is not None:
+        # One chain of roundings through all the tiles of a long row would lose more than dense attention does.
+        # Triton would fold a plain sum back into the product.
+        product = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
     elif INTERPRETED:
         product = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=V.precision)
     else:
@@ -215,11 +219,11 @@ def pair_products(
 
     The tiles at hand serve when one slice is all of it. Otherwise every slice is fetched in turn.
     """
-    if V.slices == 1:
+    if V.slices == 1 and V.head_dim <= V.slice_dim:
         products = matmul(own_tile, walked_tile.T, None, V)
     else:
         products = tl.zeros([V.height, V.width], tl.float32)
-        for nth in tl.range(V.slices, num_stages=1):
+        for nth in tl.range((V.head_dim - 1) // V.slice_dim + 1, num_stages=1):
             own_slice = load_tile(own_head, own, nth * V.slice_dim, V)
             products = matmul(own_slice, load_tile(walked_head, walked, nth * V.slice_dim, V).T, products, V)
     return products

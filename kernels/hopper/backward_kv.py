@@ -1,4 +1,8 @@
-"""Fused attention on Hopper, dK and dV. A consumer owns a tile of keys, as a program does in `kernels.backward_kv`."""
+"""Fused attention on Hopper, dK and dV. A consumer owns a tile of keys, as a program does in `kernels.backward_kv`.
+
+The sums of wide heads do not fit its registers together. A launch then makes one gradient, and the other is None.
+For long rows of narrower heads, the kernel can make dQ too: see `ordered_dq`.
+"""
 
 from typing import NamedTuple
 
@@ -8,9 +12,29 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from layoutc.kernels.hopper.cta import receive, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, anew
-from layoutc.kernels.hopper.gradients import finish_gradient, times_derivative, undropped_gradient
-from layoutc.kernels.hopper.producer import Feed, Rings, Statistics
-from layoutc.kernels.hopper.rings import release, tile_in, wait_until_full
+from layoutc.kernels.hopper.gradients import (
+    Gradient,
+    Slots,
+    add_product,
+    factor_of_d_scores,
+    finish_gradient,
+    finish_scaled,
+    no_gradient,
+    start_both_products,
+    undropped_gradient,
+)
+from layoutc.kernels.hopper.ordered_dq import Totals, dismiss_writer, make_dq, share_d_scores, wait_until_keys_are_spent
+from layoutc.kernels.hopper.producer import Feed, Statistics
+from layoutc.kernels.hopper.rings import (
+    Rings,
+    release,
+    release_early_tile,
+    skip_step,
+    tile_in,
+    wait_for_late_tile,
+    wait_for_step,
+    walked_tile,
+)
 from layoutc.kernels.hopper.scores import (
     OwnTerms,
     Step,
@@ -23,7 +47,7 @@ from layoutc.kernels.hopper.scores import (
     step_at,
     weights_of,
 )
-from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products
+from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_products
 from layoutc.kernels.hopper.work import (
     NO_ROW,
     Work,
@@ -49,6 +73,7 @@ class Arguments(NamedTuple):
     score_scale: gl.tensor
     scale: gl.tensor
     scoring: gl.tuple
+    totals: Totals
 
 
 class Owned(NamedTuple):
@@ -68,33 +93,67 @@ def _negated_now(row: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _accumulate(
-    dk: gl.tensor, dv: gl.tensor, own: Owned, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    q, d_out = tile_in(step.ring, step.slot, 0), tile_in(step.ring, step.slot, 1)
+    dk: Gradient,
+    dv: gl.tensor,
+    own: Owned,
+    slots: Slots,
+    work: Work,
+    step: Step,
+    given: Arguments,
+    CONSUMER: gl.constexpr,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple[Gradient, gl.tensor]:
+    """Adds to dK, and to dV if the launch makes it."""
+    starts_at_delta: gl.constexpr = not (V.has_dropout or C.is_apart)
     # Products of two shared tiles leave other reads of shared memory no bandwidth, so the statistics are read first.
     # Delta then needs no registers of its own: it is where the second product's sums begin.
-    lse, positions = across(step, 0), positions_of(own.terms, work, step, V, C)
-    less_delta = None if V.has_dropout else _negated_now(across(step, 1))
-    products = start_pair_products(own.k, q, None)
-    d_weights = start_pair_products(own.v, d_out, less_delta)
+    lse, positions = None if C.is_apart else across(step, 0), positions_of(own.terms, work, step, V, C)
+    less_delta = _negated_now(across(step, 1)) if starts_at_delta else None
+    products, d_weights = start_both_products(own.k, own.v, less_delta, slots, V, C)
     products = warpgroup_mma_wait(1, deps=[products])
     scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
-    weights = mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
-    kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
-    weights = times_derivative(weights, products, positions, given.scoring, V)
+    weights = weights_of(scores, given.score_scale, across(step, 0) if C.is_apart else lse, V)
+    d_out = walked_tile(step.ring, step.slot, 1, C)
+    if given.dv is None:
+        weights = mask_tile(factor_of_d_scores(weights, products, positions, given.scoring, V), 0.0, work, step, V, C)
+    else:
+        weights = mask_tile(weights, 0.0, work, step, V, C)
+        kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
+        weights = factor_of_d_scores(weights, products, positions, given.scoring, V)
     if C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
         d_weights = warpgroup_mma_wait(1, deps=[d_weights])
     else:
         d_weights, weights = warpgroup_mma_wait(0, deps=[d_weights, weights])
-    if V.has_dropout:
+    if not starts_at_delta:
         d_weights = undropped_gradient(d_weights, given.scoring, own.terms, step, V) - across(step, 1)
-    d_scores = as_factor(weights * d_weights, q)
-    if not C.early_dv:
+    d_scores = (weights * d_weights).to(d_out.dtype)
+    if given.dv is not None and not C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
-    dk = warpgroup_mma(d_scores, q, dk, is_async=True)
-    dk, dv, kept, d_scores = warpgroup_mma_wait(0, deps=[dk, dv, kept, d_scores])
+    if C.adds_dq:
+        share_d_scores(d_scores, slots.rings, slots.turn, CONSUMER)
+    dk = add_product(dk, d_scores, step, V, C)
+    if given.dv is not None:
+        dv, kept = warpgroup_mma_wait(0, deps=[dv, kept])
     return dk, dv
+
+
+@gluon.jit
+def _accumulate_dv(
+    dv: gl.tensor, own: Owned, slots: Slots, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    positions = positions_of(own.terms, work, step, V, C)
+    products = start_products(own.k, slots.rings, slots.own, step.slot, V, C)
+    wait_for_late_tile(step.ring, slots.turn, C)
+    lse = across(step, 0)
+    products = warpgroup_mma_wait(0, deps=[products])
+    release_early_tile(step.ring, step.slot, C)
+    scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
+    weights = mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
+    d_out = walked_tile(step.ring, step.slot, 1, C)
+    kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
+    return warpgroup_mma_wait(0, deps=[warpgroup_mma(kept, d_out, dv, is_async=True), kept])[0]
 
 
 @gluon.jit
@@ -107,32 +166,52 @@ def _consumer(
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
         share = find_share(item, CONSUMER, V)
-        dk, dv = no_sums(V), no_sums(V)
+        dk, dv = no_gradient(V), no_sums(V)
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
             number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
             terms = own_terms(given.scoring, work, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             while number < walk.end:
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
-                slot = wait_until_full(rings.walked, turn, C.by_tma)
+                slot = wait_for_step(rings.walked, turn, C)
                 if takes_step(share, mask, V, C):
                     step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
                     # Otherwise the owned tiles' sixteen descriptors are spilled.
-                    own = Owned(tile_in(rings.own, anew(own_slot), 0), tile_in(rings.own, anew(own_slot), 1), terms)
-                    dk, dv = _accumulate(dk, dv, own, work, step, given, V, C)
+                    k = tile_in(rings.own, anew(own_slot), 0)
+                    own = Owned(k, None if given.dk is None else tile_in(rings.own, anew(own_slot), 1), terms)
+                    slots = Slots(rings, own_slot, slot, turn)
+                    if given.dk is None:
+                        dv = _accumulate_dv(dv, own, slots, work, step, given, V, C)
+                    else:
+                        dk, dv = _accumulate(dk, dv, own, slots, work, step, given, CONSUMER, V, C)
+                else:
+                    skip_step(rings.walked, slot, turn, C)
+                    if C.adds_dq:
+                        share_d_scores(gl.zeros([TILE, TILE], rings.own.tiles.dtype, PAIRS), rings, turn, CONSUMER)
                 release(rings.walked, slot)
+                if C.adds_dq:  # noqa: SIM102
+                    if turn % C.consumers == CONSUMER:
+                        make_dq(
+                            work, item, walk, number, rings, anew(own_slot) - CONSUMER, turn, given.totals.tiles, V, C
+                        )
                 number, mask = advance(work, walk, number, mask, next_mask, V, C)
                 turn += 1
+        if C.adds_dq:
+            wait_until_keys_are_spent(rings, turn, C)
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)
             share = find_share(item, CONSUMER, V)
-            dk, dv = dk * given.scale, kept_share(dv, given.scoring, V)
-            finish_gradient(given.dk, given.split_dk, dk, tile_in(rings.own, own_slot, 0), work, item, share, V, C)
-            finish_gradient(given.dv, given.split_dv, dv, tile_in(rings.own, own_slot, 1), work, item, share, V, C)
+            if given.dk is not None:
+                finish_scaled(given.dk, given.split_dk, dk, given.scale, rings.own, own_slot, work, item, share, V, C)
+            if given.dv is not None:
+                dv, spent = kept_share(dv, given.scoring, V), tile_in(rings.own, own_slot, 0 if given.dk is None else 1)
+                finish_gradient(given.dv, given.split_dv, dv, spent, work, item, share, V.for_values, C)
         release(rings.own, own_slot)
         own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
+    if C.adds_dq:
+        dismiss_writer(rings, turn, CONSUMER, C)
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -142,12 +221,16 @@ def hopper_backward_kv(
     v: Strided,
     q_descriptor: gl.tensor,
     d_out_descriptor: gl.tensor,
+    rest_descriptor: gl.tensor,
     d_out: Strided,
     statistics: gl.tensor,
     dk: Strided,
     dv: Strided,
     split_dk: gl.tensor,
     split_dv: gl.tensor,
+    totals_descriptor: gl.tensor,
+    counters: gl.tensor,
+    tiles: gl.tensor,
     tables: Tables,
     tickets_taken: gl.tensor,
     list_start: gl.tensor,
@@ -170,6 +253,8 @@ def hopper_backward_kv(
     listed, tickets_taken, items = find_list(tables, list_start, tickets_taken, items, V)
     work = Work(tables, listed, tickets_taken, batches, items, walks, splits, heads, keys, queries, order_batch_stride)
     left = Statistics(statistics, passes, statistics_stride)
-    feed = Feed((k, v), (q, d_out), (q_descriptor, d_out_descriptor), None, left, scoring)
-    given = Arguments(dk, dv, split_dk, split_dv, score_scale, scale, scoring)
+    descriptors = (q_descriptor, d_out_descriptor, rest_descriptor)
+    feed = Feed((k,) if dk is None else (k, v), (q, d_out), descriptors, None, left, scoring)
+    totals = Totals(totals_descriptor, counters, tiles)
+    given = Arguments(dk, dv, split_dk, split_dv, score_scale, scale, scoring, totals)
     run_cta(_consumer, work, feed, given, V, C)

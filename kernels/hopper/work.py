@@ -20,7 +20,7 @@ FULL = gl.constexpr(hopper.FULL)
 
 
 class Work(NamedTuple):
-    """A launch. Each item of each batch row has a ticket. `tickets_taken` counts all but each program's first."""
+    """A launch. Each item of each batch row has a ticket. `tickets_taken` counts those that CTAs have drawn."""
 
     tables: Tables
     listed: gl.tensor
@@ -64,11 +64,13 @@ class Walk(NamedTuple):
 def find_list(
     tables: Tables, list_start: gl.tensor, tickets_taken: gl.tensor, items: gl.tensor, V: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """A fitted list begins with its length and its own counter."""
+    """A fitted list begins with its length and a counter for its first launch."""
     listed = tables.items
     if V.has_sequences:
         listed += list_start
-        tickets_taken, items = listed + 1, gl.load(listed)
+        items = gl.load(listed)
+        if tickets_taken is None:
+            tickets_taken = listed + 1
     return listed, tickets_taken, items
 
 

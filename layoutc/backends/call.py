@@ -170,6 +170,8 @@ class Call:
     depends_on_keys: bool = False
     # The pairs that the device decides. The layout then holds the others.
     terms: Terms | None = None
+    # In a backward pass: whether the normaliser has a gradient.
+    has_grad_lse: bool = False
     captured_gradients: tuple[Tensor | None, ...] = ()
 
     @property
@@ -183,6 +185,15 @@ class Call:
     @property
     def v(self) -> Tensor:
         return self.given.v
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        """The head size of q and k, and that of v."""
+        return self.q.shape[3], self.v.shape[3]
+
+    @property
+    def widest_dim(self) -> int:
+        return max(self.dims)
 
     @cached_property
     def scoring_options(self) -> list[str]:

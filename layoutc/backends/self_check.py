@@ -34,7 +34,7 @@ class Machine(NamedTuple):
         return f"Triton {self.triton} with ptxas {self.ptxas} on {self.card}"
 
 
-VALIDATED = (Machine("NVIDIA H100 80GB HBM3", "3.6.0", "12.8"),)
+VALIDATED = tuple(Machine(card, "3.6.0", "12.8") for card in ("NVIDIA H100 80GB HBM3", "NVIDIA H200"))
 
 
 def fault_of(call: Call, target: Target, is_backward: bool) -> str | None:
@@ -58,9 +58,10 @@ def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
     given, plans = call.given, hopper_plans.plans_of(call, target, is_backward)
     return Kind(
         call.q.dtype,
-        call.q.shape[3],
+        call.dims,
         is_backward=is_backward,
         has_dq=is_backward and hopper_plans.runs_dq(call),
+        adds_dq=any(plan.tiling.adds_dq for plan in plans),
         is_grouped=call.q.shape[1] > call.k.shape[1],
         is_reordered=any(
             order is not None for plan in call.layout.contents.plans for part in plan for order in part.orders()

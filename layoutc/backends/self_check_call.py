@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from layoutc.layout.build import compile
 from layoutc.layout.capacity import capacity_for
 from layoutc.runtime.building import build_side_by_side
 from layoutc.runtime.target import Target, target_of
-from layoutc.schedule.settings import HopperSettings, Kernel
+from layoutc.schedule.settings import HopperKernel, HopperSettings
 
 # Ragged, and long enough for the planner to reorder, for every ring to wrap and for each program to take many items.
 TOKENS = 2000
@@ -37,7 +38,7 @@ class Kind(NamedTuple):
     """What decides the inner loops of a call's kernels."""
 
     dtype: torch.dtype
-    head_dim: int
+    dims: tuple[int, int]
     is_backward: bool = False
     has_dq: bool = False
     is_grouped: bool = False
@@ -52,12 +53,14 @@ class Kind(NamedTuple):
     has_terms: bool = False
     has_dropout: bool = False
     bias_terms: int = 0
+    adds_dq: bool = False
     has_score_function: bool = False
 
     def __str__(self) -> str:
         features = {
             "dK and dV": self.is_backward,
             "dQ": self.has_dq,
+            "ordered adds to dQ": self.adds_dq,
             "grouped heads": self.is_grouped,
             "reordered tokens": self.is_reordered,
             "several passes": self.has_passes,
@@ -72,7 +75,10 @@ class Kind(NamedTuple):
             "dropout": self.has_dropout,
             f"bias terms: {self.bias_terms}": self.bias_terms,
         }
-        basics = (str(self.dtype).removeprefix("torch."), f"head size {self.head_dim}")
+        basics = (
+            str(self.dtype).removeprefix("torch."),
+            "head size " + " and ".join(map(str, dict.fromkeys(self.dims))),
+        )
         return ", ".join((*basics, *(name for name, is_used in features.items() if is_used)))
 
 
@@ -109,9 +115,9 @@ def compare(kind: Kind, device: torch.device) -> str | None:
 def small_card(kind: Kind, target: Target) -> Target:
     """On which so short a call has the launches of a long one."""
 
-    def settings(kernel: Kernel, slice_dim: int) -> HopperSettings:
-        recorded = target.hopper_settings(kernel, slice_dim)
-        return replace(recorded, always_has_runs=kind.has_runs)
+    def settings(kernel: HopperKernel, width: int) -> HopperSettings:
+        recorded = target.hopper_settings(kernel, width)
+        return replace(recorded, always_has_runs=kind.has_runs, fewest_steps=0 if kind.adds_dq else math.inf)
 
     return replace(target, multiprocessors=MULTIPROCESSORS, card=None, hopper_settings=settings)
 
@@ -148,6 +154,8 @@ def _without_bias_gradients(call: Call) -> Call:
 def _pattern(kind: Kind) -> Pattern:
     """Kept, since the registry holds patterns weakly."""
     pattern = stride(16 if kind.has_splits else 4) if kind.is_reordered else window(before=300, after=70)
+    if kind.adds_dq:
+        pattern = window(before=900, after=70)
     if kind.has_passes:
         pattern = chunks(128) | stride(16)
     if kind.has_splits:
@@ -168,7 +176,7 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
     def random(*shape: int, dtype: torch.dtype = kind.dtype) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
-    q, k, v, grad_out = (random(1, heads, tokens, kind.head_dim) for heads in (_HEADS, kv_heads, kv_heads, _HEADS))
+    q, k, grad_out, v = (random(1, heads, tokens, dim) for dim in kind.dims for heads in (_HEADS, kv_heads))
     source = _pattern(kind) if kind.is_fitted or kind.has_terms else compile(_pattern(kind), tokens, _HEADS)
     options: dict[str, Any] = {"digest": source.digest, "backend": "hopper" if kind.has_dq else "auto"}
     if kind.has_padding:

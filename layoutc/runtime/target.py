@@ -11,7 +11,14 @@ from typing import Any
 import torch
 
 from layoutc.runtime.launching import check_programs
-from layoutc.schedule.settings import HopperSettings, Kernel, Settings, recorded_hopper_settings, recorded_settings
+from layoutc.schedule.settings import (
+    HopperKernel,
+    HopperSettings,
+    Kernel,
+    Settings,
+    recorded_hopper_settings,
+    recorded_settings,
+)
 
 # Triton 3.9 warns that it will stop fusing multiplications and additions by default.
 COMPILER_OPTIONS = {"enable_fp_fusion": True}
@@ -32,13 +39,13 @@ class Target:
     card: str | None = None
     runs_gluon: bool = False
     settings: Callable[[Kernel, int, int, int], tuple[Settings, ...]] = recorded_settings
-    hopper_settings: Callable[[Kernel, int], HopperSettings] = recorded_hopper_settings
+    hopper_settings: Callable[[HopperKernel, int], HopperSettings] = recorded_hopper_settings
     launch: Callable[[Any, int, dict[str, Any]], Any] = _launch
     # `make(function, *arguments)` returns `function(*arguments)`, a tensor. `replay` says why launchers go through it.
     make: Callable[..., Any] = operator.call
     # The same, for a tensor whose values are left unset. The first argument is a tensor on its device.
     allocate: Callable[..., Any] = operator.call
-    # The same, for a kernel's argument that holds a length or a stride.
+    # The same, for whatever follows from a length or a stride: a kernel's argument, a size or a number of programs.
     derive: Callable[..., Any] = operator.call
     # `launch` starts to compile its kernel, and runs nothing.
     only_builds: bool = False

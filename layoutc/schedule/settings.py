@@ -5,12 +5,17 @@ docs/performance.md says where the present values come from.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from layoutc.compiler.table import TILE
 
 Kernel = Literal["forward", "dq", "dkv"]
+# Where a Hopper consumer has no room for both, dK and dV take a launch each.
+# The backward pass in five products is "dqkv".
+HopperKernel = Literal["forward", "dq", "dkv", "dqkv"]
+Result = Literal["forward", "dq", "dkv", "dk", "dv"]
 
 TALLEST_TILE = 128
 # A multiprocessor's 65,536 registers, over the 128 threads of a warpgroup.
@@ -23,6 +28,8 @@ _RESERVED, _BOOKKEEPING = 1024, 768
 _OPERAND_BYTES = 8
 # The vectors that dK/dV needs of the walked queries: lse and delta.
 STATISTICS = 2
+# Up to this head size a Hopper consumer holds dK and dV.
+WIDEST_FOR_BOTH = 128
 
 
 @dataclass(frozen=True)
@@ -65,33 +72,49 @@ class HopperSettings:
     producer_registers: int = 32
     # Otherwise only long lists do.
     always_has_runs: bool = False
+    # A step's two tiles take a walked slot each.
+    is_apart: bool = False
+    # dK/dV also makes dQ. A call takes that kernel if its items have so many steps on average.
+    adds_dq: bool = False
+    fewest_steps: float = math.inf
 
     height: ClassVar[int] = TILE
     width: ClassVar[int] = TILE
+    writer_registers: ClassVar[int] = 24
 
     @property
     def own_slots(self) -> int:
         return self.own_buffers * self.consumers
 
     @property
+    def warpgroups(self) -> int:
+        """The writers' warps take the registers of a whole one."""
+        return self.consumers + 1 + self.adds_dq
+
+    @property
     def starting_registers(self) -> int:
         """Each thread's, before the producer hands some of its own to the consumers."""
-        return _REGISTERS_PER_LANE // self.programs // (self.consumers + 1) // 8 * 8
+        return _REGISTERS_PER_LANE // self.programs // self.warpgroups // 8 * 8
 
     @property
     def consumer_registers(self) -> int:
-        return (self.starting_registers * (self.consumers + 1) - self.producer_registers) // self.consumers // 8 * 8
+        others = self.producer_registers + self.adds_dq * self.writer_registers
+        return (self.starting_registers * self.warpgroups - others) // self.consumers // 8 * 8
 
-    def fitted(self, kernel: Kernel, slice_dim: int, vectors: int, operands: int = 0) -> HopperSettings:
+    def fitted(self, result: Result, width: int, vectors: int, operands: int = 0) -> HopperSettings:
         """With no more walked slots than fit, given how many vectors come with each.
 
         The `operands` of a score function reach the consumers through shared memory too.
         """
-        tile, vector = TILE * slice_dim * 2, TILE * 4
-        own_slot = {"forward": tile, "dq": 3 * tile + vector, "dkv": 2 * tile}[kernel]
+        key, value, vector = TILE * width * 2, TILE * hopper_slice_dim(width) * 2, TILE * 4
+        # dQ has the output's tile too, unless heads are wide.
+        of_dq = (1 + (width <= WIDEST_FOR_BOTH)) * value + vector
+        own_slot = key + {"forward": 0, "dv": 0, "dk": value, "dkv": value, "dq": of_dq}[result]
         room = (SHARED_MEMORY[90] + _RESERVED) // self.programs - _RESERVED - _BOOKKEEPING - self.own_slots * own_slot
+        room -= self.adds_dq * self.consumers * (self.consumers * TILE * TILE * 2 + TILE * width * 4)
         room -= operands * _OPERAND_BYTES
-        return replace(self, walked_slots=min(self.walked_slots, room // (2 * tile + vectors * vector)))
+        walked_slot = key + (not self.is_apart) * value + vectors * vector
+        return replace(self, walked_slots=min(self.walked_slots, room // walked_slot))
 
 
 def slice_dim_for(head_dim: int, itemsize: int) -> int:
@@ -99,8 +122,45 @@ def slice_dim_for(head_dim: int, itemsize: int) -> int:
     return min(max(1 << (head_dim - 1).bit_length(), 16), 256 if itemsize == 2 else 128)
 
 
-def hopper_slice_dim(head_dim: int) -> int:
-    return max(slice_dim_for(head_dim, 2), 64)
+class Slicing(NamedTuple):
+    """How much of k's and of v's vectors a tile holds, and how many programs share an item's results."""
+
+    slice_dim: int
+    value_slice_dim: int
+    slices: int = 1
+
+    @property
+    def widest(self) -> int:
+        return max(self.slice_dim, self.value_slice_dim)
+
+
+def slicing_for(kernel: Kernel, head_dim: int, value_dim: int, itemsize: int) -> Slicing:
+    """For a portable kernel."""
+    result_dim = {"forward": value_dim, "dq": head_dim, "dkv": max(head_dim, value_dim)}[kernel]
+    if result_dim > (widest := slice_dim_for(result_dim, itemsize)):
+        return Slicing(widest, widest, -(-result_dim // widest))
+    return Slicing(slice_dim_for(head_dim, itemsize), slice_dim_for(value_dim, itemsize))
+
+
+def hopper_width(head_dim: int, value_dim: int) -> int:
+    """What the Hopper kernels pad q and k to. 192 is a tile of 128, as for v, and a rest of 64."""
+    width = max(slice_dim_for(max(head_dim, value_dim), 2), 64)
+    return 192 if value_dim <= 128 < head_dim <= 192 else width
+
+
+def hopper_slice_dim(width: int) -> int:
+    """The width of a tile."""
+    return 1 << (width.bit_length() - 1)
+
+
+def hopper_slicing(width: int) -> Slicing:
+    """For the portable kernel that combines splits."""
+    return Slicing(slice_dim_for(width, 2), hopper_slice_dim(width))
+
+
+def hopper_results(kernel: Kernel, width: int) -> tuple[Result, ...]:
+    """One for each launch of a plan."""
+    return ("dk", "dv") if kernel == "dkv" and width > WIDEST_FOR_BOTH else (kernel,)
 
 
 def decoding_width(head_dim: int, itemsize: int) -> int:
@@ -115,16 +175,32 @@ def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize:
     return table[max(slice_dim, 64)][kernel]
 
 
-def recorded_hopper_settings(kernel: Kernel, slice_dim: int) -> HopperSettings:
-    return _HOPPER[slice_dim][kernel]
+def recorded_hopper_settings(kernel: HopperKernel, width: int) -> HopperSettings:
+    return _HOPPER[width][kernel]
 
 
-_HOPPER: dict[int, dict[Kernel, HopperSettings]] = {
-    64: {"forward": HopperSettings(2, 2, 5, programs=2), "dq": HopperSettings(3, 2, 5), "dkv": HopperSettings(3, 2, 7)},
+_HOPPER: dict[int, dict[HopperKernel, HopperSettings]] = {
+    64: {
+        "forward": HopperSettings(2, 2, 5, programs=2),
+        "dq": HopperSettings(3, 2, 5),
+        "dkv": HopperSettings(3, 2, 7),
+        "dqkv": HopperSettings(2, 2, 5, early_dv=True, producer_registers=40, adds_dq=True),
+    },
     128: {
         "forward": HopperSettings(3, 1, 5, own_in_registers=True),
         "dq": HopperSettings(2, 1, 4, own_in_registers=True, producer_registers=40),
         "dkv": HopperSettings(2, 2, 3, early_dv=True, producer_registers=40),
+        "dqkv": HopperSettings(2, 1, 2, early_dv=True, producer_registers=24, adds_dq=True),
+    },
+    192: {
+        "forward": HopperSettings(3, 1, 3, own_in_registers=True),
+        "dq": HopperSettings(2, 1, 3, producer_registers=40),
+        "dkv": HopperSettings(2, 1, 4, producer_registers=40),
+    },
+    256: {
+        "forward": HopperSettings(2, 1, 5, producer_registers=40, is_apart=True),
+        "dq": HopperSettings(2, 1, 3, producer_registers=24, is_apart=True),
+        "dkv": HopperSettings(2, 1, 5, producer_registers=24, is_apart=True),
     },
 }
 

@@ -25,16 +25,16 @@ from layoutc.schedule import policy
 KERNELS = ("forward", "dq", "dkv")
 VALIDATED = Target(90, 132, runs_gluon=True)
 UNTRIED = replace(VALIDATED, card="a card of next year")
-FORWARD = self_check_call.Kind(torch.float16, 64)
+FORWARD = self_check_call.Kind(torch.float16, (64, 64))
 PLAIN = FORWARD._replace(is_backward=True, has_dq=True)
-EVERYTHING = self_check_call.Kind(torch.bfloat16, 128, *[True] * 8, has_dropout=True, bias_terms=2)
+EVERYTHING = self_check_call.Kind(torch.bfloat16, (128, 128), *[True] * 8, has_dropout=True, bias_terms=2)
 FITTED = PLAIN._replace(is_fitted=True, has_dq=False, has_runs=True)
 PACKED = PLAIN._replace(is_fitted=True, is_packed=True, is_reordered=True, has_splits=True)
 REGIONS = FITTED._replace(has_regions=True, has_runs=False, is_grouped=True)
 REORDERED, SPLIT = PLAIN._replace(is_reordered=True), PLAIN._replace(has_splits=True)
 TERMS = PLAIN._replace(has_terms=True)
 KINDS = [FORWARD, PLAIN, EVERYTHING, FITTED, PACKED, REGIONS, REORDERED, SPLIT, TERMS, PACKED._replace(has_terms=True)]
-KINDS.append(SPLIT._replace(is_reordered=True, head_dim=128))
+KINDS.append(SPLIT._replace(is_reordered=True, dims=(128, 128)))
 WINDOW = lc.window(last=512)
 
 
@@ -94,7 +94,7 @@ def _unserved():
     shifted = torch.empty(1, 1, 2048, 136, dtype=torch.float16)[..., 4:132]
     return {
         "float32": call_for(dtype=torch.float32),
-        "a head size of 256": call_for(head_dim=256),
+        "a head size of 264": call_for(head_dim=264),
         "a head size of 100": call_for(head_dim=100),
         "tensors whose tokens are not": changed(plain, k=shifted),
         "tensors whose tokens": changed(plain, q=plain.q.as_strided(plain.q.shape, (1, 1, 0, 1))),
@@ -116,7 +116,7 @@ def test_each_kind_of_call_is_compared_once_and_remembered_on_disk(comparisons):
     on_hopper(call_for(head_dim=64), UNTRIED)
     start_again()
     assert on_hopper(call_for(), UNTRIED) == set(KERNELS)
-    assert [kind.head_dim for kind in comparisons.kinds] == [128, 128, 64, 64]
+    assert [kind.dims[0] for kind in comparisons.kinds] == [128, 128, 64, 64]
     on_hopper(call_for(), replace(UNTRIED, card="yet another"))
     assert len(comparisons.kinds) == 6
 

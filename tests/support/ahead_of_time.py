@@ -51,10 +51,17 @@ class Launch:
         return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=vars(options))
 
 
+def adding_dq(target):
+    """However short the rows are."""
+    return replace(target, hopper_settings=lambda *asked: replace(target.hopper_settings(*asked), fewest_steps=0))
+
+
 def record_launches(q, k, v, layout, capability, sequences=None, decodes=False, wanted_bias=0, regions=None, **options):
     """Forward and backward on CPU tensors, launching nothing."""
     launches = []
     target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)))
+    if options.pop("adds_dq", False):
+        target = adding_dq(target)
     given = Arguments(q, k, v, **{"scale": 0.125, "backend": "triton"} | options)
     call = Call(given, layout, sequences, decodes, regions=regions)
     out, lse = dispatch.fused_forward(call, target)
@@ -132,6 +139,7 @@ def _launches(
     dtype,
     head_dim,
     *,
+    value_dim=None,
     kv_heads=4,
     padded=False,
     scale=0.125,
@@ -141,8 +149,8 @@ def _launches(
 ):
     layout = _layout(layout)
 
-    def tensor(heads):
-        values = torch.empty(2, heads, layout.seq_len, head_dim, dtype=getattr(torch, dtype))
+    def tensor(heads, dim=head_dim):
+        values = torch.empty(2, heads, layout.seq_len, dim, dtype=getattr(torch, dtype))
         return torch.empty_like(values.mT, memory_format=torch.contiguous_format).mT if transposed else values
 
     padding = torch.zeros(2, layout.kv_len, dtype=torch.bool) if padded else None
@@ -151,10 +159,13 @@ def _launches(
     if sequences is not None and not decodes:
         layout = layout_for(layout.pattern, layout.kv_len, 4)
     options = _scoring(q, k, features) | {"key_padding_mask": padding, "scale": scale, "backend": backend}
+    options["adds_dq"] = "adds dq" in features
     if "regions" in features:
         pattern = layout.pattern | lc.global_(at=[-1])
         options["regions"] = tail_of(pattern).regions(pattern, lambda each: layout_for(each, layout.kv_len, 4))
-    return record_launches(q, k, k, layout, capability, sequences, decodes, **options)
+    return record_launches(
+        q, k, tensor(kv_heads, value_dim or head_dim), layout, capability, sequences, decodes, **options
+    )
 
 
 def kernels_of_call(capability, *call, **keywords):
@@ -181,14 +192,17 @@ def compile_call(*call, **keywords):
 
 
 def compile_hopper_call(kernels, **call):
-    """One report for each of `kernels`, by name."""
+    """One report for each of `kernels`, by name, and one for dV if it has a launch of its own."""
     if "inputs" in call:
         launches = importlib.import_module("input_calls").launches_of(call.pop("inputs"), "hopper", **call)
     else:
         launches = _launches(90, backend="hopper", **call)
-    return {
-        name: _hopper_report(_combined([each for each in launches if each.kernel.__name__ == name])) for name in kernels
-    }
+    by_result = {}
+    for launch in (each for name in kernels for each in launches if each.kernel.__name__ == name):
+        is_only_dv = launch.arguments.get("dk", True) is None
+        by_result.setdefault(launch.kernel.__name__ + " of dV" * is_only_dv, []).append(launch)
+    assert by_result.keys() >= set(kernels)
+    return {name: _hopper_report(_combined(each)) for name, each in by_result.items()}
 
 
 def _combined(launches):

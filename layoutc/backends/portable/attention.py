@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, Upstream
-from layoutc.backends.dtypes import empty_lse, is_exact_float32
+from layoutc.backends.dtypes import empty_lse, empty_out, is_exact_float32
 from layoutc.backends.portable.fitting import fit_plans, write_slack
 from layoutc.backends.portable.launch import Launch
 from layoutc.backends.portable.picked import spoil_bad_rows
@@ -31,16 +31,17 @@ from layoutc.schedule.settings import TALLEST_TILE
 def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> tuple[Tensor, Tensor]:
     planner, make = call.terms and TermPlanner(call, target), target.make
     sweep = Sweep("forward", call, target, launch_type, planner)
-    out, lse = _accumulator(target, call.q, sweep), target.allocate(empty_lse, call.q)
+    out = target.allocate(empty_out, call.q, call.v, _running_dtype(call.q, sweep))
+    lse = target.allocate(empty_lse, call.q)
     ends = write_slack(call, target, by_query=out, lse=lse)
     _fit([sweep], call, target, ends)
     for kind, plan in sweep.launches(ends):
         launch = kind("forward", call, plan, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
         launch.arguments.update(
             # The slices of one tile all read the earlier normaliser, and any of them may be first to replace it.
-            earlier_lse=make(Tensor.clone, lse) if plan.continues and launch.slices > 1 else lse,
-            split_out=launch.scratch(),
-            split_lse=launch.scratch(1),
+            earlier_lse=make(Tensor.clone, lse) if plan.continues and launch.slicing.slices > 1 else lse,
+            split_out=launch.scratch("v"),
+            split_lse=launch.scratch("lse"),
         )
         launch.run()
         launch.combine_splits(combine_forward_splits)
@@ -68,9 +69,9 @@ def backward(
     dk, dv = (_accumulator(target, tensor, by_keys) for tensor in (call.k, call.v)) if len(by_keys) else added.values()
     written = length_arguments(call, target)["keys"] if call.has_static_pairs else keys_seen_by_terms(call, target)
     if written < call.k.shape[2]:
-        dk, dv = (make(_with_zeros_from, each, written) for each in (dk, dv))
+        dk, dv = (make(with_zeros_from, each, written) for each in (dk, dv))
     lse, d_out = make(Tensor.contiguous, upstream.lse), make(with_vectors_in_memory, upstream.grad_out)
-    statistics = target.allocate(Tensor.new_empty, lse, _statistics_shape(call))
+    statistics = _statistics(call, target, lse)
     row_sums = make(_two_zeros_for_each, lse) if is_exact_float32(call.q) else None
     measuring = [] if row_sums is None else [Sweep("dq", call, target, q_launch, planner, splits=False)]
     ends = write_slack(call, target, by_query=dq, dk=dk, dv=dv)
@@ -83,16 +84,20 @@ def backward(
         for kind, plan in sweep.launches(ends):
             tensors = inputs | {"out": upstream.kept, "dq": dq} | (added if plan.adds_to_keys else {})
             launch = kind("dq", call, plan, target, lse, tensors, measures=sweep is not by_queries)
-            split_dq = launch.scratch()
+            split_dq = launch.scratch("k")
             launch.arguments = dict.fromkeys(("added_dk", "added_dv")) | launch.arguments
-            launch.arguments.update(_about(statistics), d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq)
+            launch.arguments.update(
+                _about(statistics, target), d_lse=d_lse, delta=delta, row_sums=row_sums, split_dq=split_dq
+            )
             launch.run()
             _combine_gradients(launch, dq, split_dq)
     by_token = planner and len(by_keys) and make(_statistics_by_token, lse, delta, row_sums, d_lse)
     for kind, plan in by_keys.launches(ends):
         launch = kind("dkv", call, plan, target, lse, inputs | {"dk": dk, "dv": dv})
-        split_dk, split_dv = launch.scratch(), launch.scratch()
-        launch.arguments.update(_about(by_token if plan.term else statistics), split_dk=split_dk, split_dv=split_dv)
+        split_dk, split_dv = launch.scratch("k"), launch.scratch("v")
+        launch.arguments.update(
+            _about(by_token if plan.term else statistics, target), split_dk=split_dk, split_dv=split_dv
+        )
         launch.run()
         _combine_gradients(launch, dk, split_dk, dv, split_dv)
     if added and len(by_keys):
@@ -118,8 +123,9 @@ def _fit(sweeps: list[Sweep], call: Call, target: Target, ends: Tensor | None) -
         sweep.plans = [next(fitted) for _ in sweep.plans]
 
 
-def _about(statistics: Any) -> dict[str, Any]:
-    return {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": statistics.shape[4]}
+def _about(statistics: Any, target: Target) -> dict[str, Any]:
+    stride = target.derive(Tensor.size, statistics, 4)
+    return {"statistics": statistics, "passes": statistics.shape[2], "statistics_stride": stride}
 
 
 def _statistics_by_token(lse: Tensor, delta: Tensor | None, row_sums: Tensor | None, d_lse: Tensor | None) -> Tensor:
@@ -155,9 +161,12 @@ def _combine_gradients(
     )
 
 
+def _running_dtype(like: Tensor, sweep: Sweep) -> torch.dtype:
+    return torch.float32 if sweep.most_roundings > MOST_ROUNDINGS else like.dtype
+
+
 def _accumulator(target: Target, like: Tensor, sweep: Sweep) -> Tensor:
-    dtype = torch.float32 if sweep.most_roundings > MOST_ROUNDINGS else like.dtype
-    return target.allocate(partial(torch.empty_like, dtype=dtype), like)
+    return target.allocate(partial(torch.empty_like, dtype=_running_dtype(like, sweep)), like)
 
 
 def _float32_zeros(like: Tensor) -> Tensor:
@@ -168,22 +177,22 @@ def _two_zeros_for_each(lse: Tensor) -> Tensor:
     return lse.new_zeros((*lse.shape, 2))
 
 
-def _with_zeros_from(total: Tensor, token: int) -> Tensor:
+def with_zeros_from(total: Tensor, token: int) -> Tensor:
     total[:, :, token:].zero_()
     return total.detach()  # `make` takes a function that returns its own argument for one that does nothing.
 
 
-def _statistics_shape(call: Call) -> tuple[int, ...]:
+def _statistics(call: Call, target: Target, lse: Tensor) -> Tensor:
     """[batch, heads, passes, statistic, slots]: what dK/dV needs of each query, in each pass's order of them."""
-    plans, passes, slots = call.layout.contents.plans, 1, rounded_up(call.q.shape[2])
+    plans, passes, slots = call.layout.contents.plans, 1, None
     if call.sequences is None:
         passes, slots = max(map(len, plans)), max(part.table.rows for plan in plans for part in plan) * TILE
-    return (
-        *call.q.shape[:2],
-        passes,
-        3 if is_exact_float32(call.q) else 2,
-        -(-slots // TALLEST_TILE) * TALLEST_TILE,
-    )
+    return target.allocate(_empty_statistics, lse, passes, 3 if is_exact_float32(call.q) else 2, slots)
+
+
+def _empty_statistics(lse: Tensor, passes: int, count: int, slots: int | None) -> Tensor:
+    slots = rounded_up(lse.shape[2]) if slots is None else slots
+    return lse.new_empty((*lse.shape[:2], passes, count, -(-slots // TALLEST_TILE) * TALLEST_TILE))
 
 
 def with_vectors_in_memory(gradient: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ class _Request(NamedTuple):
 
 def portable_choices(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> tuple[Settings, ...]:
     itemsize = call.q.element_size()
-    choices = target.settings(kernel, target.capability, slice_dim_for(call.q.shape[3], itemsize), itemsize)
+    choices = target.settings(kernel, target.capability, slice_dim_for(call.widest_dim, itemsize), itemsize)
     if not call.scoring_options and call.sequences is None and not for_term:
         return choices
     others = (
@@ -149,7 +149,7 @@ def _build(layout: Layout, request: _Request, owner: DeviceTables) -> list[Launc
         settings: Settings | HopperSettings
         if isinstance(choices, HopperSettings):
             settings, has_runs = choices, hopper.wants_runs(distinct_passes(owned), choices, transposed, is_fitted)
-            tiling = Tiling(choices.height, choices.width, *sides, False, has_runs, choices.consumers)
+            tiling = Tiling(choices.height, choices.width, *sides, False, has_runs, choices.consumers, choices.adds_dq)
         else:
             # Any number of short sequences may share a call.
             tokens = None if has_smaller_classes else max(layout.seq_len, layout.kv_len)

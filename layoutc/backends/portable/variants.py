@@ -14,28 +14,34 @@ from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
 from layoutc.backends.scoring import document_starts, scoring_of
 from layoutc.codegen.scores import Generated, generate, operands_of
 from layoutc.expression.scoring import Scoring
-from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided
+from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided, Variant, constants
 from layoutc.kernels.scores import scoring_type
 from layoutc.runtime.target import Target
-from layoutc.schedule.fitting import rounded_up
-from layoutc.schedule.settings import slice_dim_for
+from layoutc.schedule.settings import Slicing
 
 VECTOR_BYTES = 16
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _UNUSED = (None,) * len(Strided._fields)
 
 
+def variant_of(call: Call, slicing: Slicing, fields: dict[str, Any]) -> Variant:
+    """From all its fields but the head sizes."""
+    sizes = {"head_dim": call.q.shape[3], "slice_dim": slicing.slice_dim, "slices": slicing.slices}
+    return constants(Variant, **fields, **sizes, for_values=constants_for_values(call, slicing, fields))
+
+
+def constants_for_values(call: Call, slicing: Slicing, fields: dict[str, Any]) -> Variant:
+    sizes = {"head_dim": call.v.shape[3], "slice_dim": slicing.value_slice_dim, "slices": slicing.slices}
+    return constants(Variant, **fields | {"allowed": None}, **sizes)
+
+
 def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads_bytes: bool = False) -> dict[str, Any]:
     """The fields of `Variant` that no choice of tiles changes. `tensors` are those that hold token vectors."""
-    head_dim, itemsize, given, bias = call.q.shape[3], call.q.element_size(), call.given, call.given.bias
-    slice_dim, is_exact = slice_dim_for(head_dim, itemsize), is_exact_float32(call.q)
+    itemsize, given, bias, is_exact = call.q.element_size(), call.given, call.given.bias, is_exact_float32(call.q)
     # Triton cannot compile a float64 product that depends on a load of fewer than 32 bits.
     reads_narrow = reads_bytes or any(term.element_size() < 4 and _is_matrix(term) for term in bias)
     exact_precision = "float64" if target.capability in FLOAT64_TENSOR_CORES and not reads_narrow else "ieee"
     return {
-        "head_dim": head_dim,
-        "slice_dim": slice_dim,
-        "slices": -(-head_dim // slice_dim),
         "alignment": alignment_of(tensors, itemsize),
         "precision": exact_precision if is_exact else "tf32",
         "renormalises": is_exact,
@@ -174,11 +180,15 @@ def term_bounds(call: Call, target: Target, q_offset: int | Tensor) -> dict[str,
     return {
         "bounds": Bounds(cu_seqlens, call.given.starts, q_offset if is_on_device else None),
         "cut_count": 0 if cu_seqlens is None else target.derive(Tensor.size, cu_seqlens, -1),
-        "cut_halvings": 0 if cu_seqlens is None else rounded_up(cu_seqlens.shape[-1]).bit_length(),
+        "cut_halvings": 0 if cu_seqlens is None else target.derive(_halvings_to_search, cu_seqlens),
         "q_offset": 0 if is_on_device else q_offset,
         "queries": target.derive(tokens_of, call.q),
         "keys": target.derive(tokens_of, call.k),
     }
+
+
+def _halvings_to_search(cu_seqlens: Tensor) -> int:
+    return cu_seqlens.shape[-1].bit_length()
 
 
 def count_operands(call: Call) -> int:
