@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -18,10 +19,18 @@ from layoutc.language.inputs import NOTHING
 from layoutc.layout.layout import Layout
 from layoutc.layout.regions import Regions
 from layoutc.layout.terms import Terms
+from layoutc.runtime import replay
 
 LOG2_E = math.log2(math.e)
 # The options that say which tokens take part. Every other one changes the scores or the weights.
 PLACING_OPTIONS = frozenset({"key_padding_mask", "cu_seqlens", "max_seqlen", "starts", "q_offset", "inputs"})
+
+
+class ScoreMod(NamedTuple):
+    """The text of a `ScoreFunction`, and what it reads. A field of `Arguments` for each would slow every call."""
+
+    text: str
+    tensors: tuple[Tensor, ...]
 
 
 class Arguments(NamedTuple):
@@ -39,15 +48,6 @@ class Arguments(NamedTuple):
     bias_1: Tensor | None = None
     bias_2: Tensor | None = None
     bias_3: Tensor | None = None
-    # What `score_mod` reads.
-    captured_0: Tensor | None = None
-    captured_1: Tensor | None = None
-    captured_2: Tensor | None = None
-    captured_3: Tensor | None = None
-    captured_4: Tensor | None = None
-    captured_5: Tensor | None = None
-    captured_6: Tensor | None = None
-    captured_7: Tensor | None = None
     key_padding_mask: Tensor | None = None
     alibi_slopes: Tensor | None = None
     query_words: Tensor | None = None
@@ -69,8 +69,7 @@ class Arguments(NamedTuple):
     softcap: float | None = None
     dropout_p: float = 0.0
     backend: str = "auto"
-    # The text of a `ScoreFunction`.
-    score_mod: str | None = None
+    score_mod: ScoreMod | None = None
 
     @property
     def bias(self) -> tuple[Tensor, ...]:
@@ -78,11 +77,7 @@ class Arguments(NamedTuple):
 
     @property
     def captured(self) -> tuple[Tensor, ...]:
-        return (
-            ()
-            if self.score_mod is None
-            else tuple([each for each in tuple(self)[_CAPTURED] if isinstance(each, Tensor)])
-        )
+        return () if self.score_mod is None else self.score_mod.tensors
 
     @property
     def learnable(self) -> tuple[Tensor, ...]:
@@ -108,13 +103,26 @@ class Arguments(NamedTuple):
 
 
 TENSOR_COUNT = Arguments._fields.index("digest")
-_CAPTURED = slice(Arguments._fields.index("captured_0"), Arguments._fields.index("key_padding_mask"))
 _NOT_OPTIONS = ("q", "k", "v", "bias_1", "bias_2", "bias_3", "query_words", "key_words", "digest", "layer", "backend")
 _OPTIONS = [
     (nth, re.sub(r"_(\d|tensor)$", "", field), Arguments._field_defaults[field])
     for nth, field in enumerate(Arguments._fields)
-    if field not in (*_NOT_OPTIONS, *Arguments._fields[_CAPTURED], "scale")
+    if field not in (*_NOT_OPTIONS, "scale")
 ]
+
+
+def split(given: Arguments) -> tuple[replay.Signature, list[Tensor]]:
+    """As `replay.split`, with the tensors of a score function last."""
+    if given.score_mod is None:
+        return replay.split(given, TENSOR_COUNT)
+    signature, tensors = replay.split((*given[:-1], given.score_mod.text), TENSOR_COUNT)
+    return signature, [*tensors, *given.score_mod.tensors]
+
+
+def join(signature: replay.Signature, tensors: Sequence[Tensor]) -> Arguments:
+    remaining = iter(tensors)
+    *fields, text = replay.join(signature, remaining)
+    return Arguments._make((*fields, text and ScoreMod(text, tuple(remaining))))
 
 
 def options_of(given: Arguments) -> list[str]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from layoutc.backends import nearby
 from layoutc.backends.availability import announce, runs_kernels
-from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Upstream
+from layoutc.backends.call import Arguments, Call, Upstream, split
 from layoutc.backends.dtypes import accumulator_dtype, empty_lse, empty_out
 from layoutc.backends.prepare import prepare, warn_if_wasteful
 from layoutc.backends.terms.inputs import check_indices
@@ -29,7 +29,7 @@ _compiled_ahead: set[Hashable] = set()
 
 def forward(given: Arguments) -> Sequence[Tensor]:
     """The output and the base-2 log-normaliser."""
-    signature, tensors = replay.split(given, TENSOR_COUNT)
+    signature, tensors = split(given)
     if given.q.is_cpu and any(tensor is not None for tensor in given.inputs):
         check_indices(given)
     if (run := find_replay(key := replay.key_of(signature, tensors), signature, tensors)) is not None:
@@ -47,7 +47,7 @@ def forward(given: Arguments) -> Sequence[Tensor]:
 
 def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
     """The gradients of q, k, v and the wanted ones of `given.learnable`."""
-    signature, inputs = replay.split(given, TENSOR_COUNT)
+    signature, inputs = split(given)
     saved = (upstream.lse, upstream.kept, *inputs)
     key, tensors = backward_key(signature, saved, upstream.grad_out, upstream.grad_lse, upstream.wanted_bias)
     if (run := find_replay(key, signature, tensors, upstream.wanted_bias)) is not None:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Sequences
+from layoutc.backends.call import TENSOR_COUNT, Arguments, Call, Sequences, split
 from layoutc.backends.terms.inputs import named_inputs
 from layoutc.language import nodes
 from layoutc.layout.capacity import all_see_themselves, capacity_for
@@ -45,7 +45,7 @@ def loose_of(call: Call, tensors: Sequence[Tensor], wanted_bias: int | None, has
     """`find` gets the recording too, if the shapes alone tell what `prepare` makes of the call's lengths."""
     sequences = call.sequences
     assert sequences is not None
-    loose_key, _, _, keys = _describe(replay.split(call.given, TENSOR_COUNT)[0], tensors, wanted_bias)
+    loose_key, _, _, keys = _describe(split(call.given)[0], tensors, wanted_bias)
     knows_last_key, sees_last_key = sequences.keys_seen is not None, call.keys_seen == keys
     # The key has no offset that was read from a tensor.
     ends_at_last_key = not isinstance(sequences.q_offset, Tensor) and sequences.q_offset + call.q.shape[2] == keys

@@ -17,7 +17,12 @@ def scoring_of(call: Call, **wishes: Any) -> Scoring | None:
     if given.score_mod is None and given.softcap is None and slopes is None:
         return None
     scoring = scoring_for(
-        Request(given.score_mod, given.softcap, 0 if slopes is None else min(len(slopes), 2), **wishes)
+        Request(
+            None if given.score_mod is None else given.score_mod.text,
+            given.softcap,
+            0 if slopes is None else min(len(slopes), 2),
+            **wishes,
+        )
     )
     # Only a graph that was traced with other tensors can fail these.
     for tensor, form in zip(given.captured, scoring.tensors, strict=False):

@@ -122,9 +122,9 @@ def attention(
     offset: Any = (q_offset, None) if q_offset is not None and isinstance(q_offset, Tensor) else (None, q_offset)
     # Keywords would add a twentieth to a small call's time. The checks fill in the fields that are None here.
     fields = (
-        q, k, v, bias, None, None, None, None, None, None, None, None, None, None, None,
-        key_padding_mask, alibi_slopes, None, None, cu_seqlens, starts, offset[0], None, None, None, None,
-        pattern.digest, layer, offset[1], max_seqlen, scale, softcap, dropout_p, backend, score_mod,
+        q, k, v, bias, None, None, None, key_padding_mask, alibi_slopes, None, None, cu_seqlens, starts, offset[0],
+        None, None, None, None, pattern.digest, layer, offset[1], max_seqlen, scale, softcap, dropout_p, backend,
+        score_mod,
     )  # fmt: skip
     # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
     if alibi_slopes is None and inputs is None and score_mod is None and not is_traced():
@@ -174,7 +174,7 @@ def checked(given: Arguments, pattern: Pattern | Layout, inputs: Any = None) -> 
         dropout_p=checks.checked_dropout(given.dropout_p),
     )
     if given.score_mod is not None:
-        fields.update(checked_score_mod(given.score_mod, q))
+        fields["score_mod"] = checked_score_mod(given.score_mod, q)
     if fields["dropout_p"] > 0:
         fields.update(draw_dropout_words(q, k))
     return given._replace(**fields)

@@ -19,7 +19,7 @@ def in_one_batch(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tu
     given = dict(zip(names, arguments, strict=True))
     mapped = {name: given[name].movedim(axis, 0) for name, axis in zip(names, axes, strict=True) if type(axis) is int}
     # A score function reads the batch row, and its tensors have no batch axis to join.
-    if _OFFSET in mapped or given.get("score_mod") is not None:
+    if _OFFSET in mapped or "score_mod" in given:
         results = [op(*(given | {name: x[nth] for name, x in mapped.items()}).values()) for nth in range(samples)]
         return tree_map(_stack, *results), 0
 

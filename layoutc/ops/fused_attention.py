@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from layoutc.backends import dispatch
-from layoutc.backends.call import TENSOR_COUNT, Arguments
+from layoutc.backends.call import Arguments, split
 from layoutc.backends.dtypes import empty_lse, empty_out
-from layoutc.ops.attention_ops import Ops, define_attention, in_order, restore, save_for_backward
+from layoutc.ops.attention_ops import Ops, define_attention, in_order, operands_of, restore, save_for_backward
 from layoutc.ops.tracing import is_observed, is_traced
 from layoutc.runtime import replay
 
 
 def attend(given: Arguments, source: object, return_lse: bool) -> Any:
     """The output, or with `return_lse` a pair of it and the base-2 log-normaliser."""
-    signature, tensors = replay.split(given, TENSOR_COUNT)
+    signature, tensors = split(given)
     if not is_observed(tensors):
         return attend_eagerly(signature, tensors, source, return_lse, lambda _: dispatch.forward(given))
-    results = _ops_for(given).forward(*given)
+    results = _ops_for(given).forward(*operands_of(given))
     return results if return_lse else results[0]
 
 
@@ -35,11 +35,12 @@ def attend_eagerly(
 
 
 def _ops_for(given: Arguments) -> Ops:
+    ops = OPS if given.score_mod is None else SCORE_MOD_OPS
     if not (given.q.is_cuda and is_traced()):
-        return OPS[False]
+        return ops[False]
     from layoutc.ops.capture import needs_the_host
 
-    return OPS[needs_the_host(given)]
+    return ops[needs_the_host(given)]
 
 
 # Unlike `Function`, this base does not look for transforms, which have been ruled out.
@@ -66,12 +67,15 @@ class _EagerAttention(torch.autograd.function._SingleLevelFunction):
                 return None, *run(tensors), *[None] * len(others_wanted)
         upstream, given = restore(ctx, saved, grad_out, grad_lse, others_wanted)
         if needs_op or is_observed((*saved, upstream.grad_out, grad_lse)):
-            gradients = _ops_for(given).backward(*upstream, *given)
+            gradients = _ops_for(given).backward(*upstream, *operands_of(given))
         else:
             gradients = dispatch.backward(upstream, given)
-        return None, *in_order(gradients, upstream, 3 + len(others_wanted))
+        return None, *in_order(gradients, upstream, given, len(others_wanted))
 
 
-OPS = define_attention(
-    "attention", dispatch.forward, lambda given: (empty_out(given.q, given.v), empty_lse(given.q)), dispatch.backward
-)
+def _fake(given: Arguments) -> tuple[Tensor, Tensor]:
+    return empty_out(given.q, given.v), empty_lse(given.q)
+
+
+OPS = define_attention("attention", dispatch.forward, _fake, dispatch.backward)
+SCORE_MOD_OPS = define_attention("score_mod_attention", dispatch.forward, _fake, dispatch.backward, has_score_mod=True)

@@ -1,4 +1,4 @@
-"""Turns a call's `score_mod` into fields of `Arguments`: its steps, which are traced once, and today's tensors."""
+"""Turns a call's `score_mod` into its steps, which are traced once, and the tensors that it now captures."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layoutc.backends.call import ScoreMod
 from layoutc.ops import checks
 from layoutc.ops.tracing import is_transformed
 from layoutc.runtime.threads import in_thread
@@ -15,7 +16,7 @@ from layoutc.tracing import closures
 from layoutc.tracing.scores import Outcome, trace_score_mod
 
 
-def checked_score_mod(score_mod: Any, q: Tensor) -> dict[str, Any]:
+def checked_score_mod(score_mod: Any, q: Tensor) -> ScoreMod:
     if not callable(score_mod):
         raise TypeError(f"score_mod must be a function of (score, b, h, q_idx, kv_idx), got {type(score_mod).__name__}")
     reader: Any = closures
@@ -34,11 +35,9 @@ def checked_score_mod(score_mod: Any, q: Tensor) -> dict[str, Any]:
         for parent, how, key in wanted:
             values.append(reader.fetch(values[parent], how, key))
             facts.append((parent, how, key, *reader.describe(values[-1], may_all_learn)))
-    fields: dict[str, Any] = {"score_mod": text}
-    for slot, nth in enumerate(used):
+    for nth in used:
         checks.check_captured(values[nth], q)
-        fields[f"captured_{slot}"] = values[nth]
-    return fields
+    return ScoreMod(text, tuple([values[nth] for nth in used]))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,12 +10,12 @@ from torch import Tensor
 from layoutc.backends.call import Arguments
 from layoutc.backends.dtypes import empty_lse, empty_out
 from layoutc.backends.staged import attention as staged
-from layoutc.ops.attention_ops import define_attention
+from layoutc.ops.attention_ops import define_attention, operands_of
 
 
 def staged_attention(given: Arguments) -> tuple[Tensor, Tensor]:
     """The output and the natural-log normaliser. `given.backend` is that of the three stages."""
-    return _OPS[given.q_offset_tensor is not None].forward(*given)[:2]
+    return _OPS[given.q_offset_tensor is not None].forward(*operands_of(given))[:2]
 
 
 def _fake(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,7 +21,7 @@ from layoutc.layout.layout import Layout
 from layoutc.layout.request import not_a_pattern
 from layoutc.ops import checks, staged_library
 from layoutc.ops.attention import checked
-from layoutc.ops.attention_ops import define_attention
+from layoutc.ops.attention_ops import define_attention, operands_of
 
 
 class AttentionWeights:
@@ -78,7 +78,7 @@ def attention_weights(
     given = checked(Arguments(q, k, k, digest=pattern.digest, **options), pattern)  # type: ignore[arg-type]
     given = given._replace(q_offset=checks.checked_q_offset(q_offset, q))
     blocks = attention_blocks(exact_layout(given), int(given.q.shape[1]), block)
-    values, _ = _OPS[False].forward(*given._replace(v=given.k.detach()[:, :, :0], digest=blocks.digest))
+    values, _ = _OPS[False].forward(*operands_of(given._replace(v=given.k.detach()[:, :, :0], digest=blocks.digest)))
     return AttentionWeights(values, (*q.shape[:-1], k.shape[-2]), blocks)
 
 

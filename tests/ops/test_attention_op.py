@@ -11,6 +11,7 @@ import oracle
 import reference
 from layoutc.backends.call import Arguments
 from layoutc.layout import cache
+from layoutc.ops.attention_ops import operands_of
 from layoutc.ops.fused_attention import OPS
 from processes import run_python
 from random_specs import to_pattern
@@ -27,7 +28,7 @@ def test_opcheck(target, tokens):
     given = {"q": q, "k": k, "v": v, "bias_0": q.new_ones(1, 2, 1, tokens) if tokens == 20 else None}
     given = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor is not None}
     given |= {"digest": pattern.digest, "scale": 0.125, "dropout_p": 0.0, "backend": target.backend}
-    arguments = tuple(map(given.get, Arguments._fields))
+    arguments = operands_of(Arguments(**given))
     assert set(torch.library.opcheck(OPS[False].forward, arguments).values()) == {"SUCCESS"}
 
 

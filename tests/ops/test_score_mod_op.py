@@ -9,6 +9,10 @@ import torch.nn.functional as F
 import layoutc as lc
 import oracle
 import reference
+from layoutc.backends.call import Arguments
+from layoutc.ops.attention import checked
+from layoutc.ops.attention_ops import operands_of
+from layoutc.ops.fused_attention import SCORE_MOD_OPS
 from random_specs import to_pattern
 from score_functions import FUNCTIONS, HEADS, POSITIONS
 from sweeps import sweep
@@ -86,6 +90,16 @@ def test_every_change_around_the_function_is_followed(backend, given, monkeypatc
 
 def attend_with(function, **options):
     return lambda q, k, v, *tensors: lc.attention(q, k, v, PATTERN, score_mod=function.make(*tensors), **options)
+
+
+def test_opcheck():
+    q, k, v = (x.requires_grad_() for x in reference.random_inputs(1, HEADS, 20, 16))
+    score_mod = DISTANCES.make(*DISTANCES.options("cpu")["captured"])
+    given = checked(
+        Arguments(q, k, v, q[0, 0, :, 0].detach().requires_grad_(), digest=PATTERN.digest, score_mod=score_mod), PATTERN
+    )
+    operands = [x.detach().requires_grad_() if isinstance(x, torch.Tensor) else x for x in operands_of(given)]
+    assert set(torch.library.opcheck(SCORE_MOD_OPS[False].forward, operands).values()) == {"SUCCESS"}
 
 
 def test_gradients_for_each_sample():

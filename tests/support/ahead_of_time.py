@@ -116,8 +116,8 @@ def _scoring(q, k, features):
     options = {f"bias_{nth}": term for nth, term in enumerate(bias)}
     options["wanted_bias"] = (1 << len(bias)) - 1 if "learned" in features else 0
     for function in (FUNCTIONS[name] for name in features if name in FUNCTIONS):
-        options |= checked_score_mod(function.make(*function.options("cpu")["captured"]), q)
-        captured = (x for name, x in options.items() if name.startswith("captured"))
+        options["score_mod"] = checked_score_mod(function.make(*function.options("cpu")["captured"]), q)
+        captured = options["score_mod"].tensors
         options["wanted_bias"] |= sum(x.requires_grad << nth for nth, x in enumerate(captured, len(bias)))
     options["softcap"] = 30.0 if "softcap" in features else None
     options["alibi_slopes"] = torch.empty(1, heads, 1, 1, dtype=torch.float16) if "alibi" in features else None

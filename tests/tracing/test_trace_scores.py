@@ -25,7 +25,7 @@ def attend(score_mod):
 
 
 def text_of(score_mod):
-    return score_op.checked_score_mod(score_mod, QKV[0])["score_mod"]
+    return score_op.checked_score_mod(score_mod, QKV[0]).text
 
 
 def generated(score_mod):
