@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +43,7 @@ SETTINGS = {
 }
 
 
-def compiled(setting: Setting, mask: BlockMask) -> Attend:
+def compiled(setting: Setting, mask: BlockMask, score_mod: Callable[..., torch.Tensor] | None = None) -> Attend:
     """Kernels are compiled at the first forward and the first backward call."""
     # Eager Flex is many times slower, and must never be timed by accident.
     warnings.filterwarnings("error", message="flex_attention called without torch.compile")
@@ -51,7 +51,7 @@ def compiled(setting: Setting, mask: BlockMask) -> Attend:
     mode = "max-autotune-no-cudagraphs" if setting.kernel_options else None
     attend = torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)
     return lambda q, k, v: attend(
-        q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1], kernel_options=setting.kernel_options
+        q, k, v, score_mod, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1], kernel_options=setting.kernel_options
     )
 
 

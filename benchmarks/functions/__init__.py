@@ -1,0 +1,1 @@
+"""What a FlexAttention user brings: mask functions, score functions and video."""
