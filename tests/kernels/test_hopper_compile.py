@@ -62,6 +62,15 @@ class TestEachRelease:
         assert bool(forward["opcodes"][TMA_COPY]) == (inputs == "blocks")
 
     @pytest.mark.long
+    @pytest.mark.parametrize("head_dim", [64, 128])
+    @pytest.mark.parametrize("features", [["softcap", "alibi"], ["nested lookups", "key bias"]], ids=str)
+    def test_a_score_function_compiles(self, release, features, head_dim):
+        kernels = [name for name in KERNELS if "softcap" in features or name != "hopper_backward_q"]
+        call = {"layout": "window", "dtype": "bfloat16", "head_dim": head_dim, "features": features}
+        for report in compile_and_check(release, kernels, **call):
+            assert report["opcodes"]["MUFU.TANH" if "softcap" in features else "LDG.E.U8.CONSTANT"]
+
+    @pytest.mark.long
     @pytest.mark.parametrize(("head_dim", "value_dim"), [(192, 128), (256, 256)])
     def test_wide_heads_compile(self, release, head_dim, value_dim):
         call = {"dtype": "bfloat16", "head_dim": head_dim, "value_dim": value_dim}
