@@ -17,6 +17,7 @@ from layoutc.cli.compile import compile_layouts
 from layoutc.cli.emit import emit
 from layoutc.cli.estimate import estimate
 from layoutc.cli.explain import explain
+from layoutc.cli.fit import fit
 from layoutc.cli.import_config import import_config
 from layoutc.cli.info import info
 from layoutc.cli.presets import presets
@@ -58,6 +59,7 @@ app.command("compile")(compile_layouts)
 app.command()(bench)
 app.command()(emit)
 app.command("import")(import_config)
+app.command()(fit)
 app.command()(presets)
 app.command()(schema)
 app.command()(info)

@@ -22,7 +22,7 @@ from layoutc.spec.scalars import UNITS
 from layoutc.spec.values import normal_name, quote
 
 _LENGTH = re.compile(r"([1-9][0-9]{0,11})([km]?)")
-_SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 _GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3}){1,2}")
 
 
@@ -146,7 +146,7 @@ def require_layer(pattern: Pattern, layer: int | None) -> None:
 def output_path(name: str) -> Path:
     """Checked before the work that would fill it. A slip of the shell's completion must not cost anyone a spec."""
     path = Path(name)
-    if path.suffix.lower() in _SPEC_SUFFIXES or is_matrix_file(path):
+    if path.suffix.lower() in SPEC_SUFFIXES or is_matrix_file(path):
         raise ValueError(f"{name} is named like a spec or a matrix, which this command does not write")
     if path.is_dir():
         raise ValueError(f"{path} is a folder; name a file within it")

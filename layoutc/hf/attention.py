@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from layoutc.hf.caches import refuse_lost_keys, span_of
 from layoutc.hf.indexers import COUNTS_KEYWORD, checked_indices, outline_counts
-from layoutc.hf.layers import INDICES, MARKS, Layer
+from layoutc.hf.layers import INDICES, MARKS, TAG, Layer
 from layoutc.hf.masks import MaskOutline, Reach
 from layoutc.hf.passes import Pass, Rows, Span
 from layoutc.hf.rows import rows_of
@@ -20,8 +21,6 @@ from layoutc.language.constructors import full
 from layoutc.ops.attention import attention
 
 PASS_KEYWORD = "layoutc_pass"
-# The attribute of an attention module that holds its Layer, or None for cross-attention.
-TAG = "_layoutc_layer"
 
 # Serves cross-attention, and modules that were given no pattern but share their config with some that were.
 _DENSE = Layer(full(), 0, "auto")
@@ -45,7 +44,14 @@ _IN_TRANSIT = {
 }
 
 
-def attend(
+def attend(module: nn.Module, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
+    """While `fit` runs, a module's tag is a function that attends under several Layers."""
+    tag = getattr(module, TAG, _DENSE)
+    return tag(module, *arguments, **options) if callable(tag) else attend_under(tag, module, *arguments, **options)
+
+
+def attend_under(
+    layer: Layer | None,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -60,7 +66,6 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns [batch, queries, heads, dim] and no weights."""
-    layer = getattr(module, TAG, _DENSE)
     indices = None
     if (counts := options.pop(COUNTS_KEYWORD, None)) is not None:
         indices = checked_indices(module, options.pop("indices", None))
@@ -70,6 +75,13 @@ def attend(
     forward = options.pop(PASS_KEYWORD, None) or _unannounced_pass(mask, options)
     _refuse_unknown(module, options, forward)
     reach = Reach(mask.reach.causal or bool(is_causal), *mask.reach[1:])
+    if forward.cache is not None and layer is not None:
+        if dropout:
+            raise NotImplementedError("layoutc.hf.Cache cannot serve attention dropout: call model.eval() first")
+        rows = rows_of(forward, mask, query, options)
+        attend_to_cache, of_padding = forward.cache._attention(module, layer, reach, mask, rows, query.device)
+        of_scores = {"scale": scaling, "softcap": softcap, "bias": position_bias, "backend": layer.backend}
+        return _weighted_values(query, key, value, s_aux, of_scores | of_padding, attend_to_cache), None
     span = mask.span if attention_mask is None or layer is None else span_of(mask, forward, key.shape[2])
     padding = _checked_padding(module, mask, span, key)
     scoring: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
@@ -181,13 +193,15 @@ def _attend_in_documents(
     return _weighted_values(q, k, v, sinks, scoring | packing)[0].unflatten(0, (rows.batch, rows.queries))
 
 
-def _weighted_values(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: dict[str, Any]) -> Tensor:
+def _weighted_values(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: dict[str, Any], run: Callable[..., Any] = attention
+) -> Tensor:
     """As [batch, queries, heads, dim]."""
     if sinks is None:
-        out = attention(q, k, v, **options)
+        out = run(q, k, v, **options)
     else:
         # A sink is a key with a learned logit and no value, so it only takes its share of the normaliser.
-        out, lse = attention(q, k, v, return_lse=True, **options)
+        out, lse = run(q, k, v, return_lse=True, **options)
         out = (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(out.dtype)
     return out.transpose(1, 2).contiguous()
 

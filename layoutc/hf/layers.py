@@ -14,6 +14,8 @@ from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import length_dependent_node
 from layoutc.layout.regions import tail_of
 
+# The attribute of an attention module that holds its Layer, or None for cross-attention.
+TAG = "_layoutc_layer"
 # The inputs through which a model's own mask reaches `layoutc.attention`.
 MARKS, INDICES = "marks", "indices"
 

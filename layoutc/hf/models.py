@@ -14,10 +14,11 @@ from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from layoutc.backends.availability import BACKEND_NAMES
-from layoutc.hf.attention import PASS_KEYWORD, TAG, attend
+from layoutc.hf.attention import PASS_KEYWORD, attend
 from layoutc.hf.caches import spans_of
+from layoutc.hf.generation import Cache
 from layoutc.hf.indexers import has_indexer, send_counts
-from layoutc.hf.layers import Layer
+from layoutc.hf.layers import TAG, Layer
 from layoutc.hf.longformer import RoutedLongformerSelfAttention, is_longformer, refuse_packing
 from layoutc.hf.masks import outline_mask
 from layoutc.hf.passes import Pass
@@ -161,9 +162,11 @@ def _begin_pass(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
         return args, kwargs
     # torch.compile allows no side effect inside a checkpoint.
     keeps_findings = not (torch.compiler.is_compiling() and stack.training and _has_checkpoints(stack))
-    forward = Pass(
-        given.get("attention_mask"), given.get("position_ids"), tuple(kwargs), keeps_findings, spans_of(given)
-    )
+    cache = next((value for value in given.values() if isinstance(value, Cache)), None)
+    if cache is not None:
+        cache._begin(routing.modules)
+    spans = spans_of(given) if cache is None else ()
+    forward = Pass(given.get("attention_mask"), given.get("position_ids"), tuple(kwargs), keeps_findings, spans, cache)
     return args, kwargs | {PASS_KEYWORD: forward}
 
 

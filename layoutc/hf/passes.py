@@ -37,6 +37,8 @@ class Pass:
     keeps_findings: bool = True
     # One for each layer of a cache in which some layer slides.
     spans: tuple[Span, ...] = ()
+    # The layoutc.hf.Cache among the stack's arguments, if any.
+    cache: Any = None
     # By whether the layer has an indexer, which allows less.
     rows: dict[bool, Rows] = field(default_factory=dict)
     # The digests of patterns that need no key before an offset, each with that offset.

@@ -88,7 +88,9 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
             facts["longest"] = (index - (index * begins).cummax(1).values).max() + 1
 
     # A step on a static cache may be captured as a CUDA graph, and must take the same path while it warms up.
-    if torch.compiler.is_compiling() or (queries == 1 and isinstance(q_offset, Tensor)) or _is_capturing(query):
+    # One on layoutc's own cache has nothing to learn unless there is a mask.
+    is_step = queries == 1 and (isinstance(q_offset, Tensor) or (forward.cache is not None and has_past and not facts))
+    if torch.compiler.is_compiling() or is_step or _is_capturing(query):
         for message, is_wrong in faults.items():
             torch._assert_async(~is_wrong, message)
         if begins is not None:
@@ -142,6 +144,9 @@ def _real_queries(mask: MaskOutline, query: Tensor) -> Tensor:
 
 def find_restarts(positions: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     """Which tokens begin another document, and whether any step is unclear. Padding may have any position."""
+    if positions.shape[1] == 1:
+        # A decoding step is spared a dozen launches.
+        return torch.zeros_like(real), real.new_zeros(())
     index = torch.arange(positions.shape[1], device=positions.device)
     previous = pad(torch.where(real, index, -1).cummax(1).values, (1, 0), value=-1)[:, :-1]
     follows = real & (previous >= 0)

@@ -6,7 +6,8 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from layoutc.spec.grammar import NODE_NAMES
 
 _NameData = Callable[[nodes.Matrix | nodes.Where], str]
 _GROUP_NAMES = {nodes.AnyOf: "any", nodes.AllOf: "all", nodes.Heads: "heads", nodes.Layers: "layers"}
+_HEADS_FOR_EACH_SHARED_ENTRY = 3
 _DEFAULTS = {"dilation": 1, "offset": 0, "width": 1, "shift_per_head": 0, "per_head": False, "among": "all", "start": 0}
 
 
@@ -151,8 +153,54 @@ class _Dumper(yaml.SafeDumper):
     def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
         return super().represent_mapping(tag, mapping, flow_style=mapping.keys().isdisjoint(("pattern", *NODE_NAMES)))
 
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        is_short = isinstance(sequence, _ShortList)
+        return super().represent_sequence(tag, sequence, flow_style=is_short or flow_style)
+
+    def generate_anchor(self, node: yaml.Node) -> str:
+        """Its first option and that option's number, as in `last64`."""
+        found = re.search(r"([a-z_]+) ([0-9]+)", " ".join(_words(node)))
+        stem = "".join(found.groups()) if found else "node"
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        return next(name for name in names if name not in self.anchors.values())
+
+
+class _ShortList(list[object]):
+    """A `heads` list whose entries are aliases and single words, which fits on a line."""
+
+
+_Dumper.add_representer(_ShortList, _Dumper.represent_list)
+
+
+def _words(node: yaml.Node) -> Iterator[str]:
+    if isinstance(node, yaml.ScalarNode):
+        yield node.value
+    else:
+        for part in itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _words(part)
+
+
+def _heads_lists(data: object) -> Iterator[dict[str, Any]]:
+    """The outermost nodes that have `heads`."""
+    if isinstance(data, dict) and "heads" in data:
+        yield data
+    elif isinstance(data, dict | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from _heads_lists(part)
+
+
+def _share_heads(document: object) -> None:
+    """Where many heads repeat a few entries, equal ones become one object, which YAML writes once and then names."""
+    owners = list(_heads_lists(document))
+    entries = [entry for owner in owners for entry in owner["heads"]]
+    distinct = {repr(entry): entry for entry in entries}
+    if len(entries) >= _HEADS_FOR_EACH_SHARED_ENTRY * len(distinct):
+        for owner in owners:
+            owner["heads"] = _ShortList(distinct[repr(entry)] for entry in owner["heads"])
+
 
 def _as_yaml(document: object) -> str:
+    _share_heads(document)
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=120)
 
 

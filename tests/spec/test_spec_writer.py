@@ -179,3 +179,14 @@ def endless():
 def test_malformed_plain_documents(document, words):
     with pytest.raises(lc.SpecError, match=words):
         spec.from_plain(document, no_matrix)
+
+
+def test_heads_that_repeat_are_written_once_and_then_named():
+    local, dilated = lc.window(last=8) | lc.columns(first=4), lc.window(last=8, dilation=2)
+    pattern = lc.layers(lc.heads(local, local, lc.full()), lc.heads(local, dilated, dilated), lc.heads([local] * 3))
+    assert spec.dumps(pattern).splitlines()[2:] == [
+        "    - heads: [&last8 {any: [{window: {last: 8}}, {columns: {first: 4}}]}, *last8, full]",
+        "    - heads: [*last8, &last8-2 {window: {last: 8, dilation: 2}}, *last8-2]",
+        "    - heads: [*last8, *last8, *last8]",
+    ]
+    assert spec.loads(spec.dumps(pattern)) == pattern

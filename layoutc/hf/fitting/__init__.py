@@ -1,0 +1,1 @@
+"""`fit`: chooses a pattern for each KV head of a pretrained decoder."""

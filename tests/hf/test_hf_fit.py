@@ -1,0 +1,194 @@
+"""`layoutc.hf.fit`."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+import layoutc as lc
+from hf_models import CACHE, VOCABULARY, build, hf, transformers
+from layoutc.hf.fitting.budget import cheapest
+from layoutc.hf.fitting.samples import with_repeat, with_repeats
+from layoutc.language import nodes
+from sweeps import sweep
+
+TOKENS = 128
+
+
+def text(rows=2, tokens=TOKENS, seed=0):
+    return torch.randint(3, VOCABULARY, (rows, tokens), generator=torch.Generator().manual_seed(seed))
+
+
+def cache_bytes(model, pattern):
+    model = hf.apply(copy.deepcopy(model), pattern)
+    model(text(1, 1), **{CACHE: (cache := hf.Cache(model, TOKENS))})
+    return cache.nbytes
+
+
+def dense_heads(pattern):
+    return {(n, h) for n, layer in enumerate(pattern.parts) for h, part in enumerate(layer.parts) if part == lc.full()}
+
+
+@pytest.mark.parametrize("layer, kv_head", sweep([(1, 0), (0, 1), (0, 0), (1, 1)]))
+def test_the_head_that_matters_stays_dense(layer, kv_head):
+    model = build("llama")
+    with torch.no_grad():
+        for index, head in set(itertools.product(range(2), range(2))) - {(layer, kv_head)}:
+            model.model.layers[index].self_attn.o_proj.weight[:, 16 * head : 16 * head + 16] *= 0.02
+    pattern = hf.fit(model, [text()], 0.5)
+    assert isinstance(pattern, nodes.Layers) and all(isinstance(part, nodes.Heads) for part in pattern.parts)
+    assert dense_heads(pattern) == {(layer, 2 * kv_head), (layer, 2 * kv_head + 1)}
+
+
+@pytest.mark.parametrize("case", sweep(list(itertools.product((0.3, 0.12, 0.55, 0.99), ("llama", "gpt2"))), quick=2))
+def test_the_real_cache_keeps_to_the_budget(case):
+    budget, model = case[0], build(case[1])
+    dense = sum(layer.keys.nbytes + layer.values.nbytes for layer in model(text(1), use_cache=True)[CACHE].layers)
+    assert 0.7 * budget * dense < cache_bytes(model, hf.fit(model, text(1), budget)) <= budget * dense
+
+
+@pytest.mark.parametrize("name", sweep(["gemma2", "gpt_oss", "llama4", "deepseek"], quick=1))
+def test_the_budget_is_a_share_of_what_the_model_itself_needs(name):
+    model = build(name)
+    assert cache_bytes(model, hf.fit(model, [text(1)], 0.5)) <= 0.5 * cache_bytes(model, lc.full())
+
+
+def test_a_whole_budget_buys_dense_attention():
+    assert len(dense_heads(hf.fit(build("llama"), [text(1, 32)], 1))) == 8
+
+
+def test_the_report_is_on_rows_that_the_fit_did_not_see():
+    model, rows, reports = build("llama"), text(3), []
+    pattern = hf.fit(model, [rows[:1], rows[1:]], 0.5, report=reports.append)
+    assert pattern == hf.fit(model, [rows[:2]], 0.5)
+    ((held_back, tokens, distance, scores),) = reports
+    assert (held_back, tokens, distance) == (1, TOKENS, 100)
+    ids = torch.cat([rows[2, :112], rows[2, 12:28]])
+    keys = int(scores[1].attention.split()[1])
+    window, wider = (lc.window(last=last) | lc.columns(first=4) for last in (keys, keys + 1))
+    dense = 2 * 2 * TOKENS * 16 * 4
+    assert cache_bytes(model, window) <= 0.5 * dense < cache_bytes(model, wider)
+    for score, expected in zip(scores, (lc.full(), window, pattern), strict=True):
+        nats = cross_entropy(hf.apply(model, expected)(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        share = min(cache_bytes(model, expected) / dense, 1)
+        assert score[1:] == pytest.approx((share, nats[:111].mean().item(), nats[112:].mean().item()), rel=1e-5)
+        assert f"{score.recall:.3f}" in str(reports[0])
+
+
+@pytest.mark.parametrize("tokens", [32, 33, 100, 1024, 5000])
+def test_repeats_come_from_beyond_the_widest_window(tokens):
+    for ids, plain, recalled in with_repeats([torch.arange(tokens)] * 4):
+        assert len(ids) == tokens and torch.equal(ids[plain + 1], plain + 1)
+        assert (recalled - ids[recalled + 1] >= tokens // 2).all() and (ids[recalled + 1] == ids[recalled] + 1).all()
+
+
+def test_the_budget_goes_where_it_saves_the_most():
+    sizes = np.array([[1, 2, 8]] * 3, float)
+    # The first row gains only from its last choice, and the second's estimates are out of order.
+    harm = np.array([[9, 9, 0], [-1, 0.5, 0], [3, 1, 0]])
+    assert [cheapest(harm, sizes, limit) for limit in (3, 4, 11, 17, 24)] == [
+        [0, 0, 0], [0, 0, 1], [2, 0, 1], [2, 0, 2], [2, 2, 2]
+    ]  # fmt: skip
+
+
+def state_of(model):
+    return (
+        [(weight.sum().item(), weight.requires_grad, weight.grad) for weight in model.parameters()],
+        [(each.training, vars(each).get("_layoutc_layer"), len(each._forward_pre_hooks)) for each in model.modules()],
+        model.config._attn_implementation,
+        torch.get_rng_state().tolist(),
+    )
+
+
+@pytest.mark.parametrize("has_pattern", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_is_left_as_it_was(has_pattern, fails):
+    model, passes = build("llama", attention_dropout=0.5).train(), itertools.count()
+    model.lm_head.requires_grad_(False).eval()
+    if has_pattern:
+        hf.apply(model, lc.window(last=3))
+
+    def interrupt(*_):
+        if fails and next(passes) == 2:
+            raise KeyboardInterrupt
+
+    model.model.layers[1].register_forward_pre_hook(interrupt)
+    before = state_of(model)
+    if fails:
+        with pytest.raises(KeyboardInterrupt):
+            hf.fit(model, [text(1)], 0.5)
+    else:
+        with torch.inference_mode():
+            pattern = hf.fit(model, [text(1)], 0.5)
+    assert state_of(model) == before
+    assert fails or pattern == hf.fit(build("llama"), [text(1)], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        *(({"budget": budget}, ValueError, "share of the dense cache") for budget in (0, -1, 25)),
+        ({"budget": float("nan")}, ValueError, "finite"),
+        ({"budget": "0.25"}, TypeError, "budget must be a number"),
+        ({"budget": 0.05}, ValueError, r"the smallest cache takes 0\.1"),
+        ({"batches": []}, ValueError, "no text"),
+        ({"batches": "words"}, TypeError, "token ids"),
+        ({"batches": [{"input_ids": text()}]}, TypeError, "got dict"),
+        ({"batches": [text()[0]]}, ValueError, r"\[batch, tokens\]"),
+        ({"batches": [text().float()]}, ValueError, "integers"),
+        ({"batches": [text(), text(1, 64)]}, ValueError, "64 to 128 tokens"),
+        ({"batches": [text(1, 8)]}, ValueError, "too short"),
+        ({"batches": [text() + VOCABULARY]}, ValueError, "between 0 and 49"),
+        ({"batches": [text(1)], "report": print}, ValueError, "at least 2 rows"),
+        ({"report": True}, TypeError, "a function"),
+        ({"model": "gpt2", "batches": [text(1, 300)]}, ValueError, "256 positions"),
+        ({"model": "bart"}, NotImplementedError, "encoder-decoder"),
+        ({"model": "bert"}, NotImplementedError, "not causal"),
+        ({"model": "deepseek_v32"}, NotImplementedError, "indexer"),
+    ],
+)
+def test_refusals(arguments, error, message):
+    model = build(arguments.get("model", "llama"))
+    with pytest.raises(error, match=message):
+        hf.fit(**{"batches": [text()]} | arguments | {"model": model})
+    assert model.config._attn_implementation == "eager"
+
+
+def test_a_model_that_predicts_nothing_useful_is_refused():
+    model = build("llama")
+    with pytest.raises(TypeError, match="AutoModelForCausalLM"):
+        hf.fit(model.model, [text()])
+    model.lm_head.weight.data[0] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        hf.fit(model, [text()])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype):
+    model = build("llama")
+    with torch.no_grad():
+        model.model.layers[0].self_attn.o_proj.weight *= 0.02
+        model.model.layers[1].self_attn.o_proj.weight[:, :16] *= 0.02
+    assert dense_heads(hf.fit(model.to(dtype), [text()], 0.5)) == {(1, 2), (1, 3)}
+
+
+@pytest.mark.long
+def test_a_model_that_has_learnt_to_copy_keeps_its_recall():
+    """The text to fit on has no repeats, so only the fit's own show which heads copy."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "initializer_range": 0.1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes))
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    for step in range(600):
+        ids = torch.stack([with_repeat(row, 72 + (step + n) % 40).ids for n, row in enumerate(text(8, seed=step))])
+        cross_entropy(model(ids, logits_to_keep=16).logits[:, :-1].flatten(0, 1), ids[:, -15:].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    reports = []
+    hf.fit(model, [text(12, seed=1000)], 0.75, report=reports.append)
+    dense, window, fitted = (score.recall for score in reports[0].scores)
+    assert dense < 1 and fitted < dense + 0.5 and window > 3
