@@ -1,7 +1,7 @@
 """Tokens a second and peak memory of `generate` after a long prompt, on a Llama with random weights.
 
 A quarter of the KV heads stay dense, and the others keep a window with sinks. The dense model is transformers' own,
-with SDPA and its default cache. Exits with 1 unless layoutc's cache gives the logits of a full cache under that pattern.
+with SDPA and its default cache. Exits with 1 unless layoutc's cache gives the logits of a full one.
 """
 
 from __future__ import annotations
@@ -136,8 +136,9 @@ def compare(runs: dict[str, Run], batch: int, shape: Shape, device: torch.device
         return ((runs[name].logits - runs[FULL_CACHE].logits).norm() / runs[FULL_CACHE].logits.norm()).item()
 
     title = (
-        f"generate, {shape.new_tokens} new tokens up to {shape.tokens:,}: {shape.layers} layers, {shape.heads} heads on "
-        f"{shape.kv_heads} of size {shape.head_dim}; a quarter dense, the others {shape.window:,} keys and {_SINKS} sinks"
+        f"generate, {shape.new_tokens} new tokens up to {shape.tokens:,}: {shape.layers} layers, {shape.heads} heads "
+        f"on {shape.kv_heads} of size {shape.head_dim}; a quarter dense, the others {shape.window:,} keys "
+        f"and {_SINKS} sinks"
     )
     for name, run in runs.items():
         row = {"attention": name, "batch": str(batch), "prefill s": f"{run.prefill_seconds:.2f}"}

@@ -140,8 +140,8 @@ class Cache(transformers.Cache):
         self._close()
         if len(counts := {layer.store.tokens for layer in self.layers}) > 1:
             raise RuntimeError(
-                f"a forward pass or a crop failed half way, so the cache's layers hold {min(counts)} to {max(counts)} tokens. "
-                "Call its reset(), or make a new one."
+                f"a forward pass or a crop failed half way, so the cache's layers hold {min(counts)} to {max(counts)} "
+                "tokens. Call its reset(), or make a new one."
             )
 
     def _close(self) -> None:

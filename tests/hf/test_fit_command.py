@@ -1,8 +1,11 @@
-"""`layoutc fit`, on a tiny random model."""
+"""`layoutc fit` and its benchmark, on a tiny random model."""
 
 import pytest
 
+pytest.importorskip("transformers")
+
 import layoutc as lc
+from benchmarks.models import fit as benchmark
 from command_line import facts, fails, run
 from layoutc import hf
 from layoutc.cli.fit import cut_into_rows, read_text
@@ -89,3 +92,18 @@ def test_a_damaged_model_is_named(command, tmp_path):
     command[1] = save_model(tmp_path / "damaged")
     (command[1] / "model.safetensors").write_bytes(b"half a download")
     assert f"cannot load {command[1]}" in fails(*command)
+
+
+def test_the_benchmark_scores_each_unseen_text(tmp_path, capsys):
+    texts = [tmp_path / name for name in ("seen", "first", "second")]
+    for seed, path in enumerate(texts):
+        path.write_text(prose(200, seed), encoding="utf-8")
+    assert (
+        benchmark.main([str(save_model(tmp_path / "model")), *map(str, texts), "--tokens", "128", "--budget", "0.5"])
+        == 0
+    )
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][2:]
+    names = ("dense", "last 60 keys and 4 sinks", "fitted")
+    assert [row[:2] for row in rows] == [[name, text] for name in names for text in ("first", "second")]
+    assert 0.4 < float(rows[-1][3]) <= 0.5
+    assert len({row[4] for row in rows}) == len(rows)
