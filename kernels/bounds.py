@@ -31,6 +31,8 @@ def start_and_offset(
     start = tl.zeros([], tl.int32) if bounds.starts is None else tl.load(bounds.starts + batch)
     if bounds.q_offset is not None:
         q_offset = tl.load(bounds.q_offset)
+    if bounds.row_offsets is not None:
+        q_offset = tl.load(bounds.row_offsets + batch)
     is_bad = (start < 0) | (start > keys) | (q_offset < 0) | (q_offset > keys - queries)
     return tl.where(is_bad, keys, start).to(tl.int32), tl.where(is_bad, 0, q_offset).to(tl.int32), is_bad
 
@@ -111,6 +113,8 @@ def clear_slack(
     if keys_seen is not None:
         seen = _most_keys_seen(keys_seen, tl.maximum(q_offset - start, 0), q_offset + queries - start)
         end = tl.minimum(start + seen, keys)
+    if bounds.row_offsets is not None:
+        end = tl.maximum(tl.minimum(end, q_offset + queries), start)
     if bounds.cu_seqlens is not None:
         cu_seqlens = bounds.cu_seqlens + batch.to(tl.int64) * cut_count
         is_bad = _are_bad(cu_seqlens, cut_count, keys, longest)

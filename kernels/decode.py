@@ -12,6 +12,7 @@ import triton.language as tl
 from layoutc.compiler.table import TILE
 from layoutc.kernels.bounds import start_and_offset
 from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, absorb, begun, finished
+from layoutc.kernels.paging import Paging, as_stored, spoil_missing, stored_head
 from layoutc.kernels.records import Bounds, Strided, Tables
 from layoutc.kernels.scores import Pairs, Side, kept_share, scores_of, side_of
 from layoutc.kernels.tiles import Head, Source, Span, Tokens, head_of, load_tile, pair_products, store_tile
@@ -78,6 +79,7 @@ def _attend(
     query: Query,
     k: Head,
     v: Head,
+    paging: Paging,
     reach: Reach,
     score_scale: tl.tensor,
     scoring: tl.tuple,
@@ -92,16 +94,39 @@ def _attend(
     ):
         keys = _allowed_keys(reach, query.batch, column_at(reach.tables, loop, step, None, PARTIAL), step, V, PARTIAL)
         pairs = Pairs(query.batch, query.heads.index[:, None], query.side, side_of(keys, 0, 0, False))
-        k_tile = load_tile(k, keys, query.first_dim, V)
-        products = pair_products(query.q_tile, query.q, query.heads, k_tile, k, keys, V)
-        scores = tl.where(keys.is_real[None, :], scores_of(products, score_scale, scoring, pairs, V), MINUS_INFINITY)
+        stored = as_stored(keys, paging, query.batch, k.head, V)
+        k_tile = load_tile(k, stored, query.first_dim, V)
+        products = pair_products(query.q_tile, query.q, query.heads, k_tile, k, stored, V)
+        scores = spoil_missing(scores_of(products, score_scale, scoring, pairs, V), keys, stored, V)
+        scores = tl.where(keys.is_real[None, :], scores, MINUS_INFINITY)
         state = absorb(
-            state, scores, score_scale, Source(v, None, Span(0, 0, 0)), keys, query.first_dim, scoring, pairs, V, False
+            state,
+            scores,
+            score_scale,
+            Source(v, None, Span(0, 0, 0)),
+            stored,
+            query.first_dim,
+            scoring,
+            pairs,
+            V,
+            False,
         )
     return state
 
 
-@triton.jit(do_not_specialize=["heads", "group", "bundle", "passes", "splits_per_pass", "queries", "keys", "q_offset"])
+@triton.jit(
+    do_not_specialize=[
+        "heads",
+        "group",
+        "bundle",
+        "passes",
+        "splits_per_pass",
+        "queries",
+        "keys",
+        "q_offset",
+        "first_position",
+    ]
+)
 def attention_decode(
     q: Strided,
     k: Strided,
@@ -110,6 +135,7 @@ def attention_decode(
     lse: tl.tensor,
     split_out: tl.tensor,
     split_lse: tl.tensor,
+    paging: Paging,
     padding: Strided,
     bounds: Bounds,
     tables: Tables,
@@ -122,11 +148,12 @@ def attention_decode(
     queries: tl.tensor,
     keys: tl.tensor,
     q_offset: tl.tensor,
+    first_position: tl.tensor,
     score_scale: tl.tensor,
     scoring: tl.tuple,
     V: tl.constexpr,
 ) -> None:
-    """`schedule.decoding` documents the tables."""
+    """`schedule.decoding` documents the tables, whose rows begin at `first_position`."""
     program, first_dim = tl.program_id(0) // V.slices, tl.program_id(0) % V.slices * V.slice_dim
     program, index = program // queries, program % queries
     program, split = program // (passes * splits_per_pass), program % (passes * splits_per_pass)
@@ -135,23 +162,24 @@ def attention_decode(
     position = index + q_offset - start
 
     entry = tables.items + (first_head * passes + split // splits_per_pass) * 3
-    first_row, slot = tl.load(entry), tl.maximum(position, 0)
+    first_row, slot = tl.load(entry), tl.maximum(position - first_position, 0)
     if tables.own_orders is not None:
         slot = tl.load(tables.own_orders + tl.load(entry + 1) + slot)
     row = tl.where((first_row > 0) & (position >= 0) & ~is_bad, first_row + slot // _TILE, 0)
     row_loops = loops + row.to(tl.int64) * (2 * LOOP_FIELDS)
     nth, order_start = split % splits_per_pass, tl.load(entry + 2)
-    reach = Reach(tables, row_loops, slot % _TILE, order_start, start, keys - start, padding, nth, splits_per_pass)
+    end = keys if bounds.row_offsets is None else q_offset + queries
+    reach = Reach(tables, row_loops, slot % _TILE, order_start, start, end - start, padding, nth, splits_per_pass)
 
     lanes = tl.arange(0, V.height)
     own = Tokens(0, first_head + tl.minimum(lanes, bundle - 1), lanes < bundle, lanes)
     side = Side(tl.full([1, 1], index, tl.int32), tl.full([1, 1], True, tl.int1), tl.full([1, 1], position, tl.int32))
     q_heads = _across_heads(q, batch, index, V)
     query = Query(batch, own, side, q_heads, load_tile(q_heads, own, first_dim, V), first_dim)
-    k_head, v_head = head_of(k, batch, first_head // group, V), head_of(v, batch, first_head // group, V)
+    k_head, v_head = stored_head(k, batch, first_head // group, V), stored_head(v, batch, first_head // group, V)
     state = begun(V)
     for partial in tl.static_range(2):
-        state = _attend(state, query, k_head, v_head, reach, score_scale, scoring, V, partial)
+        state = _attend(state, query, k_head, v_head, paging, reach, score_scale, scoring, V, partial)
 
     # A kernel cannot raise, so bad bounds make the results NaN.
     out_tile, lse_tile = finished(Softmax(state.weighted, state.peak, tl.where(is_bad, float("nan"), state.total)))

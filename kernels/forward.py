@@ -5,6 +5,7 @@ import triton.language as tl
 
 from layoutc.kernels.masks import is_real_across, mask_tile
 from layoutc.kernels.online_softmax import MINUS_INFINITY, Softmax, absorb, begun, finished, resumed
+from layoutc.kernels.paging import Paging, as_stored, spoil_missing, stored_head
 from layoutc.kernels.records import Strided, Tables
 from layoutc.kernels.scores import kept_share, pairs_of, scores_of
 from layoutc.kernels.tiles import Head, Source, Tokens, head_of, load_tile, load_walked_tile, pair_products, store_tile
@@ -57,6 +58,7 @@ def _attend(
     q: Head,
     k: Source,
     v: Source,
+    paging: Paging,
     row: Row,
     score_scale: tl.tensor,
     FORMULA: tl.constexpr,
@@ -64,19 +66,21 @@ def _attend(
     PARTIAL: tl.constexpr,
 ) -> Softmax:
     all_real: tl.constexpr = not (PARTIAL or V.has_padding)
+    all_stored: tl.constexpr = all_real and V.page_size == 0
     item, loop = row.item, find_loop(row.walk.loops, PARTIAL)
     begin, end = steps_of(row, loop, V, PARTIAL)
     for step in tl.range(begin, end, num_stages=V.partial_stages if PARTIAL else V.full_stages):
         keys = walked_tokens(row, loop, step, V, PARTIAL)
         pairs = pairs_of(row, keys, V, all_real)
-        k_tile = load_walked_tile(k, keys, item.first_dim, V, all_real)
-        products = pair_products(q_tile, q, item.tokens, k_tile, k.head, keys, V)
-        scores = scores_of(products, score_scale, row.scoring, pairs, V)
+        stored = as_stored(keys, paging, item.batch, row.walk.head, V)
+        k_tile = load_walked_tile(k, stored, item.first_dim, V, all_stored)
+        products = pair_products(q_tile, q, item.tokens, k_tile, k.head, stored, V)
+        scores = spoil_missing(scores_of(products, score_scale, row.scoring, pairs, V), keys, stored, V)
         if PARTIAL:
             scores = mask_tile(scores, MINUS_INFINITY, row, step, keys, FORMULA, V)
         if V.has_padding:
             scores = tl.where(is_real_across(row, keys, V), scores, MINUS_INFINITY)
-        state = absorb(state, scores, score_scale, v, keys, item.first_dim, row.scoring, pairs, V, all_real)
+        state = absorb(state, scores, score_scale, v, stored, item.first_dim, row.scoring, pairs, V, all_stored)
     return state
 
 
@@ -87,6 +91,7 @@ def attention_forward(
     v: Strided,
     k_descriptor: tl.tensor_descriptor,
     v_descriptor: tl.tensor_descriptor,
+    paging: Paging,
     out: Strided,
     lse: tl.tensor,
     earlier_lse: tl.tensor,
@@ -116,13 +121,13 @@ def attention_forward(
     row = Row(tables, item, walk, q_offset, scoring)
     q_head = head_of(q, item.batch, item.head, V)
     out_head = head_of(out, item.batch, item.head, V)
-    k_source = Source(head_of(k, item.batch, walk.head, V), k_descriptor, walk.place.span)
-    v_source = Source(head_of(v, item.batch, walk.head, V), v_descriptor, walk.place.span)
+    k_source = Source(stored_head(k, item.batch, walk.head, V), k_descriptor, walk.place.span)
+    v_source = Source(stored_head(v, item.batch, walk.head, V), v_descriptor, walk.place.span)
 
     q_tile = load_tile(q_head, item.tokens, item.first_dim, V)
     state = _initial(out_head, earlier_lse + rows_of(item, heads, queries, V), item, item.split < 0, scoring, V)
     for partial in tl.static_range(0 if V.has_full else 1, 2):
-        state = _attend(state, q_tile, q_head, k_source, v_source, row, score_scale, FORMULA, V, partial)
+        state = _attend(state, q_tile, q_head, k_source, v_source, paging, row, score_scale, FORMULA, V, partial)
 
     out_tile, lse_tile = finished(state)
     if V.has_splits and item.split >= 0:

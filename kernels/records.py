@@ -28,9 +28,15 @@ class Strided(NamedTuple):
 
 def strided_of(tensor: Tensor) -> Strided:
     """An axis of one has an arbitrary stride, which must not make Triton compile another kernel."""
-    (batch, heads, tokens, dim), strides = tensor.shape, tensor.stride()
-    leading = strides[0] * (batch > 1), strides[1] * (heads > 1), strides[2] * (tokens > 1)
-    return Strided(tensor, *leading, strides[3] if dim > 1 else 1)
+    (batch, heads, tokens, dim), (first, second, third, last) = tensor.shape, tensor.stride()
+    fields = (
+        tensor,
+        first if batch > 1 else 0,
+        second if heads > 1 else 0,
+        third if tokens > 1 else 0,
+        last if dim > 1 else 1,
+    )
+    return tuple.__new__(Strided, fields)  # A replay takes this at each call, and the constructor is slower.
 
 
 class Tables(NamedTuple):
@@ -57,6 +63,8 @@ class Bounds(NamedTuple):
     cu_seqlens: tl.tensor
     starts: tl.tensor
     q_offset: tl.tensor
+    # In place of `q_offset`. A row's keys then end with its last query.
+    row_offsets: tl.tensor = None
 
 
 # The axes along which a term varies, as bits.
@@ -97,6 +105,8 @@ class Variant(NamedTuple):
     # The backward pass takes delta and a correction of the weights from a measuring sweep, and whether this is it.
     renormalises: tl.constexpr
     measures: tl.constexpr = False
+    # See `kernels.paging`. It is 0 for keys that lie in order.
+    page_size: tl.constexpr = 0
     skips_sole_keys: tl.constexpr = False
     # What `codegen.scores` makes of a soft cap, a `score_mod` and ALiBi. `new_score` adds the bias too.
     has_score_function: tl.constexpr = False

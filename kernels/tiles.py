@@ -49,12 +49,26 @@ class Head(NamedTuple):
     head: tl.tensor
 
 
+class PagedHead(NamedTuple):
+    """The same, where every `V.page_size` tokens have a stride of their own."""
+
+    pointer: tl.tensor
+    token_stride: tl.tensor
+    dim_stride: tl.tensor
+    batch: tl.tensor
+    head: tl.tensor
+    page_stride: tl.tensor
+
+
 class Source(NamedTuple):
     """A head that is walked. With a descriptor, its tiles are consecutive tokens and TMA fetches them."""
 
     head: Head
     descriptor: tl.tensor_descriptor
     span: Span
+
+
+_PAGED_FIELDS = tl.constexpr(len(PagedHead._fields))
 
 
 @triton.jit
@@ -117,13 +131,18 @@ def with_padded_keys(keys: Tokens, length: tl.tensor) -> Tokens:
 
 
 @triton.jit
-def token_offsets(head: Head, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def token_offsets(head: tl.tuple, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """In a `Head` or a `PagedHead`."""
     # Triton hands over a stride of 1 as a constant, which the sum makes a tensor again.
     stride = tl.cast(0, tl.int32) + head.token_stride
     if stride.dtype == tl.int32:
         # Widening both factors as unsigned makes their product one instruction, where signed ones take four.
         stride = stride.to(tl.uint32)
-    offsets = index.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
+    if len(head) == _PAGED_FIELDS:
+        page, within = index.to(tl.uint32) // V.page_size, index.to(tl.uint32) % V.page_size
+        offsets = page.to(tl.int64) * head.page_stride + within.to(tl.int64) * stride.to(tl.int64)
+    else:
+        offsets = index.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
     return tl.multiple_of(offsets, V.alignment) if V.alignment > 1 else offsets
 
 

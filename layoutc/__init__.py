@@ -36,6 +36,7 @@ from layoutc.spec import dumps, load, loads, save, use
 
 if TYPE_CHECKING:
     from layoutc import distributed, nn
+    from layoutc.generation.cache import KVCache
     from layoutc.ops.attention import attention
     from layoutc.ops.staged import MatMul, Softmax
     from layoutc.ops.staged_weights import attention_weights
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "KVCache",
     "Layout",
     "MatMul",
     "Pattern",
@@ -106,6 +108,8 @@ def __getattr__(name: str) -> object:
 
         globals()[name] = getattr(staged, name)
         return globals()[name]
+    if name == "KVCache":
+        return import_module("layoutc.generation.cache").KVCache
     if name in ("from_flex", "from_mask_mod"):
         return getattr(import_module("layoutc.tracing.flex"), name)
     if name in ("diffusers", "distributed", "hf", "nn"):

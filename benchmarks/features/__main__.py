@@ -1,9 +1,10 @@
 """Times attention beyond the bare call, and checks every result. Exits with 1 if any part fails.
 
-dropout   forward + backward with dropout against none
-options   the same with ALiBi, softcap, key_padding_mask and a bias on the keys
-decoding  one step under the `streaming` preset at a short and a long cache, against SDPA over the whole cache
-host      the time that a call takes at 512 tokens, against compiled FlexAttention and SDPA
+dropout     forward + backward with dropout against none
+options     the same with ALiBi, softcap, key_padding_mask and a bias on the keys
+decoding    one step under the `streaming` preset at a short and a long cache, against SDPA on all of it
+generation  the same on a growing cache, a KVCache and pages, against SDPA on just the keys needed
+host        the time that a call takes at 512 tokens, against compiled FlexAttention and SDPA
 """
 
 from __future__ import annotations
@@ -18,11 +19,11 @@ import torch
 
 from benchmarks.arguments import add_deadline, add_rounds, one_of
 from benchmarks.cases import SUITE
-from benchmarks.features import decoding, host, options
+from benchmarks.features import decoding, generation, host, options
 from benchmarks.findings import default_device, gather
 from benchmarks.harness.jobs import Job
 
-PARTS = ("dropout", "options", "decoding", "host")
+PARTS = ("dropout", "options", "decoding", "generation", "host")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def jobs(part: str, toy: bool, device: torch.device, rounds: int) -> dict[str, Job]:
     if part == "host":
         return {part: partial(host.prepare, host.TOY if toy else host.FULL, device, rounds)}
+    if part == "generation":
+        return {part: partial(generation.prepare, generation.TOY if toy else generation.FULL, device, rounds)}
     if part == "decoding":
         sizes = decoding.TOY if toy else decoding.FULL
         return {f"decoding, batch {n}": partial(decoding.prepare, sizes, n, device, rounds) for n in sizes.batches}

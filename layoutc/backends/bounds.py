@@ -18,7 +18,7 @@ class HostBounds(NamedTuple):
     # For each row.
     cu_seqlens: list[list[int]] | None
     starts: list[int]
-    q_offset: int
+    q_offsets: list[int]
 
 
 def refuse_capture(device: torch.device, reader: str, fix: str) -> None:
@@ -40,21 +40,22 @@ def read_offset(q_offset: Tensor | int, q: Tensor) -> int:
 def read_bounds(sequences: Sequences, q: Tensor, keys: int) -> HostBounds:
     refuse_capture(q.device, "its 'torch' backend plans decoding and sequences", "The fused backends do not.")
     batch, _, queries, _ = q.shape
-    q_offset = int(sequences.q_offset)
-    check_offset(q_offset, queries, keys)
+    q_offsets = torch.as_tensor(sequences.q_offset).flatten().expand(batch).tolist()
+    for q_offset in q_offsets:
+        check_offset(q_offset, queries, keys)
     starts = [0] * batch if sequences.starts is None else sequences.starts.tolist()
     for row, start in enumerate(starts):
         if not 0 <= start <= keys:
             raise ValueError(f"starts must lie between 0 and the {keys} keys, got starts[{row}] = {start}")
     if sequences.cu_seqlens is None:
-        return HostBounds(None, starts, q_offset)
-    return HostBounds(read_boundaries(sequences.cu_seqlens, keys, sequences.longest), starts, q_offset)
+        return HostBounds(None, starts, q_offsets)
+    return HostBounds(read_boundaries(sequences.cu_seqlens, keys, sequences.longest), starts, q_offsets)
 
 
 def check_offset(q_offset: int, queries: int, keys: int) -> None:
     if not 0 <= q_offset <= keys - queries:
         raise ValueError(
-            "with `starts`, or a q_offset on a GPU, every query must have its own key: "
+            "with `starts`, or a q_offset on a GPU or for each row, every query must have its own key: "
             f"got {queries} queries from q_offset {q_offset}, and {keys} keys"
         )
 

@@ -23,7 +23,9 @@ from layoutc.runtime import replay
 
 LOG2_E = math.log2(math.e)
 # The options that say which tokens take part. Every other one changes the scores or the weights.
-PLACING_OPTIONS = frozenset({"key_padding_mask", "cu_seqlens", "max_seqlen", "starts", "q_offset", "inputs"})
+PLACING_OPTIONS = frozenset(
+    {"key_padding_mask", "cu_seqlens", "max_seqlen", "starts", "q_offset", "inputs", "page_table"}
+)
 
 
 class ScoreMod(NamedTuple):
@@ -55,6 +57,9 @@ class Arguments(NamedTuple):
     cu_seqlens: Tensor | None = None
     starts: Tensor | None = None
     q_offset_tensor: Tensor | None = None
+    # See `backends.paging`.
+    page_table: Tensor | None = None
+    slot_heads: Tensor | None = None
     # In the order of the pattern's names. Those that only other layers use may be missing.
     inputs_0: Tensor | None = None
     inputs_1: Tensor | None = None
@@ -89,6 +94,11 @@ class Arguments(NamedTuple):
         return self.inputs_0, self.inputs_1, self.inputs_2, self.inputs_3
 
     @property
+    def has_row_offsets(self) -> bool:
+        """Each batch row has its own `q_offset`, and its keys end with its last query."""
+        return self.q_offset_tensor is not None and (self.page_table is not None or self.q_offset_tensor.numel() != 1)
+
+    @property
     def actual_scale(self) -> float:
         """The default is not filled in earlier, where a trace would fix it."""
         return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
@@ -103,7 +113,20 @@ class Arguments(NamedTuple):
 
 
 TENSOR_COUNT = Arguments._fields.index("digest")
-_NOT_OPTIONS = ("q", "k", "v", "bias_1", "bias_2", "bias_3", "query_words", "key_words", "digest", "layer", "backend")
+_NOT_OPTIONS = (
+    "q",
+    "k",
+    "v",
+    "bias_1",
+    "bias_2",
+    "bias_3",
+    "query_words",
+    "key_words",
+    "slot_heads",
+    "digest",
+    "layer",
+    "backend",
+)
 _OPTIONS = [
     (nth, re.sub(r"_(\d|tensor)$", "", field), Arguments._field_defaults[field])
     for nth, field in enumerate(Arguments._fields)
@@ -180,6 +203,8 @@ class Call:
     terms: Terms | None = None
     # In a backward pass: whether the normaliser has a gradient.
     has_grad_lse: bool = False
+    # With a `page_table`, these hold k and v, and `given` has stand-ins.
+    stored: Arguments | None = None
     captured_gradients: tuple[Tensor | None, ...] = ()
 
     @property

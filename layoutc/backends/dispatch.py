@@ -16,6 +16,7 @@ from layoutc.backends import nearby
 from layoutc.backends.availability import announce, runs_kernels
 from layoutc.backends.call import Arguments, Call, Upstream, split
 from layoutc.backends.dtypes import accumulator_dtype, empty_lse, empty_out
+from layoutc.backends.paging import with_stand_ins
 from layoutc.backends.prepare import prepare, warn_if_wasteful
 from layoutc.backends.terms.inputs import check_indices
 from layoutc.backends.torch import attention as torch_backend
@@ -31,7 +32,7 @@ def forward(given: Arguments) -> Sequence[Tensor]:
     """The output and the base-2 log-normaliser."""
     signature, tensors = split(given)
     if given.q.is_cpu and any(tensor is not None for tensor in given.inputs):
-        check_indices(given)
+        check_indices(with_stand_ins(given))
     if (run := find_replay(key := replay.key_of(signature, tensors), signature, tensors)) is not None:
         return run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
@@ -47,6 +48,8 @@ def forward(given: Arguments) -> Sequence[Tensor]:
 
 def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
     """The gradients of q, k, v and the wanted ones of `given.learnable`."""
+    if given.page_table is not None:
+        raise NotImplementedError("layoutc has no gradients for a call with a page_table")
     signature, inputs = split(given)
     saved = (upstream.lse, upstream.kept, *inputs)
     key, tensors = backward_key(signature, saved, upstream.grad_out, upstream.grad_lse, upstream.wanted_bias)
@@ -126,7 +129,7 @@ def _launch(
         or (given.cu_seqlens is not None and given.max_seqlen is None)
         or (given.q_offset_tensor is not None and call.sequences is None)
     )
-    serves_nearby = key is not None and call.sequences is not None
+    serves_nearby = key is not None and call.sequences is not None and call.stored is None
     loose = nearby.loose_of(call, tensors, wanted_bias, has_read_bounds) if serves_nearby else None
     key, target = None if has_read_bounds else key, target_of(call.q.device)
     return replay.launch(launcher, key, loose, tensors, call.layout, target)
@@ -155,7 +158,7 @@ def _compile_ahead_once(call: Call) -> None:
     kind = (call.given.backend, q.device, q.dtype, q.shape[3], call.v.shape[3], trains)
     if q.is_cuda and not call.decodes and kind not in _compiled_ahead and not is_capturing(q.device):
         _compiled_ahead.add(kind)
-        compile_ahead(call, target_of(q.device), trains)
+        compile_ahead(call, target_of(q.device), trains and call.stored is None)
 
 
 def compile_ahead(call: Call, target: Target, with_backward: bool) -> None:

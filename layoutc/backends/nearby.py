@@ -12,7 +12,9 @@ from layoutc.backends.terms.inputs import named_inputs
 from layoutc.language import nodes
 from layoutc.layout.capacity import all_see_themselves, capacity_for
 from layoutc.runtime import replay
+from layoutc.schedule.decoding import band_of
 from layoutc.schedule.fitting import rounded_up
+from layoutc.schedule.policy import MOST_DECODING_QUERIES
 
 _OFFSET, _LONGEST = (Arguments._fields.index(name) - TENSOR_COUNT for name in ("q_offset", "max_seqlen"))
 assert _LONGEST == _OFFSET + 1
@@ -85,6 +87,7 @@ def _describe(
         ahead > 0,
         longest > 0 and capacity_for(longest),
         queries == capacity_for(keys),
+        queries <= MOST_DECODING_QUERIES and band_of(offset, keys).start,
     )
     sizes = (heads, kv_heads, head_dim, tensors[first + 2].shape[3])
     others = (types, numbers[:_OFFSET], numbers[_LONGEST + 1 :], wanted_bias, sizes, relations)

@@ -13,6 +13,7 @@ from torch import Tensor
 from layoutc import limits, registry
 from layoutc.backends.bounds import check_offset, longest_document, read_bounds, read_offset
 from layoutc.backends.call import PLACING_OPTIONS, Arguments, Call, Sequences, options_of
+from layoutc.backends.paging import with_stand_ins
 from layoutc.backends.terms.inputs import check_inputs, sizes_of
 from layoutc.compiler.cost import Kernels
 from layoutc.compiler.lower import Extent
@@ -23,7 +24,7 @@ from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.language.unused import warn_of_unused_entries
 from layoutc.layout.build import compile_for
-from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for
+from layoutc.layout.capacity import capacity_for, keys_seen_in, layout_for, length_dependent_node
 from layoutc.layout.layout import Layout
 from layoutc.layout.reads import bytes_of_all_tiles, bytes_of_draws
 from layoutc.layout.regions import Regions, obstacle_to_any_length, tail_of
@@ -31,6 +32,7 @@ from layoutc.layout.terms import Terms, fits_one_term, terms_of
 from layoutc.lru import LruCache
 from layoutc.runtime.target import target_of
 from layoutc.schedule import policy
+from layoutc.schedule.decoding import band_of
 from layoutc.schedule.fitting import rounded_up
 
 _NEEDS_THE_LAST_KEY = (
@@ -46,6 +48,11 @@ _over_the_table_limit: set[tuple[str, int, int]] = set()
 
 def prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
     """None if there are no pairs."""
+    call = _prepare(with_stand_ins(given), may_decode, is_fused)
+    return call if call is None or given.page_table is None else replace(call, stored=given)
+
+
+def _prepare(given: Arguments, may_decode: bool, is_fused: bool) -> Call | None:
     if isinstance(source := _source_of(given), Pattern) and source.inputs:
         check_inputs(given, source)
     if has_no_pairs(given):
@@ -108,6 +115,7 @@ def _fused_kernels(given: Arguments) -> Kernels:
     q, k, is_hopper = given.q, given.k, given.backend == "hopper"
     if given.backend == "auto" and q.is_cuda and target_of(q.device).runs_gluon:
         is_served = all(name in policy.HOPPER_SCORING or name in PLACING_OPTIONS for name in options_of(given))
+        is_served &= given.page_table is None
         dims = q.shape[3], given.v.shape[3]
         is_hopper = is_served and policy.prefers_hopper(dims, q.element_size(), max(q.shape[2], k.shape[2]))
     return Kernels("hopper" if is_hopper else "portable", q.shape[1] // k.shape[1])
@@ -136,7 +144,11 @@ def _on_a_capacity(
         and not is_packed
         and not (is_plain and queries == keys)
     )
-    if not is_plain or (decodes and (may_decode or kernels is None)):
+    if is_plain and decodes and may_decode:
+        rows = band_of(int(sequences.q_offset), keys)
+        layout = compile_for(kernels or Kernels(), pattern, len(rows), given.q.shape[1], capacity_for(keys), rows.start)
+        return Call(given, layout, sequences, decodes=True)
+    if not is_plain or (decodes and kernels is None):
         if tail is None:
             return Call(given, layout_of(pattern), sequences, decodes and may_decode)
         if (call := _call_in_regions(given, tail.regions(pattern, layout_of), sequences)) is None:
@@ -235,7 +247,9 @@ def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
     queries, keys = given.q.shape[2], given.k.shape[2]
     required_by = "cu_seqlens" if given.cu_seqlens is not None else "starts" if given.starts is not None else None
     offset: int | Tensor | None = given.q_offset_tensor
-    if not isinstance(offset, Tensor) or offset.is_cpu:
+    if given.has_row_offsets:
+        required_by = "a q_offset for each row" if given.page_table is None else "page_table"
+    if not isinstance(offset, Tensor) or (offset.is_cpu and not given.has_row_offsets):
         offset = _offset_on_host(given)
         offset = max(keys - queries, 0) if offset is None else offset
         if not (required_by or 0 <= offset <= keys - queries):
@@ -243,10 +257,14 @@ def _sequences(given: Arguments, source: Pattern | Layout) -> Sequences | None:
         check_offset(offset, queries, keys)
     elif queries > keys:
         if required_by:
-            raise ValueError(f"with `starts`, every query must have its own key: got {queries} queries and {keys} keys")
+            raise ValueError(
+                f"with {required_by}, every query must have its own key: got {queries} queries and {keys} keys"
+            )
         return None
 
     obstacle = obstacle_to_sequences(source)
+    if given.has_row_offsets and isinstance(source, Pattern) and (node := length_dependent_node(source)):
+        obstacle = f"the pattern has {node}, which depends on the length"
     if obstacle is not None:
         if required_by:
             raise ValueError(f"{required_by} gives sequences their own lengths, but {obstacle}")

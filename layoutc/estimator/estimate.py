@@ -18,6 +18,7 @@ from layoutc.estimator.sequences import PackedCensus, plain_census
 from layoutc.estimator.workload import Workload, checked_documents
 from layoutc.language.binding import named_inputs
 from layoutc.language.inputs import refuse_inputs, refuse_unused
+from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import Request, checked_group, checked_layer, not_a_pattern, whole_number
@@ -87,11 +88,20 @@ def estimate(
     else:
         workload = replace(workload, documents=documents)
         census = PackedCensus(replace(request, kernels=workload.kernels), documents)
+    in_this_layer = (
+        in_layer(pattern.pattern, pattern.layer) if isinstance(pattern, Layout) else in_layer(pattern, layer)
+    )
     if ranks is None:
-        return _report(workload, census, None, heads_taken)
+        return _report(in_this_layer, workload, census, None, heads_taken)
     # A run knows only the pattern, and plans alike on every card. The two must count alike.
     whole = Census(replace(request, heads=heads, kernels=Kernels()), heads)
-    return _report(workload, census, Split(workload, whole, whole_number(ranks, "ranks", 1)).count_all(), heads_taken)
+    return _report(
+        in_this_layer,
+        workload,
+        census,
+        Split(workload, whole, whole_number(ranks, "ranks", 1)).count_all(),
+        heads_taken,
+    )
 
 
 def _refuse_beside_documents(pattern: Any, batch: Any, **others: Any) -> None:
@@ -126,7 +136,9 @@ def _heads_for_layout(layout: Layout, seq_len: Any, heads: Any, kv_len: Any, lay
     return count
 
 
-def _report(workload: Workload, census: Census, ranks: Ranks | None, heads_taken: str | None) -> Report:
+def _report(
+    pattern: Pattern, workload: Workload, census: Census, ranks: Ranks | None, heads_taken: str | None
+) -> Report:
     # The staged path takes no packed call.
     has_staged = workload.documents is None
     sparse = {path: model for path, model in speed.SPARSE.items() if has_staged or path == "fused"}
@@ -168,6 +180,7 @@ def _report(workload: Workload, census: Census, ranks: Ranks | None, heads_taken
         break_even=break_even,
         ranks=ranks,
         _workload=workload,
+        _pattern=pattern,
         _heads_taken=heads_taken,
         _warnings={path: warnings_for(path) for path in sparse},
         # Last, since the census counts on demand.

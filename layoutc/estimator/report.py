@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from layoutc.compiler.table import TILE
 from layoutc.estimator.advice import MARGIN, TRIVIAL_SECONDS, dense_name, readable_seconds
+from layoutc.estimator.generation import Cache, cache_of
 from layoutc.estimator.ranks import EXCHANGES, Ranks
 from layoutc.estimator.workload import Workload
+from layoutc.language.nodes import Pattern
 from layoutc.text import counted, percent, readable_bytes
+
+# Beyond these, a report's table and dict leave the cache out. A few queries say little of the tables of them all.
+_MOST_BYTES_OF_QUICK_TABLES, _LONGEST_QUICK_CACHE = 1 << 24, 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -30,12 +36,24 @@ class Report:
     break_even: dict[str, float]
     ranks: Ranks | None
     _workload: Workload
+    _pattern: Pattern = field(compare=False)
     _heads_taken: str | None = field(compare=False)
     _warnings: dict[str, list[Warning]] = field(compare=False)
 
     @property
     def peak_bytes(self) -> dict[str, int]:
         return self._peaks("training" if self._workload.training else "inference")
+
+    @cached_property
+    def cache(self) -> Cache | None:
+        """Unlike the other figures, it takes the pattern's tables. They are built when it is first read."""
+        return cache_of(self._pattern, self._workload)
+
+    @property
+    def _shown_cache(self) -> Cache | None:
+        is_quick = self.memory["inference"]["fused"]["tables"] <= _MOST_BYTES_OF_QUICK_TABLES
+        is_square = self._workload.seq_len == self._workload.kv_len or self._workload.kv_len <= _LONGEST_QUICK_CACHE
+        return self.cache if not self._workload.training and is_quick and is_square else None
 
     @property
     def speedup(self) -> dict[str, float]:
@@ -84,6 +102,7 @@ class Report:
             "speedup": self.speedup,
             "break_even": dict(self.break_even),
             "ranks": None if self.ranks is None else self.ranks.to_dict(),
+            "cache": None if self._shown_cache is None else asdict(self._shown_cache),
             "verdict": self.verdict,
             "warnings": {
                 path: [{"category": type(warning).__name__, "message": str(warning)} for warning in found]
@@ -127,6 +146,10 @@ def facts_of(report: Report) -> list[tuple[str, str]]:
         blocks = f"of the staged path's {report.block} x {report.block} blocks"
         facts.insert(-1, ("block density", f"{percent(report.block_density)}, {blocks}"))
         facts += [("", f"staged: faster below {even['staged_time']} of blocks, smaller below {even['staged_memory']}")]
+    if cache := report._shown_cache:
+        held, step = readable_bytes(cache.bytes), readable_seconds(cache.step_seconds)
+        facts.append(("KV cache", f"{held} for a layer, against {readable_bytes(cache.dense_bytes)} with every key"))
+        facts.append(("decoding step", f"{step} on an H100, against {readable_seconds(cache.dense_step_seconds)}"))
     return facts if report.exact else [*facts, ("counts", "from a sample")]
 
 

@@ -18,7 +18,7 @@ from layoutc.estimator.workload import Workload
 from layoutc.schedule.settings import Kernel, hopper_slice_dim, hopper_width, slice_dim_for
 
 _PICOSECOND = 1e-12
-_BYTES_PER_SECOND = 3.0e12
+BYTES_PER_SECOND = 3.0e12
 _LAUNCH_SECONDS = 4e-6
 # Exact float32 cannot use the 16-bit tensor cores. This is the ratio of the two peak rates, and is not measured.
 _FLOAT32_SLOWDOWN = 15
@@ -85,7 +85,7 @@ def staged(workload: Workload, census: Census, block_density: float | None = Non
         traffic, products = traffic + 2 * 4 + 5 * workload.itemsize, 6
     # Smaller blocks share fewer operands, unless they lie side by side.
     operands = _STAGED_PRODUCT.seconds_per_pair(workload.mean_dim, workload.itemsize) * (TILE / census.block) ** 0.5
-    per_pair = traffic / _BYTES_PER_SECOND + products * operands
+    per_pair = traffic / BYTES_PER_SECOND + products * operands
     return workload.batch * blocks * census.block**2 * per_pair + _one_pass_over_tensors(
         workload, _share_of_keys(census)
     )
@@ -119,7 +119,7 @@ def _one_pass_over_tensors(workload: Workload, share_of_keys: float = 1) -> floa
     by_query = workload.q_bytes + workload.out_bytes
     forward = by_query + workload.kv_bytes * share_of_keys
     backward = forward + by_query + workload.kv_bytes
-    return (forward + backward * workload.training) / _BYTES_PER_SECOND
+    return (forward + backward * workload.training) / BYTES_PER_SECOND
 
 
 SPARSE = {"fused": fused, "staged": staged}

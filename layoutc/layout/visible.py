@@ -27,6 +27,18 @@ def keys_seen_by_query(contents: Contents) -> np.ndarray:
     return seen
 
 
+def queries_seen_by_key(part: Pass, tokens: int, queries: int) -> np.ndarray:
+    """int32 [tokens], for a square layout: one more than the last of the first `queries` that sees each key.
+
+    It is 0 or 1 for a key that none of them sees.
+    """
+    own, walked, seen = slots(part.key_order, tokens), slots(part.query_order, tokens), np.zeros(tokens, np.int32)
+    ends = np.where(walked < queries, walked + 1, walked != HOLE).reshape(-1, TILE)
+    by_slot = _seen_by_slot(part.tiles(TILE, TILE, True), ends)
+    seen[own[own != HOLE]] = by_slot.ravel()[own != HOLE]
+    return seen
+
+
 def _seen_by_slot(table: TileTable, ends: np.ndarray) -> np.ndarray:
     """`ends` is [columns, TILE]: one more than each key."""
     last_ends, whole_rows = ends.max(1), np.zeros(table.rows, np.int32)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from layoutc import registry
 from layoutc.backends.availability import BACKEND_NAMES
-from layoutc.backends.bounds import longest_document
+from layoutc.backends.bounds import check_offset, longest_document
 from layoutc.backends.call import TENSOR_COUNT, Arguments
 from layoutc.backends.dispatch import find_replay
+from layoutc.backends.paging import with_stand_ins
 from layoutc.backends.staged.attention import refuse_unserved
 from layoutc.language.nodes import Pattern
 from layoutc.layout.layout import Layout
@@ -26,6 +27,7 @@ from layoutc.ops.tracing import is_traced
 from layoutc.runtime import replay
 
 _LN_2 = math.log(2)
+_SLOPES = Arguments._fields.index("alibi_slopes")
 
 
 class _Options(TypedDict):
@@ -38,6 +40,7 @@ class _Options(TypedDict):
     max_seqlen: NotRequired[int | None]
     starts: NotRequired[Tensor | None]
     q_offset: NotRequired[int | Tensor | None]
+    page_table: NotRequired[Tensor | None]
     bias: NotRequired[Tensor | Sequence[Tensor] | None]
     alibi_slopes: NotRequired[Tensor | None]
     softcap: NotRequired[float | None]
@@ -84,6 +87,7 @@ def attention(
     max_seqlen: int | None = None,
     starts: Tensor | None = None,
     q_offset: int | Tensor | None = None,
+    page_table: Tensor | None = None,
     bias: Tensor | Sequence[Tensor] | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
@@ -107,6 +111,9 @@ def attention(
         max_seqlen: a bound on the documents' lengths. With it, the call does not wait for a GPU.
         starts: int32 [batch], each row's first real token. Positions count from there.
         q_offset: the position of the first query. By default the last query lines up with the last key.
+            A tensor [batch] gives each row its own, and its keys then end with its last query.
+        page_table: integers [batch, pages of a row], with a `q_offset`. k and v are then [pages, kv_heads, page size,
+            dim], and there are no gradients.
         bias: up to four terms that are added to the scores. Each broadcasts to [batch, heads, queries, keys].
         alibi_slopes: [heads] or [batch, heads]. Subtracts slope * |query's position - key's| from each score.
         softcap: turns each scaled product s into softcap * tanh(s / softcap), before anything is added.
@@ -123,11 +130,17 @@ def attention(
     # Keywords would add a twentieth to a small call's time. The checks fill in the fields that are None here.
     fields = (
         q, k, v, bias, None, None, None, key_padding_mask, alibi_slopes, None, None, cu_seqlens, starts, offset[0],
-        None, None, None, None, pattern.digest, layer, offset[1], max_seqlen, scale, softcap, dropout_p, backend,
-        score_mod,
+        page_table, None, None, None, None, None, pattern.digest, layer, offset[1], max_seqlen, scale, softcap,
+        dropout_p, backend, score_mod,
     )  # fmt: skip
+    return attend_or_replay(fields, pattern, inputs, return_lse)
+
+
+def attend_or_replay(fields: tuple[Any, ...], pattern: Pattern | Layout, inputs: Any, return_lse: bool) -> Any:
+    """`fields` are those of `Arguments`, as the caller gave them."""
+    q = fields[0]
     # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
-    if alibi_slopes is None and inputs is None and score_mod is None and not is_traced():
+    if fields[_SLOPES] is None and inputs is None and fields[-1] is None and not is_traced():
         signature, tensors = replay.split(fields, TENSOR_COUNT)
         run = find_replay(replay.key_of(signature, tensors), signature, tensors)
         if run is not None and not checks.is_autocast(q):
@@ -135,7 +148,7 @@ def attention(
             return (results[0], results[1] * _LN_2) if return_lse else results
 
     given = checked(Arguments._make(fields), pattern, inputs)
-    if backend == "staged":
+    if given.backend == "staged":
         results = staged_attention(given._replace(backend="auto"))
     else:
         results = attend(given, pattern, return_lse)
@@ -148,6 +161,8 @@ def attention(
 def checked(given: Arguments, pattern: Pattern | Layout, inputs: Any = None) -> Arguments:
     """From what the caller gave. Whatever already has the form that backends take is left as it is."""
     checks.check_choice("backend", given.backend, BACKEND_NAMES)
+    if given.page_table is not None:
+        return _checked_paged(given, pattern, inputs)
     q, k, v = checks.checked_qkv(given.q, given.k, given.v)
     if inputs is not None:
         given = given._replace(**checks.checked_inputs(inputs, pattern if isinstance(pattern, Pattern) else None, q))
@@ -180,6 +195,28 @@ def checked(given: Arguments, pattern: Pattern | Layout, inputs: Any = None) -> 
     return given._replace(**fields)
 
 
+def _checked_paged(given: Arguments, pattern: Pattern | Layout, inputs: Any) -> Arguments:
+    if given.backend == "staged":
+        refuse_unserved(given)
+    if given.slot_heads is None:
+        checks.check_pages(given.q, given.k, given.v, given.page_table)
+    if given.q_offset is None and given.q_offset_tensor is None:
+        raise ValueError("page_table needs q_offset, which says where each row's keys end")
+    usual = checked(with_stand_ins(given)._replace(page_table=None), pattern, inputs)
+    if usual.q.dtype != given.k.dtype:
+        raise TypeError(
+            f"under autocast q becomes {usual.q.dtype}, but the pages are {given.k.dtype} and are not copied"
+        )
+    q, offset = usual.q, usual.q_offset_tensor
+    if offset is None:
+        assert usual.q_offset is not None
+        check_offset(usual.q_offset, q.shape[2], usual.k.shape[2])
+        offset = torch.full((), usual.q_offset, device=q.device)
+    if offset.shape != q.shape[:1] or offset.device != q.device:
+        offset = offset.to(q.device).flatten().expand(len(q)).contiguous()
+    return usual._replace(k=given.k, v=given.v, page_table=given.page_table, q_offset=None, q_offset_tensor=offset)
+
+
 def draw_dropout_words(q: Tensor, k: Tensor) -> dict[str, Any]:
     """Torch's generator draws them, so checkpoints and CUDA graphs handle them."""
     queries = q.shape[2]
@@ -206,6 +243,8 @@ def _checked_packing(given: Arguments, q: Tensor, k: Tensor) -> dict[str, Any]:
 
 def _checked_offset(given: Arguments, q: Tensor) -> dict[str, Any]:
     tensor = given.q_offset_tensor
+    if tensor is not None and tensor.ndim == 1 and len(tensor) == len(q) != 1:
+        return {"q_offset_tensor": checks.checked_row_offsets(tensor, q)}
     if tensor is None or (tensor.is_cpu and not is_traced()):
         offset = checks.checked_q_offset(given.q_offset if tensor is None else tensor, q)
         return {"q_offset": offset, "q_offset_tensor": None}

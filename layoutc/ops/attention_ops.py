@@ -117,7 +117,7 @@ def restore(
     lse, kept, *tensors = saved
     given = join(ctx.signature, tensors)
     if grad_out is None:
-        grad_out = given.q.new_zeros(()).expand_as(given.q)
+        grad_out = given.q.new_zeros(()).expand(*given.q.shape[:3], given.v.shape[3])
     wanted = sum([needed[place] << nth for nth, place in enumerate(_places(given))])
     return Upstream(grad_out, grad_lse, lse, kept, wanted), given
 

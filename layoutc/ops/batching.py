@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-# It holds one position for the whole batch.
 _OFFSET = "q_offset_tensor"
 
 
@@ -19,7 +18,9 @@ def in_one_batch(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tu
     given = dict(zip(names, arguments, strict=True))
     mapped = {name: given[name].movedim(axis, 0) for name, axis in zip(names, axes, strict=True) if type(axis) is int}
     # A score function reads the batch row, and its tensors have no batch axis to join.
-    if _OFFSET in mapped or "score_mod" in given:
+    # Nor have pages. An offset is one for all rows, or says where each row's keys end.
+    is_by_row = given["page_table"] is not None or (given[_OFFSET] is not None and given[_OFFSET].numel() > 1)
+    if _OFFSET in mapped or is_by_row or "score_mod" in given:
         results = [op(*(given | {name: x[nth] for name, x in mapped.items()}).values()) for nth in range(samples)]
         return tree_map(_stack, *results), 0
 

@@ -137,7 +137,32 @@ def check_q_offset_tensor(q_offset: Tensor) -> None:
     if q_offset.is_floating_point() or q_offset.is_complex() or q_offset.dtype == torch.bool:
         raise TypeError(f"a q_offset tensor must hold an integer, got {q_offset.dtype}")
     if q_offset.numel() != 1:
-        raise ValueError(f"a q_offset tensor must hold one value, got shape {list(q_offset.shape)}")
+        raise ValueError(f"a q_offset tensor must hold one value, or be [batch]; got shape {list(q_offset.shape)}")
+
+
+def checked_row_offsets(q_offset: Tensor, q: Tensor) -> Tensor:
+    return _checked_indices("a q_offset for each row", q_offset.to(q.device), q)
+
+
+def check_pages(q: Any, k: Any, v: Any, page_table: Any) -> None:
+    """All that the usual checks cannot see on stand-ins for k and v."""
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_operand(name, tensor)
+    _check_indices("page_table", page_table, q)
+    problem = None
+    if not q.ndim == k.ndim == v.ndim == 4 or k.shape[:3] != v.shape[:3]:
+        problem = "q must be [batch, heads, queries, dim], and k and v [pages, kv_heads, page size, dim]"
+    elif page_table.ndim != 2 or len(page_table) != len(q):
+        problem = "the table must be [batch, pages of a row]"
+    elif not len(k) or not k.shape[2] or k.shape[2] % limits.PAGE_MULTIPLE:
+        problem = f"there must be pages, and their size a multiple of {limits.PAGE_MULTIPLE}"
+    elif len(k) * k.shape[2] >= 1 << 31:
+        problem = "the pages must hold fewer than 2**31 tokens"
+    elif k.dtype != v.dtype:
+        problem = f"k and v must have one dtype, not {k.dtype} and {v.dtype}"
+    if problem is not None:
+        shapes = f"q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)} and page_table {list(page_table.shape)}"
+        raise ValueError(f"with a page_table, {problem}; got {shapes}")
 
 
 def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
@@ -202,11 +227,15 @@ def checked_inputs(inputs: Any, pattern: Pattern | None, q: Tensor) -> dict[str,
 
 
 def _checked_indices(name: str, indices: Any, q: Tensor) -> Tensor:
+    _check_indices(name, indices, q)
+    return indices.contiguous()
+
+
+def _check_indices(name: str, indices: Any, q: Tensor) -> None:
     if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
         came = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
         raise TypeError(f"{name} must be an int32 or int64 tensor, got {came}")
     _check_device(name, indices, q)
-    return indices.contiguous()
 
 
 def checked_starts(starts: Any, q: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ sizes are equal, so it too stands for the checks.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -92,12 +91,26 @@ def loose_key_of(signature: Hashable, tensors: Sequence[Tensor], sizes: tuple[in
     batch, queries, keys = sizes
     key: list[Any] = [signature, batch, _class_of(queries), _class_of(keys)]
     for x in tensors:
-        if (form := _loose_form(x.shape, x.stride(), sizes)) is None:
+        if (
+            form := _usual_form(shape := x.shape, strides := x.stride(), sizes) or _loose_form(shape, strides, sizes)
+        ) is None:
             return None
         key += form, (dtype := x.dtype), x.device, x.data_ptr() % _ALIGNMENT == 0, x.requires_grad
         if dtype is torch.float32:
             key.append(torch.backends.cuda.matmul.fp32_precision)
     return tuple(key)
+
+
+def _usual_form(shape: tuple[int, ...], strides: tuple[int, ...], sizes: tuple[int, int, int]) -> Hashable:
+    """A quick `_loose_form` for aligned vectors of tokens, whose length is new at each step. None for any other."""
+    if len(shape) != 4:
+        return None
+    (batch, heads, tokens, dim), (first, second, third, last) = shape, strides
+    if last != 1 or (first | second | third | dim) % _ALIGNMENT or not (first and second and third) or dim in sizes:
+        return None
+    if (first | second | third | max(batch, heads) * tokens * dim) >= _LARGEST_LOOSE_EXTENT:
+        return None
+    return batch, heads, dim, (tokens == sizes[1], tokens == sizes[2]) if tokens in sizes[1:] else tokens
 
 
 def _class_of(length: int) -> int:
@@ -107,7 +120,8 @@ def _class_of(length: int) -> int:
 @functools.lru_cache(maxsize=64)
 def _loose_form(shape: tuple[int, ...], strides: tuple[int, ...], sizes: tuple[int, int, int]) -> Hashable:
     """It keeps what Triton specialises a kernel on, for these strides and for a dense copy's."""
-    if max(math.prod(shape), *strides, 0) >= _LARGEST_LOOSE_EXTENT:
+    outermost = min((size for size in shape if size > 1), default=1)
+    if max(math.prod(shape) // outermost, *strides, 0) >= _LARGEST_LOOSE_EXTENT:
         return None
     batch, queries, keys = sizes
     if len(shape) == 1:
@@ -133,7 +147,7 @@ def has_loose_replays() -> bool:
 
 
 def find_loose(loose_key: Hashable, key: Hashable) -> tuple[Replay, object] | None:
-    """And its `Loose.note`. None once the exact `key` has come so often that it is to have a recording of its own."""
+    """And its `Loose.note`. None once the exact `key` has come so often in a row that it gets its own recording."""
     if (near := _loose.get(loose_key)) is None or near.replay is None or near.replay.would_hide_launches():
         return None
     return None if near.is_steady(key) else (near.replay, near.note)
@@ -187,13 +201,13 @@ class _History:
     replay: Replay | None = None
     note: object = None
 
-    @functools.cached_property
-    def _exact_runs(self) -> LruCache:
-        return LruCache(_MOST_KEYS)
+    _latest_key: Hashable = None
+    _repeats = 0
 
     def is_steady(self, key: Hashable) -> bool:
         """Counts a run of a loose replay."""
-        return next(self._exact_runs.get(key, itertools.count)) >= _RUNS_WORTH_A_RECORDING
+        self._latest_key, self._repeats = key, self._repeats + 1 if key == self._latest_key else 0
+        return self._repeats >= _RUNS_WORTH_A_RECORDING
 
 
 class _Histories(LruCache):

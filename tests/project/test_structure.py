@@ -20,6 +20,7 @@ LAYERS = """
     kernels runtime estimator
     backends
     ops inspection
+    generation
     nn hf diffusers compat distributed
     importers
     __init__

@@ -190,3 +190,12 @@ def test_one_recording_launches_what_any_length_of_its_class_would(dim):
     """Each of the seven passes runs twice, and twice more if it depends on whether 16 divides the length."""
     counts = run_compiling(f"\n    dim = {dim}" + REPLAYS_AND_RUNS)
     assert counts["calls"] == 14 * 7 and counts["runs"] <= 4 * 7
+
+
+def test_a_cache_of_billions_of_elements_has_a_loose_key():
+    def key_at(tokens):
+        q, k = torch.empty(16, 32, 1, 128, device="meta"), torch.empty(16, 8, tokens, 128, device="meta")
+        return replay.loose_key_of(None, (q, k), (16, 1, tokens))
+
+    assert key_at(130_000) == key_at(130_001) is not None
+    assert key_at(1 << 21) is None, "its stride needs 64 bits"

@@ -13,8 +13,8 @@ from layoutc.backends.portable.attention import with_zeros_from
 from layoutc.backends.portable.fitting import empty_indices
 from layoutc.backends.portable.plans import load_of
 from layoutc.compiler.table import TILE
-from layoutc.kernels.dq_totals import begin_dq_totals, finish_dq_totals
 from layoutc.kernels.hopper.dialect import swizzled
+from layoutc.kernels.hopper.dq_totals import begin_dq_totals, finish_dq_totals
 from layoutc.runtime.target import Target, launch_named
 from layoutc.schedule.settings import STATISTICS
 

@@ -24,6 +24,8 @@ def unserved(call: Call) -> str | None:
         return str(call.q.dtype).removeprefix("torch.")
     for dim in itertools.filterfalse(policy.hopper_takes_head, call.dims):
         return f"a head size of {dim}, only multiples of {policy.HOPPER_VECTOR} up to {policy.LARGEST_HOPPER_HEAD}"
+    if call.stored is not None:
+        return "a page_table, or the slots of a KVCache, for over 8 queries"
     if not all(map(has_aligned_vectors, (call.q, call.k, call.v))):
         return f"tensors whose tokens are not contiguous and aligned to {VECTOR_BYTES} bytes"
     if any(strided_of(term).token_stride for term in call.given.bias):

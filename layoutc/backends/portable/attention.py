@@ -16,7 +16,7 @@ from layoutc.backends.portable.launch import Launch
 from layoutc.backends.portable.picked import spoil_bad_rows
 from layoutc.backends.portable.sweeps import Sweep
 from layoutc.backends.portable.terms import TermPlanner
-from layoutc.backends.portable.variants import keys_seen_by_terms, length_arguments, tokens_of
+from layoutc.backends.portable.variants import keys_seen_by_terms, length_arguments, stored_arguments, tokens_of
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
 from layoutc.errors import warn_at_caller
@@ -35,9 +35,11 @@ def forward(call: Call, target: Target, launch_type: type[Launch] = Launch) -> t
     lse = target.allocate(empty_lse, call.q)
     ends = write_slack(call, target, by_query=out, lse=lse)
     _fit([sweep], call, target, ends)
+    stored, paging = stored_arguments(call)
     for kind, plan in sweep.launches(ends):
-        launch = kind("forward", call, plan, target, lse, {"q": call.q, "k": call.k, "v": call.v, "out": out})
+        launch = kind("forward", call, plan, target, lse, {"q": call.q, **stored, "out": out})
         launch.arguments.update(
+            paging=paging,
             # The slices of one tile all read the earlier normaliser, and any of them may be first to replace it.
             earlier_lse=make(Tensor.clone, lse) if plan.continues and launch.slicing.slices > 1 else lse,
             split_out=launch.scratch("v"),

@@ -1,4 +1,4 @@
-"""Launches the decoding kernel, on tables that a layout of a whole capacity gives once."""
+"""Launches the decoding kernel, on the tables of a band of rows, or of all where only the device knows the row."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from layoutc.backends.portable.variants import (
     bounds_arguments,
     call_constants,
     scoring_arguments,
+    stored_arguments,
     term_record,
     variant_of,
 )
@@ -51,7 +52,8 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     passes = tables.items.shape[1]
 
     out, lse = target.allocate(empty_out, call.q, call.v), target.allocate(empty_lse, call.q)
-    named = {"q": call.q, "k": call.k, "v": call.v, "out": out}
+    stored, paging = stored_arguments(call)
+    named = {"q": call.q, **stored, "out": out}
     tensors = {name: target.derive(strided_of, tensor) for name, tensor in named.items()}
     variant = call_constants(call, target, tensors.values(), reads_bytes=padding is not None)
     whole_rows = batch * queries * heads // bundle * passes * slicing.slices
@@ -59,7 +61,7 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     most_splits = min(most_steps * width // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS.value // passes)
     splits_per_pass = max(min(splits_that_fill, most_splits), 1)
     splits, dims = passes * splits_per_pass, slicing.slices * slicing.value_slice_dim
-    lookups = (tables.full_columns is not None) + (tables.walk_orders is not None)
+    lookups = (tables.full_columns is not None) + (tables.walk_orders is not None) + (paging is not None)
     variant |= {"owns_keys": False, "height": MOST_HEADS_PER_BUNDLE, "width": width, "has_splits": splits > 1}
     variant |= {"has_full": True, "full_stages": 2 + lookups, "partial_stages": 4 + lookups}
     scoring, functions = scoring_arguments(call, target)
@@ -67,6 +69,8 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         **tensors,
         **bounds_arguments(call, target),
         "lse": lse,
+        "paging": paging,
+        "first_position": call.layout.q_offset,
         "split_out": target.allocate(Tensor.new_empty, lse, (lse.numel(), splits, dims)) if splits > 1 else None,
         "split_lse": target.allocate(Tensor.new_empty, lse, (lse.numel(), splits)) if splits > 1 else None,
         "padding": None if padding is None else target.derive(term_record, target.make(_as_bytes_by_key, padding)),

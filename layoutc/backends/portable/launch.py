@@ -119,12 +119,13 @@ class Launch:
         listed = self.plan.tables
         full_lookups = (listed.full_columns is not None) + (listed.walk_orders is not None)
         partial_lookups = max((listed.partial_columns is not None) + (listed.walk_orders is not None), not uses_formula)
+        paged = call.stored is not None
         owns_real_keys = self.kernel == "dkv" and tables.own_orders is None and call.sequences is None
         has_whole_tiles = call.k.shape[2] % settings.height == 0
         return {
             "has_full": not self.plan.tiling.masks_every_tile,
-            "full_stages": 1 + (settings.buffers - 1) * (1 + full_lookups),
-            "partial_stages": 1 + (settings.buffers - 1) * (1 + partial_lookups),
+            "full_stages": 1 + (settings.buffers - 1) * (1 + full_lookups + paged),
+            "partial_stages": 1 + (settings.buffers - 1) * (1 + partial_lookups + paged),
             "own_all_real": owns_real_keys and has_whole_tiles and variants.count_matrices(call) > 0,
         }
 
@@ -157,7 +158,7 @@ class Launch:
 
     def _suits_tma(self, tensor: Tensor) -> bool:
         """TMA fetches consecutive tokens from aligned memory. It cannot leave out a padded key, which may hold NaN."""
-        if not self.plan.settings.descriptors or self.tables.walk_orders is not None:
+        if not self.plan.settings.descriptors or self.tables.walk_orders is not None or self.call.stored is not None:
             return False
         if self.kernel != "dkv" and self.call.given.key_padding_mask is not None:
             return False

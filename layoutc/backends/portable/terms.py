@@ -128,7 +128,7 @@ class TermPlanner:
             **{f"{side}_slots": slots for side, slots in zip(_SIDES, grid.slots, strict=True)},
             **{f"{side}_features": count for side, count in zip(_SIDES, program.features, strict=True)},
             **{f"{side.upper()}_TILE": tile for side, tile in zip(_SIDES, grid.tile, strict=True)},
-            "is_causal": int(self._terms.is_causal),
+            "is_causal": int(self._terms.is_causal or call.given.has_row_offsets),
         }
         programs = lists * sum(grid.slots) // routes.SLOTS_AT_ONCE
         launch_named(self._target, describe_slots, programs, arguments, route._asdict(), warps=1)

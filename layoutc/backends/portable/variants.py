@@ -11,9 +11,11 @@ from torch import Tensor
 
 from layoutc.backends.call import LOG2_E, Call, Sequences
 from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
+from layoutc.backends.paging import page_size_of
 from layoutc.backends.scoring import document_starts, scoring_of
 from layoutc.codegen.scores import Generated, generate, operands_of
 from layoutc.expression.scoring import Scoring
+from layoutc.kernels.paging import Paging
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided, Variant, constants
 from layoutc.kernels.scores import scoring_type
 from layoutc.runtime.target import Target
@@ -48,12 +50,22 @@ def call_constants(call: Call, target: Target, tensors: Iterable[Strided], reads
         "has_padding": given.key_padding_mask is not None,
         "has_sequences": call.sequences is not None,
         "has_regions": call.regions is not None,
+        "page_size": page_size_of(call.stored or given),
         "scales_late": bool(_scoring_of(call)) or (given.actual_scale * LOG2_E >= _SMALLEST_SCALE and not bias),
         "has_dropout": given.dropout_p > 0,
         "bias_terms": len(bias),
         "bias_axes": tuple(map(_axes, bias)),
         "bias_gradient_axes": tuple(_gradient_axes(gradient, call) for gradient in call.bias_gradients),
     }
+
+
+def stored_arguments(call: Call) -> tuple[dict[str, Tensor], Paging | None]:
+    """k and v as they lie in memory, and how to find a key there."""
+    stored = call.stored or call.given
+    table, tensors = stored.page_table, {"k": stored.k, "v": stored.v}
+    return tensors, None if table is None else Paging(
+        table, table.stride(0), table.stride(1), len(stored.k), stored.slot_heads
+    )
 
 
 def term_constants(call: Call, target: Target, allowed: Any) -> dict[str, Any]:
@@ -177,8 +189,9 @@ def bounds_arguments(call: Call, target: Target) -> dict[str, Any]:
 def term_bounds(call: Call, target: Target, q_offset: int | Tensor) -> dict[str, Any]:
     """With all the keys, whatever the layout reads."""
     cu_seqlens, is_on_device = call.given.cu_seqlens, isinstance(q_offset, Tensor)
+    tensor = q_offset if is_on_device else None
     return {
-        "bounds": Bounds(cu_seqlens, call.given.starts, q_offset if is_on_device else None),
+        "bounds": Bounds(cu_seqlens, call.given.starts, *(None, tensor) if call.given.has_row_offsets else (tensor,)),
         "cut_count": 0 if cu_seqlens is None else target.derive(Tensor.size, cu_seqlens, -1),
         "cut_halvings": 0 if cu_seqlens is None else target.derive(_halvings_to_search, cu_seqlens),
         "q_offset": 0 if is_on_device else q_offset,

@@ -28,6 +28,8 @@ _SERVED = ("bias", "key_padding_mask", "q_offset")
 
 
 def refuse_unserved(given: Arguments) -> None:
+    if given.page_table is None and given.has_row_offsets:
+        raise NotImplementedError("backend='staged' does not take a q_offset for each row. The other backends do.")
     for name in options_of(given):
         if name not in _SERVED:
             raise NotImplementedError(f"backend='staged' does not take {name}. The other backends do.")

@@ -12,10 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from layoutc.backends.dtypes import is_exact_float32
-from layoutc.kernels import block_products, block_softmax
-from layoutc.kernels.block_products import ProductVariant, TileTables
-from layoutc.kernels.block_softmax import RowTables, SoftmaxVariant
 from layoutc.kernels.records import Strided, constants, strided_of
+from layoutc.kernels.staged import products as block_products
+from layoutc.kernels.staged import softmax as block_softmax
+from layoutc.kernels.staged.products import ProductVariant, TileTables
+from layoutc.kernels.staged.softmax import RowTables, SoftmaxVariant
 from layoutc.layout.blocks import Blocks
 from layoutc.runtime.launching import check_programs, on_device
 from layoutc.runtime.tables import DeviceTables, tables_for

@@ -5,6 +5,7 @@ Sequences of about one length are gathered into one padded batch. It reads their
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -18,6 +19,7 @@ from torch import Tensor
 from layoutc.backends.bounds import read_bounds
 from layoutc.backends.call import LOG2_E, Call, Upstream
 from layoutc.backends.dtypes import empty_lse, empty_out, precise_dtype, without_autocast
+from layoutc.backends.paging import Lookup, gather
 from layoutc.backends.torch import tiles
 from layoutc.backends.torch.decoding import decode
 from layoutc.backends.torch.slabs import Origin
@@ -57,10 +59,12 @@ class _Side:
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
-    if call.terms is not None:
-        return _forward_with_terms(call)
     if call.decodes:
         return decode(call)
+    if call.stored is not None:
+        call = _in_order(call)
+    if call.terms is not None:
+        return _forward_with_terms(call)
     if call.sequences is None:
         return tiles.forward(call)
     out, lse = empty_out(call.q, call.v).zero_(), empty_lse(call.q).fill_(-math.inf)
@@ -84,6 +88,23 @@ def backward(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
         for side, whole, values in zip((queries, keys, keys), (dq, dk, dv), gradients, strict=True):
             side.scatter(whole, values)
     return dq, dk, dv
+
+
+def _in_order(call: Call) -> Call:
+    """With a copy of the stored keys and values, as far as any row's last query."""
+    assert call.sequences is not None
+    (batch, kv_heads, keys, _), count = call.k.shape, functools.partial(torch.arange, device=call.q.device)
+    starts, offsets = (
+        torch.tensor(each, device=call.q.device)[:, None, None]
+        for each in read_bounds(call.sequences, call.q, keys)[1:]
+    )
+    ends = offsets + call.q.shape[2]
+    # Inputs are checked against all the keys.
+    index = count(keys if call.terms else int(ends.max()))
+    lookup = Lookup(count(batch)[:, None, None], count(kv_heads)[:, None], index, starts)
+    k, v = gather(call, lookup, (starts <= index) & (index < ends))
+    sequences = call.sequences._replace(starts=starts.flatten().clamp(max=len(index)))
+    return replace(call, given=call.given._replace(k=k, v=v), sequences=sequences, stored=None)
 
 
 def _static_part(call: Call) -> Call:
@@ -129,15 +150,17 @@ def _backward_with_terms(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor
 
 def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
     assert call.sequences is not None
-    (_, heads, queries, dim), keys, device = call.q.shape, call.k.shape[2], call.q.device
-    boundaries, starts, q_offset = read_bounds(call.sequences, call.q, keys)
-    extents = [(row, start, keys) for row, start in enumerate(starts)]
+    (_, heads, queries, _), keys, device = call.q.shape, call.k.shape[2], call.q.device
+    boundaries, starts, offsets = read_bounds(call.sequences, call.q, keys)
+    ends = [offset + queries if call.given.has_row_offsets else keys for offset in offsets]
+    extents = list(zip(itertools.count(), starts, ends))
     if boundaries is not None:
-        extents = [(row, *ends) for row, listed in enumerate(boundaries) for ends in itertools.pairwise(listed)]
+        extents = [(row, *pair) for row, listed in enumerate(boundaries) for pair in itertools.pairwise(listed)]
 
     pattern = (call.regions or call.layout).pattern
     by_layout: dict[Layout, list[_Sequence]] = defaultdict(list)
     for row, begin, end in extents:
+        q_offset = offsets[row]
         first_query, first_position = max(begin - q_offset, 0), max(q_offset - begin, 0)
         count = min(end - q_offset, queries) - first_query
         if count <= 0:
@@ -151,7 +174,7 @@ def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
         by_layout[layout].append(_Sequence(row, first_query, count, begin, keys_seen))
 
     for layout, sequences in by_layout.items():
-        at_once = max(_MOST_ELEMENTS // (heads * layout.kv_len * dim), 1)
+        at_once = max(_MOST_ELEMENTS // (heads * layout.kv_len * call.widest_dim), 1)
         for fields in torch.tensor(sequences, device=device).split(at_once):
             rows, first_queries, query_counts, first_keys, key_counts = fields.split(1, dim=1)
             own = _side(rows, first_queries, query_counts, layout.seq_len)
@@ -162,7 +185,7 @@ def _batches(call: Call) -> Iterator[tuple[Call, Origin, _Side, _Side]]:
             q, k, v = own.gather(call.q), seen.gather(call.k), seen.gather(call.v)
             given = call.given._replace(q=q, k=k, v=v, key_padding_mask=padding)
             part = Call(given, layout, bias_gradients=call.bias_gradients, captured_gradients=call.captured_gradients)
-            yield part, Origin(rows[:, 0], own.tokens, seen.tokens, q_offset), own, seen
+            yield part, Origin(rows[:, 0], own.tokens, seen.tokens, torch.tensor(offsets, device=device)), own, seen
 
 
 def _side(rows: Tensor, firsts: Tensor, counts: Tensor, slots: int) -> _Side:

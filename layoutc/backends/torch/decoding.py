@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import math
@@ -15,13 +14,11 @@ from torch import Tensor
 from layoutc.backends.bounds import read_bounds
 from layoutc.backends.call import LOG2_E, Call
 from layoutc.backends.dtypes import empty_lse, empty_out, without_autocast, working_dtype
+from layoutc.backends.paging import Lookup, gather
 from layoutc.backends.torch.scoring import Pairs
 from layoutc.backends.torch.tiles import combine, weigh
-from layoutc.compiler.arrays import expand_ranges, unpack_words
 from layoutc.compiler.table import TILE
-from layoutc.layout.layout import Layout
-from layoutc.layout.passes import Pass, slots_of_tokens
-from layoutc.schedule.decoding import bundle_size
+from layoutc.schedule.decoding import bundle_size, keys_of_row
 
 _MOST_GATHERED_ELEMENTS = 1 << 22
 
@@ -29,52 +26,44 @@ _MOST_GATHERED_ELEMENTS = 1 << 22
 def decode(call: Call) -> tuple[Tensor, Tensor]:
     assert call.sequences is not None
     (_, heads, queries, _), keys, device = call.q.shape, call.k.shape[2], call.q.device
-    _, starts, q_offset = read_bounds(call.sequences, call.q, keys)
+    _, starts, offsets = read_bounds(call.sequences, call.q, keys)
     contents = call.layout.contents
     bundle = bundle_size(contents, heads, heads // call.k.shape[1])
-    rows_by_start, bundles_by_plan = defaultdict(list), defaultdict(list)
-    for row, start in enumerate(starts):
-        rows_by_start[start].append(row)
+    rows_by_bounds, bundles_by_plan = defaultdict(list), defaultdict(list)
+    for row, bounds in enumerate(zip(starts, offsets, strict=True)):
+        rows_by_bounds[bounds].append(row)
     for first in range(0, heads, bundle):
         bundles_by_plan[contents.plan_of(first)].append(range(first, first + bundle))
 
     out, lse = empty_out(call.q, call.v).zero_(), empty_lse(call.q).fill_(-math.inf)
     with without_autocast(device):
-        for (start, listed_rows), (plan, bundles) in itertools.product(rows_by_start.items(), bundles_by_plan.items()):
+        for ((start, q_offset), listed_rows), (plan, bundles) in itertools.product(
+            rows_by_bounds.items(), bundles_by_plan.items()
+        ):
+            end = q_offset + queries if call.given.has_row_offsets else keys
             rows, own_heads = torch.tensor(listed_rows, device=device), torch.tensor(bundles, device=device)
             keys_at_once = max(_MOST_GATHERED_ELEMENTS // (len(rows) * len(bundles) * call.widest_dim), TILE)
             for query in range(max(start - q_offset, 0), queries):
-                seen = start + np.concatenate([_keys_of(call.layout, part, query + q_offset - start) for part in plan])
-                if len(seen := seen[seen < keys]) == 0:
+                seen = start + np.concatenate(
+                    [keys_of_row(call.layout, part, query + q_offset - start) for part in plan]
+                )
+                if len(seen := seen[seen < end]) == 0:
                     continue
                 chunks = torch.tensor(seen, device=device).split(keys_at_once)
-                results = (_attend(call, rows, own_heads, query, chunk, q_offset) for chunk in chunks)
+                results = (_attend(call, rows, own_heads, query, chunk, start, q_offset) for chunk in chunks)
                 result, result_lse = functools.reduce(lambda old, new: combine(*old, *new), results)
                 out[rows[:, None, None], own_heads, query] = result.to(out.dtype)
                 lse[rows[:, None, None], own_heads, query] = result_lse.to(lse.dtype)
     return out, lse
 
 
-def _keys_of(layout: Layout, part: Pass, position: int) -> np.ndarray:
-    slot, order = position, part.query_order
-    if order is not None:
-        slot = layout.derived(("slots", id(order)), lambda: slots_of_tokens(order, layout.seq_len))[position]
-    row, slot_in_tile = divmod(int(slot), TILE)
-    # NumPy's own search would first copy the whole column.
-    runs, partials = (
-        entries[bisect.bisect_left(entries[:, 0], row) : bisect.bisect_right(entries[:, 0], row)]
-        for entries in (part.table.runs, part.table.partials)
-    )
-    nth, lane = np.nonzero(unpack_words(part.table.masks[partials[:, 2], slot_in_tile], TILE))
-    slots = np.r_[expand_ranges(runs[:, 1] * TILE, runs[:, 2] * TILE)[1], partials[nth, 1] * TILE + lane]
-    return (slots if part.key_order is None else part.key_order[slots]).astype(np.int64)
-
-
-def _attend(call: Call, rows: Tensor, heads: Tensor, query: int, keys: Tensor, q_offset: int) -> tuple[Tensor, Tensor]:
+def _attend(
+    call: Call, rows: Tensor, heads: Tensor, query: int, keys: Tensor, start: int, q_offset: int
+) -> tuple[Tensor, Tensor]:
     """[rows, bundles, heads of a bundle, ...], for `heads` [bundles, heads of a bundle]."""
     dtype, rows = working_dtype(call.q), rows[:, None, None]
     kv_heads = heads[:, :1] // (call.q.shape[1] // call.k.shape[1])
-    k, v = (tensor[rows, kv_heads, keys].to(dtype) for tensor in (call.k, call.v))
+    k, v = (each.to(dtype) for each in gather(call, Lookup(rows, kv_heads, keys, start)))
     scores = (call.q[rows, heads, query].to(dtype) @ k.mT).mul_(call.given.actual_scale)
     pairs = None
     if call.scoring_options:

@@ -97,9 +97,10 @@ class TermList:
         queries, keys = operands.queries, operands.keys
         self.offset, bounds = call.layout.q_offset, [0, keys]
         if call.sequences is not None:
-            boundaries, starts, self.offset = read_bounds(call.sequences, call.q, keys)
+            boundaries, starts, offsets = read_bounds(call.sequences, call.q, keys)
+            self.offset = offsets[row]
             bounds = [starts[row], keys] if boundaries is None else boundaries[row]
-        self.keys_read = self.offset + queries if call.terms.is_causal else keys
+        self.keys_read = self.offset + queries if call.terms.is_causal or call.given.has_row_offsets else keys
         self._predicate = (predicates := route.predicates())[head % len(predicates)]
         self._queries, self._keys = _Tiles(self, "query", bounds), _Tiles(self, "key", bounds)
         self._true = torch.ones((), dtype=torch.bool, device=call.q.device)

@@ -20,7 +20,8 @@ class Pairs:
 
     call: Call
     indices: tuple[Tensor, Tensor, Tensor, Tensor]
-    q_offset: int
+    # One for all, or one for each batch row.
+    q_offset: int | Tensor
     _evaluation: Evaluation | None = None
 
     def score(self, scores: Tensor) -> None:
@@ -71,7 +72,8 @@ class Pairs:
 
     def _positions(self) -> dict[str, Tensor]:
         given, (rows, heads, queries, keys) = self.call.given, self.indices
-        tokens: tuple[Tensor, ...] = queries + self.q_offset, keys
+        offset = self.q_offset[rows] if isinstance(self.q_offset, Tensor) else self.q_offset
+        tokens: tuple[Tensor, ...] = queries + offset, keys
         # ALiBi needs only their distance.
         if given.score_mod is not None and given.cu_seqlens is not None:
             tokens = tuple(each - document_starts(given.cu_seqlens, each) for each in tokens)

@@ -84,7 +84,7 @@ class Origin:
     rows: Tensor
     queries: Tensor
     keys: Tensor
-    q_offset: int
+    q_offset: int | Tensor
 
     @classmethod
     def of(cls, call: Call) -> Origin:

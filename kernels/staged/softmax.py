@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layoutc.kernels.block_products import addresses
 from layoutc.kernels.records import Strided
+from layoutc.kernels.staged.products import addresses
 from layoutc.kernels.tiles import narrow
 
 _MINUS_INFINITY = tl.constexpr(float("-inf"))

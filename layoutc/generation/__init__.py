@@ -1,0 +1,1 @@
+"""A KV cache that holds only the keys that its pattern can still see."""
