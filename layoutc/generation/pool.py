@@ -41,8 +41,10 @@ class Pool:
     def append_step(self, k: Tensor, v: Tensor, starts: Tensor, backend: str) -> None:
         """So few tokens that none takes the slot of a key that another sees. `offsets` then say where they begin."""
         tensors = (k, v, self.k, self.v, starts, self.table, self.slot_heads, self.counts, self.offsets)
-        # The other tensors' forms follow from these.
-        if (found := replay.find(key := replay.key_of((backend, *self.table.shape), tensors[:5]))) is not None:
+        # A recording keeps the tables that it was made with. The other tensors' forms follow from the first five.
+        if (
+            found := replay.find(key := replay.key_of((backend, self._layout.digest, self._max_tokens), tensors[:5]))
+        ) is not None:
             found.run(tensors)
         elif runs_kernels(backend, k.device, k.dtype):
             replay.launch(partial(self._launch, k, v, starts), key, None, tensors, self._layout, target_of(k.device))

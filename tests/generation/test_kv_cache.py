@@ -270,3 +270,13 @@ def test_the_estimated_step_follows_the_keys_that_it_reads():
 
     assert extra_seconds(8192) == 0 and extra_seconds(2048) == pytest.approx(1.5 * extra_seconds(4096))
     assert lc.estimate(lc.global_(last=1), 8192).cache is None
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_caches_of_one_size_and_different_patterns_share_no_recording(target):
+    q, k, v = target.inputs(1, 1, 44, 16, dtype=torch.float16)
+    for spec in (SINKS, {"window": {"last": 11}}):
+        cache = lc.KVCache(to_pattern(spec), 44)
+        for begin, end, out in feed(cache, q, k, v, [40, 1, 1, 1, 1], options=lambda _: {"backend": target.backend}):
+            check_call(spec, out, q, k, v, begin, end)
+        assert cache.nbytes == 21 * 2 * 16 * 2

@@ -17,7 +17,7 @@ SOURCE = """
     from layoutc.runtime.target import Target
 
     launched = {}
-    target = Target(90, 132, launch=lambda *launch: launched.setdefault(Launch(*launch, 90).identity(), launch) and None)
+    target = Target(90, 132, launch=lambda *launch: launched.update({Launch(*launch, 90).identity(): launch}))
     for module in (dispatch, pool):
         module.runs_kernels, module.target_of = lambda *_: True, lambda _: target
     pattern, empty = lc.load("streaming"), lambda *shape: torch.empty(shape, dtype=torch.bfloat16)
