@@ -163,8 +163,9 @@ class Cache(transformers.Cache):
         self, module: nn.Module, layer: Layer, reach: Reach, mask: MaskOutline, rows: Rows, device: torch.device
     ) -> tuple[Callable[..., Any], dict[str, Tensor]]:
         """The `attend` of this module's KVCache, and the options that tell it of padding."""
-        index, own = module.layer_idx, self.layers[module.layer_idx]
+        index = module.layer_idx
         assert isinstance(index, int)
+        own = self.layers[index]
         if index not in self._awaited:
             raise NotImplementedError(f"layoutc.hf.Cache cannot serve {type(module).__name__}, which attends twice")
         self._awaited.remove(index)
@@ -225,7 +226,8 @@ def decoder_layers(model: nn.Module, user: str) -> list[Layer]:
     if any(map(has_indexer, modules)):
         raise NotImplementedError(f"{user} cannot serve {name}: its indexer may pick any earlier key")
     kinds = {kind for each in models for kind in getattr(each.config, "layer_types", None) or ()}
-    if (others := sorted(kinds.difference(_LAYERS_OF_KEYS))) or any(each._is_stateful for each in models):
+    others = sorted(kinds.difference(_LAYERS_OF_KEYS))
+    if others or any(getattr(each, "_is_stateful", False) for each in models):
         named = f" ({', '.join(others)})" if others else ""
         raise NotImplementedError(f"{user} cannot serve {name}: it has recurrent or other layers with a state{named}")
     if not all(getattr(module, "is_causal", True) for module in modules):

@@ -32,8 +32,9 @@ def dense_heads(pattern):
     return {(n, h) for n, layer in enumerate(pattern.parts) for h, part in enumerate(layer.parts) if part == lc.full()}
 
 
-@pytest.mark.parametrize("layer, kv_head", sweep([(1, 0), (0, 1), (0, 0), (1, 1)]))
-def test_the_head_that_matters_stays_dense(layer, kv_head):
+@pytest.mark.parametrize("place", sweep([(1, 0), (0, 1), (0, 0), (1, 1)]))
+def test_the_head_that_matters_stays_dense(place):
+    layer, kv_head = place
     model = build("llama")
     with torch.no_grad():
         for index, head in set(itertools.product(range(2), range(2))) - {(layer, kv_head)}:

@@ -16,7 +16,7 @@ from layoutc.hf.fitting.budget import SINKS, Budget, checked_share, streaming
 from layoutc.hf.fitting.harm import GATES, harm_in
 from layoutc.hf.fitting.report import Report, Score, losses
 from layoutc.hf.fitting.samples import FEWEST_TOKENS, checked_rows, far_distance, with_repeat, with_repeats
-from layoutc.hf.fitting.subject import Subject, borrowed, check_model
+from layoutc.hf.fitting.subject import Subject, borrowed, check_length, vocabulary_of
 from layoutc.language.constructors import full
 from layoutc.language.nodes import Pattern
 
@@ -43,10 +43,10 @@ def fit(
     share = checked_share(budget)
     if report is not None and not callable(report):
         raise TypeError(f"report must be a function such as print, got {type(report).__name__}")
-    check_model(model)
+    vocabulary = vocabulary_of(model)
     with torch.inference_mode(False), torch.no_grad():
-        rows = checked_rows(batches, model.get_input_embeddings().num_embeddings)  # type: ignore[operator]
-        check_model(model, tokens := len(rows[0]))
+        rows = checked_rows(batches, vocabulary)
+        check_length(model, tokens := len(rows[0]))
         if report is not None and len(rows) < 2:
             raise ValueError("a report needs at least 2 rows of text, so that one can be held back")
         used = len(rows) if report is None else len(rows) - max(len(rows) // 3, 1)

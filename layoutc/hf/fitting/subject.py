@@ -67,15 +67,19 @@ class Subject:
         return [found[module] for module in self._modules]
 
 
-def check_model(model: Any, tokens: int | None = None) -> None:
-    if not isinstance(model, nn.Module) or not hasattr(model, "get_output_embeddings"):
+def vocabulary_of(model: Any) -> int:
+    if not hasattr(model, "get_output_embeddings"):
         raise TypeError(f"expected a transformers language model, got {type(model).__name__}")
     if model.get_output_embeddings() is None:
         raise TypeError(f"{type(model).__name__} predicts no tokens: load it with AutoModelForCausalLM")
+    return model.get_input_embeddings().num_embeddings
+
+
+def check_length(model: Any, tokens: int) -> None:
     config = model.config.get_text_config()
     most = getattr(config, "max_position_embeddings", None)
     # Rotary positions have no table to run out of.
-    if tokens and most and tokens > most and not getattr(config, "rope_parameters", None):
+    if most and tokens > most and not getattr(config, "rope_parameters", None):
         raise ValueError(f"{type(model).__name__} has {most} positions, fewer than the {tokens} tokens of a row")
 
 
