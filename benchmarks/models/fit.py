@@ -58,14 +58,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("unseen", type=Path, nargs="+", help="the files to score on")
     parser.add_argument("--tokens", type=at_least(64), default=1024, help="of a row (default: %(default)s)")
     parser.add_argument("--budget", type=float, default=0.25, help="(default: %(default)s)")
-    parser.add_argument("--rows", type=at_least(1), default=4, help="the most of each file (default: %(default)s)")
+    parser.add_argument("--rows", type=at_least(1), default=4, help="the most to fit on (default: %(default)s)")
+    parser.add_argument("--scored", type=at_least(1), default=2, help="rows of each other file (default: %(default)s)")
     arguments = parser.parse_args(argv)
     tokens, device, findings = arguments.tokens, default_device(), Findings()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=default_dtype(device)).to(device)
     seen, *unseen = (
-        cut_into_rows(tokenizer, read_text(path), tokens, arguments.rows, str(path), fewest=1).to(device)
-        for path in (arguments.text, *arguments.unseen)
+        cut_into_rows(tokenizer, read_text(path), tokens, most, str(path), fewest=1).to(device)
+        for path, most in [(arguments.text, arguments.rows), *((path, arguments.scored) for path in arguments.unseen)]
     )
 
     started = time.perf_counter(), time.process_time()

@@ -9,9 +9,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import layoutc as lc
-from hf_models import CACHE, VOCABULARY, build, hf, transformers
+from hf_models import CACHE, VOCABULARY, build, hf
 from layoutc.hf.fitting.budget import cheapest
-from layoutc.hf.fitting.samples import with_repeat, with_repeats
+from layoutc.hf.fitting.samples import with_repeats
 from layoutc.language import nodes
 from sweeps import sweep
 
@@ -177,19 +177,35 @@ def test_half_precision(dtype):
     assert dense_heads(hf.fit(model.to(dtype), [text()], 0.5)) == {(1, 2), (1, 3)}
 
 
-@pytest.mark.long
-def test_a_model_that_has_learnt_to_copy_keeps_its_recall():
-    """The text to fit on has no repeats, so only the fit's own show which heads copy."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "initializer_range": 0.1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes))
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    for step in range(600):
-        ids = torch.stack([with_repeat(row, 72 + (step + n) % 40).ids for n, row in enumerate(text(8, seed=step))])
-        cross_entropy(model(ids, logits_to_keep=16).logits[:, :-1].flatten(0, 1), ids[:, -15:].flatten()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    reports = []
-    hf.fit(model, [text(12, seed=1000)], 0.75, report=reports.append)
+@torch.no_grad()
+def copier():
+    """A GPT-2 with set weights. Layer 0 notes the previous token, and head 2 of layer 1 copies what followed it."""
+    sizes = {
+        "vocab_size": 64,
+        "n_positions": 64,
+        "n_embd": 256,
+        "n_inner": 1,
+        "n_head": 4,
+        "tie_word_embeddings": False,
+    }
+    model, one_hot = build("gpt2", **sizes), torch.eye(64)
+    for name, weight in model.named_parameters():
+        weight.fill_("ln_" in name and name.endswith("weight"))
+    token, position, previous, answer = parts = [slice(start, start + 64) for start in range(0, 256, 64)]
+    model.transformer.wte.weight[:, token] = model.transformer.wpe.weight[:, position] = one_hot
+    model.lm_head.weight[:, answer] = one_hot
+    heads = [(0, position, position, one_hot.roll(1, 1), previous), (2, token, previous, one_hot, answer)]
+    for block, (head, query, key, shift, target) in zip(model.transformer.h, heads, strict=True):
+        q, k, v = (each[:, parts[head]] for each in block.attn.c_attn.weight.split(256, 1))
+        q[query], k[key], v[token] = 2 * one_hot, shift, one_hot
+        block.attn.c_proj.weight[parts[head], target] = one_hot / 10
+    return model
+
+
+def test_a_model_that_copies_keeps_its_recall():
+    """No token of the text occurs twice, so the only repeats are the fit's own."""
+    rows, reports = torch.rand(6, 64, generator=torch.Generator().manual_seed(0)).argsort(), []
+    pattern = hf.fit(copier(), [rows], 0.36, report=reports.append)
     dense, window, fitted = (score.recall for score in reports[0].scores)
-    assert dense < 1 and fitted < dense + 0.5 and window > 3
+    assert dense_heads(pattern) == {(1, 2)}
+    assert dense < 0.2 and fitted < dense + 0.01 and window > 3

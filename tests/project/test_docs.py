@@ -19,7 +19,7 @@ from public_names import resolve, signature_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These take minutes at the docs' sizes, so only their command lines are checked. Each has a test file of its own.
-SLOW_COMMANDS = ("bench", "emit")
+SLOW_COMMANDS = ("bench", "emit", "fit")
 # What each other command must print, by its first two words. Runs of white space count as one space.
 PRINTED = {
     "show strided": ["^strided: 4,096 tokens", "─ pattern ─", "pass 1, natural order", "pass 2"],
