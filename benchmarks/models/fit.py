@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("unseen", type=Path, nargs="+", help="the files to score on")
     parser.add_argument("--tokens", type=at_least(64), default=1024, help="of a row (default: %(default)s)")
     parser.add_argument("--budget", type=float, default=0.25, help="(default: %(default)s)")
-    parser.add_argument("--rows", type=at_least(1), default=4, help="the most to fit on (default: %(default)s)")
+    parser.add_argument("--rows", type=at_least(1), default=6, help="the most to fit on (default: %(default)s)")
     parser.add_argument("--scored", type=at_least(1), default=2, help="rows of each other file (default: %(default)s)")
     arguments = parser.parse_args(argv)
     tokens, device, findings = arguments.tokens, default_device(), Findings()

@@ -34,7 +34,7 @@ def fit(
     rows: Annotated[
         int,
         typer.Option("--rows", min=2, metavar="N", help="The most rows of the text to read. A third is held back."),
-    ] = 6,
+    ] = 9,
     dtype: Annotated[
         str | None,
         typer.Option(

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import layoutc as lc
 from hf_models import CACHE, VOCABULARY, build, hf
-from layoutc.hf.fitting.budget import cheapest
+from layoutc.hf.fitting.budget import widened
 from layoutc.hf.fitting.samples import with_repeats
 from layoutc.language import nodes
 from sweeps import sweep
@@ -90,9 +90,9 @@ def test_the_budget_goes_where_it_saves_the_most():
     sizes = np.array([[1, 2, 8]] * 3, float)
     # The first row gains only from its last choice, and the second's estimates are out of order.
     harm = np.array([[9, 9, 0], [-1, 0.5, 0], [3, 1, 0]])
-    assert [cheapest(harm, sizes, limit) for limit in (3, 4, 11, 17, 24)] == [
-        [0, 0, 0], [0, 0, 1], [2, 0, 1], [2, 0, 2], [2, 2, 2]
-    ]  # fmt: skip
+    spent = {room: widened(np.zeros(3, int), harm, sizes, room, 1).tolist() for room in (0, 1, 8, 14, 21)}
+    assert spent == {0: [0, 0, 0], 1: [0, 0, 1], 8: [2, 0, 1], 14: [2, 0, 2], 21: [2, 2, 2]}
+    assert widened(np.zeros(3, int), harm, sizes, 14, 0.2).tolist() == [2, 0, 1]
 
 
 def state_of(model):

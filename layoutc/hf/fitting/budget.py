@@ -78,30 +78,42 @@ class Budget:
         widths = [keys << step for step in range((self._tokens // 2 // keys).bit_length())]
         return [*map(streaming, widths), constructors.full()]
 
-    def spend(self, choices: Sequence[Pattern], harm: np.ndarray) -> Pattern:
-        """`harm` is [all layers' KV heads, choices]."""
+    def spend(self, choices: Sequence[Pattern], chosen: np.ndarray, harm: np.ndarray, part: float) -> np.ndarray:
+        """Widens the KV heads' choices with a part of what is left. `harm` is [all layers' KV heads, choices]."""
         by_layer = [[self._size(form, choice) / form.kv_heads for choice in choices] for form in self._forms]
         sizes = np.repeat(by_layer, [form.kv_heads for form in self._forms], axis=0)
-        chosen = iter(cheapest(harm, sizes, self.limit))
+        left = self.limit - sizes[np.arange(len(sizes)), chosen].sum()
+        return widened(chosen, harm, sizes, left, part)
+
+    def pattern_of(self, choices: Sequence[Pattern], chosen: np.ndarray) -> Pattern:
+        numbers = iter(chosen)
         return constructors.layers(
             constructors.heads(
-                [each for _ in range(form.kv_heads) for each in [choices[next(chosen)]] * (form.heads // form.kv_heads)]
+                [
+                    each
+                    for _ in range(form.kv_heads)
+                    for each in [choices[next(numbers)]] * (form.heads // form.kv_heads)
+                ]
             )
             for form in self._forms
         )
 
 
-def cheapest(harm: np.ndarray, sizes: np.ndarray, limit: float) -> list[int]:
-    """A choice for each row. From the first, it keeps taking the step that saves the most harm for its size."""
+def widened(chosen: np.ndarray, harm: np.ndarray, sizes: np.ndarray, room: float, part: float) -> np.ndarray:
+    """Keeps taking the step to a later choice that saves the most harm for its size, among those that fit.
+
+    It stops once `part` of the room is spent. Were it given only that part, it might waste it for want of a large step.
+    """
     # More keys bring a head nearer to the dense model, whatever a noisy estimate says.
     harm = np.maximum.accumulate(harm[:, ::-1], axis=1)[:, ::-1]
-    rows, chosen = np.arange(len(harm)), np.zeros(len(harm), int)
-    while True:
-        now = sizes[rows, chosen]
-        extra, saved = sizes - now[:, None], harm[rows, chosen, None] - harm
-        is_open = (np.arange(harm.shape[1]) > chosen[:, None]) & (extra <= limit - now.sum() + 1e-6)
+    rows, chosen = np.arange(len(harm)), chosen.copy()
+    kept = (1 - part) * room
+    while part == 1 or room > kept:
+        extra, saved = sizes - sizes[rows, chosen, None], harm[rows, chosen, None] - harm
+        is_open = (np.arange(harm.shape[1]) > chosen[:, None]) & (extra <= room + 1e-6)
         if not is_open.any():
-            return chosen.tolist()
+            break
         worth = np.divide(saved, extra, out=np.full_like(saved, np.inf), where=extra > 0)
         row, choice = np.unravel_index(np.where(is_open, worth, -1).argmax(), worth.shape)
-        chosen[row] = choice
+        chosen[row], room = choice, room - extra[row, choice]
+    return chosen

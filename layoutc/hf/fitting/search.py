@@ -13,14 +13,18 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from layoutc.hf.fitting.budget import SINKS, Budget, checked_share, streaming
-from layoutc.hf.fitting.harm import GATES, harm_in
+from layoutc.hf.fitting.harm import harm_in
 from layoutc.hf.fitting.report import Report, Score, losses
 from layoutc.hf.fitting.samples import FEWEST_TOKENS, checked_rows, far_distance, with_repeat, with_repeats
-from layoutc.hf.fitting.subject import Subject, borrowed, check_length, vocabulary_of
+from layoutc.hf.fitting.subject import Form, Subject, borrowed, check_length, vocabulary_of
 from layoutc.language.constructors import full
 from layoutc.language.nodes import Pattern
 
 _Step = TypeVar("_Step")
+
+# For each round, the part of the remaining budget that it spends, and the gates of its passes. The first settles the
+# plain cases. The second then sees what the model still lacks, which the loss of those heads had drowned.
+_ROUNDS = ((0.4, (0.7, 0.3, 0.85)), (1.0, (0.5, 0.3, 0.7)))
 
 
 def fit(
@@ -53,17 +57,25 @@ def fit(
         with borrowed(model) as subject:
             forms = subject.forms(rows[0][:FEWEST_TOKENS])
             allowance = Budget(share, forms, tokens)
-            choices = allowance.choices()
-            # Few rows serve again, so that each gate has its pass.
-            samples = with_repeats([rows[nth % used] for nth in range(max(used, len(GATES)))])
-            passes = list(zip(samples, itertools.cycle(GATES)))
-            harms = [harm_in(subject, sample, choices, forms, gate) for sample, gate in _tracked(passes, "Fitting")]
-            pattern = allowance.spend(choices, np.sum(harms, axis=0))
+            pattern = _choose(subject, forms, allowance, rows[:used])
             if report is None:
                 return pattern
             findings = _compare(subject, pattern, allowance, rows[used:])
     report(findings)
     return pattern
+
+
+def _choose(subject: Subject, forms: Sequence[Form], allowance: Budget, rows: Sequence[Tensor]) -> Pattern:
+    choices, chosen = allowance.choices(), np.zeros(sum(form.kv_heads for form in forms), int)
+    for nth, (part, gates) in enumerate(_ROUNDS):
+        # Few rows serve again, so that each gate has its pass.
+        turns = range(nth, max(len(rows), len(gates) * len(_ROUNDS)), len(_ROUNDS))
+        samples = with_repeats([rows[turn % len(rows)] for turn in turns])
+        passes = _tracked(list(zip(samples, itertools.cycle(gates))), f"Fitting, round {nth + 1} of {len(_ROUNDS)}")
+        so_far = allowance.pattern_of(choices, chosen)
+        harms = [harm_in(subject, sample, so_far, choices, forms, gate) for sample, gate in passes]
+        chosen = allowance.spend(choices, chosen, np.sum(harms, axis=0), part)
+    return allowance.pattern_of(choices, chosen)
 
 
 def _compare(subject: Subject, fitted: Pattern, allowance: Budget, rows: Sequence[Tensor]) -> Report:
