@@ -41,8 +41,10 @@ def power(base: tl.tensor, exponent: tl.tensor, PRECISE: tl.constexpr) -> tl.ten
 def _unsigned(index: tl.tensor, size: tl.tensor, stride: tl.tensor, MAY_BE_NEGATIVE: tl.constexpr) -> tl.tuple:
     """A negative index counts from the end, and one that is still negative is then too large."""
     # Triton hands over a 1 as a constant, which these sums make a tensor again.
-    size, stride = tl.cast(0, index.dtype) + size, tl.cast(0, tl.int32) + stride
+    size, stride = tl.cast(0, tl.int32) + size, tl.cast(0, tl.int32) + stride
     unsigned: tl.constexpr = tl.uint32 if size.dtype == tl.int32 else tl.uint64
+    if index.dtype == tl.int64 and size.dtype == tl.int32:
+        index = tl.maximum(tl.minimum(index, size), -1 - size)
     index, size = index.to(size.dtype).to(unsigned), size.to(unsigned)
     if MAY_BE_NEGATIVE:
         index = tl.minimum(index, index + size)

@@ -18,6 +18,7 @@ from layoutc.expression.score_function import Captured, Origins, ScoreFunction, 
 _VARIABLES = ("score", "upstream", "b", "h", "i", "j")
 _WITH_JUMPS = (*COMPARISONS, *DIVISIONS, "int64", "floor", "ceil", "round", "trunc", "sign")
 _MAY_BE_UNDEFINED = ("read", "div", "sqrt", "exp", "exp2", "log", "log2", "pow")
+_MOST_LIGHT_STEPS = 10
 
 
 class Request(NamedTuple):
@@ -47,6 +48,17 @@ class Scoring:
     # The captured ones, then any slopes, then any origins.
     tensors: tuple[Captured, ...]
     origins: Origins
+
+    @functools.cached_property
+    def is_light(self) -> bool:
+        """It reads nothing for a token, and keeps few values for a pair, as a cap and ALiBi do."""
+        used = [self.steps[nth] for nth in self.steps.needed_for(self.score)]
+        reads = any(step.operation == "read" and step.varies - {"b", "h"} for step in used)
+        return not reads and sum(step.is_per_pair for step in used) <= _MOST_LIGHT_STEPS
+
+    @property
+    def only_adds(self) -> bool:
+        return self.steps[self.d_score].operation == "upstream"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,7 +104,7 @@ class _Lowering:
         if operation == "read":
             return self._read(int(step.value or 0), operands, is_exact)
         if operation == "position":
-            return steps.add("sub", *operands, span=POSITIONS)
+            return steps.new("sub", operands, "int32", POSITIONS)
         if operation in ("int64", "float32", "float64"):
             return steps.cast(operands[0], operation if is_exact or operation == "int64" else "real")
         if operation in LOGICAL:

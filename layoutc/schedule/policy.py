@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from layoutc.layout.passes import Pass
-from layoutc.schedule.settings import Kernel, Settings
+from layoutc.schedule.settings import HopperSettings, Kernel, Settings
 
 # Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
 LONGEST_UNSPECIALISED = 1024
@@ -52,6 +52,14 @@ def beside_options(choices: Sequence[Settings], options: int, matrices: int) -> 
         # Their tiles go through shared memory too.
         settings = replace(settings, width=min(settings.width, 32), buffers=2 if matrices == 1 else 1)
     return settings
+
+
+def beside_score_function(settings: HopperSettings, kernel: Kernel, is_light: bool, only_adds: bool) -> HopperSettings:
+    """With more registers for each consumer where it would spill. A derivative keeps another tile in them."""
+    if is_light and (kernel != "dkv" or only_adds):
+        return settings
+    roomy = replace(settings, consumers=2, programs=1, producer_registers=40)
+    return roomy if roomy.consumer_registers > settings.consumer_registers else settings
 
 
 def cheapest(

@@ -34,14 +34,16 @@ def describe(value: Any, may_all_learn: bool) -> tuple[Any, ...]:
 
 
 def fetch(value: Any, how: str, key: Any) -> Any:
-    if how != "variables":
-        return closures.fetch(value, how, key)
-    read_globals: Any = None
+    readers: Any = None
     made_here: Any = None
-    comptime(_open_function)
+    if how == "variables":
+        comptime(_open_function)
+    if readers is None:  # As also after a graph break.
+        return closures.fetch(value, how, key)
     if made_here is None:
         made_here = [cell.cell_contents for cell in value.__closure__ or ()], value.__defaults__, value.__kwdefaults__
-    return closures.variables_of(value.__code__, read_globals(), *made_here)
+    found = {name: read() for name, read in zip(key, readers, strict=True) if read is not None}
+    return closures.variables_of(value.__code__, found, *made_here)
 
 
 @contextlib.contextmanager
@@ -75,16 +77,15 @@ def _open_function(context: Any) -> None:
     with _inside_dynamo(context) as translator:
         known, none = translator.symbolic_locals, variables.ConstantVariable.create(None)
         scope = (function := known["value"].realize()).get_globals()
-        names = [name for name in known["key"].as_python_constant() if name in scope]
-        known["read_globals"] = variables.UserFunctionVariable(_reader(names, scope))
+        names = known["key"].as_python_constant()
+        known["readers"] = variables.TupleVariable([_reader(name, scope) if name in scope else none for name in names])
         if isinstance(function, variables.NestedUserFunctionVariable):
             cells = [translator.output.side_effects.load_cell(each) for each in getattr(function.closure, "items", ())]
             defaults = function.defaults or none, function.kwdefaults or none
             known["made_here"] = variables.TupleVariable([variables.TupleVariable(cells), *defaults])
 
 
-def _reader(names: list[str], scope: dict[str, Any]) -> types.FunctionType:
-    """Returns these globals as a dict. Dynamo guards on them as it traces it."""
-    source = "lambda: {" + ", ".join(f"{name!r}: {name}" for name in names if name.isidentifier()) + "}"
-    (code,) = (each for each in compile(source, __file__, "eval").co_consts if isinstance(each, types.CodeType))
-    return types.FunctionType(code, scope)
+def _reader(name: str, scope: dict[str, Any]) -> Any:
+    """A function that returns this global. Dynamo guards on it as it traces that."""
+    code = (lambda: torch).__code__.replace(co_names=(name,))
+    return variables.UserFunctionVariable(types.FunctionType(code, scope))

@@ -80,7 +80,9 @@ def _gradients(builder: ScoreBuilder, result: Any, leaves: list[Tensor]) -> Sequ
         return [None] * len(leaves)
     upstream = Traced.of(builder, builder.add("upstream"), result.dtype)
     try:
-        return torch.autograd.grad(result.reshape(()), leaves, upstream, allow_unused=True)
+        # The one mode that all threads share. It would ask for the values.
+        with torch.autograd.set_detect_anomaly(False):
+            return torch.autograd.grad(result.reshape(()), leaves, upstream, allow_unused=True)
     except SpecError as error:
         raise SpecError(f"{error.problem} in its derivative", fix=error.fix) from None
 

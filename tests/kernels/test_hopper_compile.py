@@ -6,6 +6,7 @@ import pytest
 
 from assembly import arrivals_follow_barriers, instructions_of, overwritten_factors, product_loops
 from compiler_process import run_compiling
+from layoutc.schedule import policy
 from layoutc.schedule.settings import SHARED_MEMORY, hopper_width, recorded_hopper_settings
 
 pytest.importorskip("triton")
@@ -34,6 +35,8 @@ def compile_and_check(release, kernels=tuple(KERNELS), **call):
             ),
             instructions_of(report.pop("sass")),
         )
+        if (report["consumers"], report["starting registers"]) != (cta.consumers, cta.starting_registers):
+            cta = policy.beside_score_function(cta, "dkv", is_light=False, only_adds=False)
         opcodes = report["opcodes"] = Counter(each.opcode for each in code)
         arrivals = arrivals_follow_barriers(report.pop("ptx"))
 

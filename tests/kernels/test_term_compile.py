@@ -43,6 +43,12 @@ def test_terms_fit_the_smallest_card(name, head_dim, dtype):
     assert most_shared_memory("3.7.1", call) <= SHARED_MEMORY[86]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["scored groups", "scored by query"])
+def test_terms_compile_with_a_score_function(name):
+    assert most_shared_memory("3.6.0", {"name": name}) <= SHARED_MEMORY[90]
+
+
 @EACH_RELEASE
 def test_kernels_that_differ_only_in_their_predicate_have_their_own_builds(release):
     source = """

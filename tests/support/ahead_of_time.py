@@ -217,6 +217,8 @@ def _hopper_report(launch):
     sass = _read_cubin(compiled, triton.knobs.nvidia.nvdisasm, "--print-code", "--no-dataflow")
     return {
         "branches": [name for name in ("continues", "has_splits") if getattr(launch.arguments["V"], name)],
+        "consumers": launch.arguments["C"].consumers.value,
+        "starting registers": launch.arguments["maxnreg"],
         "shared": compiled.metadata.shared,
         "registers": registers_and_stack(compiled)[0] * compiled.metadata.num_warps * 32,
         "source waits": compiled.asm["ttgir"].count("warp_group_dot_wait"),

@@ -9,6 +9,7 @@ from layoutc.backends.call import Arguments, Upstream
 from layoutc.backends.prepare import prepare
 from layoutc.ops.attention import checked
 from layoutc.runtime.target import Target
+from score_functions import POSITIONS
 
 TOKENS = 4096
 
@@ -37,6 +38,7 @@ def _calls(tokens):
         "dropout_p": 0.1,
         "bias_0": [torch.zeros(tokens)] * 4,
     }
+    scored = {"score_mod": POSITIONS.make(*POSITIONS.options("cpu")["captured"])}
     return {
         "blocks": (*top(128, 128, 4, 8), 4, 4, {}),
         "small blocks": (*top(32, 32, 4, 8), 4, 2, {}),
@@ -46,6 +48,8 @@ def _calls(tokens):
         "by rank": (*top(1, 128, 4, 2), 4, 4, {}),
         "single keys": (*top(1, 1, 1, 256), 32, 1, {}),
         "every option": (lc.matrix(input="m") & lc.groups(input="ids"), ids | matrix, 2, 1, every_option),
+        "scored groups": (lc.groups(input="ids") & causal, ids, 2, 1, packed | scored),
+        "scored by query": (*top(1, 64, 1, 16), 16, 1, {"starts": torch.tensor([3])} | scored),
         "draws": (lc.load("bigbird"), None, 4, 4, packed),
         "everything": (
             lc.heads(everything, causal & lc.groups(input="ids")),
@@ -67,5 +71,6 @@ def launches_of(name, backend, head_dim=64, dtype="bfloat16", tokens=TOKENS, cap
     launches, call = [], prepare(given, may_decode=False, is_fused=True)
     target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)), **changes)
     out, lse = dispatch.fused_forward(call, target)
-    dispatch.fused_backward(call, Upstream(out, None, lse, out), target)
+    wanted = sum(each.requires_grad << nth for nth, each in enumerate(given.learnable))
+    dispatch.fused_backward(call, Upstream(out, None, lse, out, wanted), target)
     return launches

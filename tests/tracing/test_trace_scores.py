@@ -151,6 +151,13 @@ def test_what_cannot_be_traced_is_refused_with_its_line(problem):
     assert (caught.value.file, caught.value.line) == (__file__, inspect.getsourcelines(REFUSED[problem])[1])
 
 
+def test_it_is_traced_while_anomalies_are_looked_for():
+    with torch.autograd.set_detect_anomaly(True):
+        found = attend(lambda s, b, h, i, j: s * 2)
+        assert torch.is_anomaly_enabled()
+    torch.testing.assert_close(found, lc.attention(*QKV, lc.full(), scale=0.5))
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="score_mod must be a function"):
         attend(TABLE)

@@ -11,6 +11,7 @@ from torch import Tensor
 from layoutc.backends.call import Call
 from layoutc.backends.portable.plans import LaunchPlan, launch_plans, load_of
 from layoutc.backends.portable.variants import VECTOR_BYTES, count_operands
+from layoutc.backends.scoring import scoring_of
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule import policy
@@ -72,6 +73,8 @@ def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = Fa
     if call.regions is not None and kernel == "forward" and not for_term:
         # With a second bound, ptxas would run out of registers and make the products wait in turn.
         settings = replace(settings, own_in_registers=False)
+    if scoring := scoring_of(call):
+        settings = policy.beside_score_function(settings, kernel, scoring.is_light, scoring.only_adds)
     return settings
 
 

@@ -13,6 +13,7 @@ from layoutc.backends.call import LOG2_E, Call, Sequences
 from layoutc.backends.dtypes import FLOAT64_TENSOR_CORES, is_exact_float32
 from layoutc.backends.scoring import document_starts, scoring_of
 from layoutc.codegen.scores import Generated, generate, operands_of
+from layoutc.compiler.table import TILE
 from layoutc.expression.scoring import Scoring
 from layoutc.kernels.records import KEY_AXIS, NO_GRADIENT, ONE_TO_ONE, QUERY_AXIS, Bounds, Strided, Variant, constants
 from layoutc.kernels.scores import scoring_type
@@ -127,7 +128,9 @@ def _tensors_of(call: Call, scoring: Scoring, target: Target) -> list[Tensor]:
 
 
 def _origins_by_token(cu_seqlens: Tensor, k: Tensor) -> Tensor:
-    return document_starts(cu_seqlens, torch.arange(k.shape[2], dtype=cu_seqlens.dtype, device=k.device))
+    """In whole tiles, so that Triton assumes nothing of its size that another length of a replay would break."""
+    tokens = torch.arange(-(-k.shape[2] // TILE) * TILE, dtype=cu_seqlens.dtype, device=k.device)
+    return document_starts(cu_seqlens, tokens)
 
 
 def _float32_if_vector(term: Tensor) -> Tensor:
