@@ -131,13 +131,14 @@ class SparseSelfAttention(_Attention):
         max_seqlen: int | None = None,
         starts: Tensor | None = None,
         q_offset: int | Tensor | None = None,
+        page_table: Tensor | None = None,
         bias: Tensor | Sequence[Tensor] | None = None,
         alibi_slopes: Tensor | None = None,
         score_mod: Callable[..., Tensor] | None = None,
     ) -> Tensor:
         """All arguments are those of `layoutc.attention`: q, k and v are [batch, heads, tokens, dim]."""
         positions = {"cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen, "starts": starts, "q_offset": q_offset}
-        masks = {"inputs": inputs, "key_padding_mask": key_padding_mask}
+        masks = {"inputs": inputs, "key_padding_mask": key_padding_mask, "page_table": page_table}
         return self._attend(
             q, k, v, False, bias=bias, alibi_slopes=alibi_slopes, score_mod=score_mod, **masks, **positions
         )

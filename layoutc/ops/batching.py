@@ -19,7 +19,7 @@ def in_one_batch(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tu
     mapped = {name: given[name].movedim(axis, 0) for name, axis in zip(names, axes, strict=True) if type(axis) is int}
     # A score function reads the batch row, and its tensors have no batch axis to join.
     # Nor have pages. An offset is one for all rows, or says where each row's keys end.
-    is_by_row = given["page_table"] is not None or (given[_OFFSET] is not None and given[_OFFSET].numel() > 1)
+    is_by_row = given.get("page_table") is not None or (given.get(_OFFSET) is not None and given[_OFFSET].numel() > 1)
     if _OFFSET in mapped or is_by_row or "score_mod" in given:
         results = [op(*(given | {name: x[nth] for name, x in mapped.items()}).values()) for nth in range(samples)]
         return tree_map(_stack, *results), 0

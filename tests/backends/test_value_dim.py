@@ -108,3 +108,11 @@ def test_its_limits(value_dim):
         lc.attention(torch.ones(1, 1, 4, 8), torch.ones(1, 1, 4, 8), torch.ones(1, 1, 4, value_dim), lc.full())
     with pytest.raises(ValueError, match="value_dim"):
         lc.estimate(lc.full(), 64, value_dim=value_dim)
+
+
+def test_a_gradient_of_the_normaliser_alone(target):
+    q, k, v = inputs(target, (24, 8))
+    gradient = reference.random_like(q[..., 0])
+    attend = lambda *qkv: target.attention(*qkv, lc.causal(), return_lse=True)  # noqa: E731
+    results = reference.differentiate(attend, q, k, v, None, gradient)
+    reference.assert_accurate(results, q, k, v, oracle.allowed("causal", q.shape[2], q.shape[2]), None, gradient)

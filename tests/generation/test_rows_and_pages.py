@@ -158,3 +158,12 @@ def test_a_step_under_scattered_keys_compiles_few_rows(cache_folder):
     out = lc.attention(q, k, v, pattern)
     reference.assert_accurate({"out": out}, q, k, v, lc.compile(pattern, 1, 1, 100_000).token_mask())
     assert sum(path.stat().st_size for path in cache_folder.rglob("*.layout")) < 4 << 20
+
+
+def test_the_module_takes_pages_and_the_weights_refuse_row_offsets():
+    q, pages = reference.random_like(_Q), reference.random_like(_PAGES)
+    options = _PAGED | {"k": pages, "v": pages}
+    expected = lc.attention(q, pattern=lc.causal(), **options)
+    assert torch.equal(lc.nn.SparseSelfAttention(lc.causal())(q, **options), expected)
+    with pytest.raises((NotImplementedError, ValueError), match="q_offset"):
+        lc.attention_weights(q, pages[:2], lc.causal(), q_offset=_BY_ROW["q_offset"])

@@ -69,7 +69,7 @@ BAD = {
     "a negative offset in a tensor": (lambda: {"q_offset": torch.tensor(-1)}, ValueError, "q_offset.*-1"),
     "a float offset": (lambda: {"q_offset": 1.0}, TypeError, "q_offset.*float"),
     "a float offset in a tensor": (lambda: {"q_offset": zeros(1)}, TypeError, "q_offset.*float32"),
-    "an offset for each row": (lambda: {"q_offset": torch.tensor([1, 2])}, ValueError, r"q_offset.*\[2\]"),
+    "more offsets than rows": (lambda: {"q_offset": torch.tensor([0, 0, 0])}, ValueError, r"q_offset.*\[3\]"),
     "an offset past the limit": (lambda: {"q_offset": 2**24}, ValueError, "16,777,226.*16,777,216"),
     "an offset past int64": (lambda: {"q_offset": 2**70}, ValueError, "16,777,216"),
     "text for return_lse": (lambda: {"return_lse": "no"}, TypeError, "return_lse.*str"),
