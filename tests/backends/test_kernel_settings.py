@@ -108,11 +108,12 @@ def test_splits_in_a_pass_that_continues_another(target, monkeypatch):
 def test_results_are_written_whole_and_nothing_beside_them(target, monkeypatch):
     buffers = []
 
-    def between_sentinels(_, like, launches):
+    def between_sentinels(like):
         buffers.append(like.new_full((*like.shape[:2], like.shape[2] + 128, like.shape[3] + 16), math.nan))
         return buffers[-1][:, :, 64:-64, 8:-8]
 
-    monkeypatch.setattr(attention, "_accumulator", between_sentinels)
+    monkeypatch.setattr(attention, "_accumulator", lambda _, like, launches: between_sentinels(like))
+    monkeypatch.setattr(attention, "empty_out", lambda q, v, dtype: between_sentinels(q))
     spec = {"all": ["causal", {"not": {"global": {"at": [5]}}}]}
     q, k, v = target.inputs(1, 2, 33, 24, dtype=torch.float16)
     check(spec, lc.compile(to_pattern(spec), 33), q, k, v)
