@@ -217,7 +217,7 @@ def test_info_says_what_auto_takes(card, major, backends):
     assert [entry["backend"] for entry in gpu["auto"]] == backends
     assert (gpu["trust"] is None) == (major != 9)
     assert (cpu["auto"], cpu["trust"]) == ([{"backend": "torch", "calls": "every call"}], None)
-    assert ("sizes 40 to 128 in steps of 8 (dQ from 72," in " ".join(succeeds("info").split())) == (major == 9)
+    assert ("sizes 40 to 256 in steps of 8 (dQ from 72," in " ".join(succeeds("info").split())) == (major == 9)
 
 
 def test_info_says_whether_the_hopper_kernels_have_been_checked(card, monkeypatch):
