@@ -17,6 +17,7 @@ _FAR = tl.constexpr((1 << 31) - 1)
 @triton.jit
 def add_gradient(
     PLACE: tl.constexpr,
+    entry: tl.tensor,
     gradient: tl.tensor,
     counts: tl.tensor,
     products: tl.tensor,
@@ -26,13 +27,13 @@ def add_gradient(
     BY_DISTANCE: tl.constexpr,
     IN_ORDER: tl.constexpr,
 ) -> None:
-    """`IN_ORDER` says that both sides' tokens are consecutive."""
+    """Adds `entry` elements past the place. `IN_ORDER` says that both sides' tokens are consecutive."""
     gradient = tl.where(counts, gradient, 0.0)
     if not BY_DISTANCE or V.bundle:
-        _add_by_pairs(PLACE, gradient, products, pairs, scoring, V)
+        _add_by_pairs(PLACE, entry, gradient, products, pairs, scoring, V)
     elif IN_ORDER:
         query, key = tl.min(pairs.queries.position), tl.min(pairs.keys.position)
-        _add_by_diagonals(PLACE, gradient, query, key, 1, pairs, scoring, V)
+        _add_by_diagonals(PLACE, entry, gradient, query, key, 1, pairs, scoring, V)
     else:
         # Most orders leave a tile's tokens evenly spaced, as a stride's classes are.
         down, across = tl.arange(0, V.height)[:, None], tl.arange(0, V.width)[None, :]
@@ -42,9 +43,9 @@ def add_gradient(
         query, other_query = _extremes(pairs.queries, pairs.queries.position - down * spacing)
         key, other_key = _extremes(pairs.keys, pairs.keys.position - across * spacing)
         if (query == other_query) & (key == other_key):
-            _add_by_diagonals(PLACE, gradient, query, key, spacing, pairs, scoring, V)
+            _add_by_diagonals(PLACE, entry, gradient, query, key, spacing, pairs, scoring, V)
         else:
-            _add_by_pairs(PLACE, gradient, products, pairs, scoring, V)
+            _add_by_pairs(PLACE, entry, gradient, products, pairs, scoring, V)
 
 
 @triton.jit
@@ -54,7 +55,13 @@ def _extremes(side: Side, values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _add_by_pairs(
-    PLACE: tl.constexpr, gradient: tl.tensor, products: tl.tensor, pairs: Pairs, scoring: tl.tuple, V: tl.constexpr
+    PLACE: tl.constexpr,
+    entry: tl.tensor,
+    gradient: tl.tensor,
+    products: tl.tensor,
+    pairs: Pairs,
+    scoring: tl.tuple,
+    V: tl.constexpr,
 ) -> None:
     addresses, exists = PLACE(products, *positions_of(pairs), scoring, V)
     addresses += tl.zeros([1, 1], tl.int64)
@@ -62,12 +69,13 @@ def _add_by_pairs(
         gradient = tl.sum(gradient, 1, keep_dims=True)
     if addresses.shape[0] == 1:
         gradient = tl.sum(gradient, 0, keep_dims=True)
-    tl.atomic_add(addresses, gradient, (gradient != 0) & exists, sem="relaxed")
+    tl.atomic_add(addresses + entry, gradient, (gradient != 0) & exists, sem="relaxed")
 
 
 @triton.jit
 def _add_by_diagonals(
     PLACE: tl.constexpr,
+    entry: tl.tensor,
     gradient: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
@@ -93,4 +101,4 @@ def _add_by_diagonals(
         sums = tl.sum(half.reshape(_ROWS_PER_WARP, down * across, width), 0)
         keys = key + (lanes + (block % across - is_below) * width - block // across * _ROWS_PER_WARP) * spacing
         addresses, exists = PLACE(None, pairs.batch, pairs.head, query, keys, scoring, V)
-        tl.atomic_add(addresses, sums, (sums != 0) & exists, sem="relaxed")
+        tl.atomic_add(addresses + entry, sums, (sums != 0) & exists, sem="relaxed")

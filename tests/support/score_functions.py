@@ -104,6 +104,10 @@ FUNCTIONS = {
         lambda left, right: lambda s, b, h, i, j: s + (left[b, i] * right[j]).sum(-1) / 2,
         ((3, TOKENS, 3), (TOKENS, 3)),
     ),
+    "rows by distance": Function(
+        lambda table: lambda s, b, h, i, j: s * table[i - j, 1:].sum(-1).cos() + table[i - j].square().sum(-1) / 4,
+        ((2 * TOKENS, 4),),
+    ),
     "views": Function(
         lambda table: lambda s, b, h, i, j: s + table[1:, 3::2].T[j % 4 - 2, h] * table.float()[0][i % 11],
         ((HEADS + 1, 11),),

@@ -68,6 +68,13 @@ def test_no_name_of_the_users_reaches_the_generated_source(cache_folder):
     assert "tl.cos" in source and "telltale" not in source and "1234" not in source
 
 
+def test_the_gradients_of_a_row_are_one_loop(cache_folder):
+    left, right = (torch.zeros(12, 64, requires_grad=True) for _ in range(2))
+    generated(lambda s, b, h, i, j: s + torch.dot(left[i], right[j]))
+    (source,) = (path.read_text() for path in (cache_folder / "sources").iterdir())
+    assert source.count("add_gradient(") == source.count("in range(64)") == 2
+
+
 class Settings:
     factor = 3.0
 
