@@ -45,6 +45,14 @@ def test_tensors_of_each_precision(target, dtype):
 
 
 @EVERYWHERE
+@pytest.mark.parametrize("head_dim", sweep([128, 256], quick=0))
+@pytest.mark.parametrize("name", ["cap", "positions"])
+def test_larger_heads(target, name, head_dim):
+    q, k, v = target.inputs(1, HEADS, 2 * target.tokens, head_dim)
+    target.check(q, k, v, USUAL, **FUNCTIONS[name].options(q.device))
+
+
+@EVERYWHERE
 def test_it_comes_after_the_cap_and_before_alibi_and_bias(target):
     q, k, v = inputs(target, 2, target.tokens)
     options = all_options(q, k) | {"bias": [reference.random_like(q.new_empty(k.shape[2]))]}
