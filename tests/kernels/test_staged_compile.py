@@ -25,7 +25,7 @@ CALLS = [
 def test_every_kernel_fits_and_moves_whole_vectors(capability):
     source = f"""
         import json
-        from staged_ahead_of_time import compile_stages
+        from tests.kernels.staged_ahead_of_time import compile_stages
         print(json.dumps([compile_stages({capability}, **call) for call in {CALLS!r}]))
     """
     for call, kernels in zip(CALLS, run_compiling(source), strict=True):
