@@ -81,9 +81,9 @@ def test_empty_rows_unseen_keys_and_narrower_values(target, card):
 
 @pytest.mark.long
 @EVERYWHERE
-def test_dropout_key_bias_and_a_soft_cap(target, card):
+def test_dropout_and_a_key_bias(target, card):
     q, k, v = target.inputs(1, 2, 260, 128)
-    check(target, BAND, q, k, v, dropout_p=0.25, softcap=5.0, bias=[reference.random_like(q[:, :, None, :, 0])])
+    check(target, BAND, q, k, v, dropout_p=0.25, bias=[reference.random_like(q[:, :, None, :, 0])])
 
 
 @only_on(HOPPER_CUDA)
@@ -126,6 +126,7 @@ def test_only_long_rows_that_share_their_tiles_take_five_products():
         call_of(lc.stride(2)),
         call_of(lc.window(last=1200) | lc.columns(first=64), tokens=16384),
         call_of(lc.causal(), key_padding_mask=torch.zeros(1, 4096, dtype=torch.bool)),
+        call_of(lc.causal(), softcap=5.0),
     ):
         assert not plans.adds_dq(call, H100)
 

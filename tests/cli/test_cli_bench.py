@@ -165,8 +165,8 @@ def test_flex_gets_a_table_for_whole_blocks_without_a_formula(pattern, causal, l
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["local", "--head-dim=64,513"], "expected 1 to 512"),
-        (["local", "--head-dim=big"], "expected 1 to 512"),
+        (["local", "--head-dim=64,577"], "expected 1 to 576"),
+        (["local", "--head-dim=big"], "expected 1 to 576"),
         (["local", "--dtype=int8"], "expected one of bfloat16"),
         (["local", "--peers=flash"], "expected one of naive"),
         (["local", "--device=tpu"], "expected one of cuda"),

@@ -193,7 +193,7 @@ def test_layers_and_torch_dtypes():
         ({"seq_len": 1 << 25}, ValueError, "over the limit"),
         ({"batch": 0}, ValueError, "batch must be at least 1"),
         ({"heads": 6, "kv_heads": 4}, ValueError, "multiple of kv_heads, got 6 and 4"),
-        ({"head_dim": 513}, ValueError, "at most 512"),
+        ({"head_dim": 577}, ValueError, "at most 576"),
         ({"head_dim": 64.0}, TypeError, "head_dim must be an int"),
         ({"dtype": "int8"}, ValueError, "dtype must be.*int8"),
         ({"training": "no"}, TypeError, "training must be a bool"),

@@ -42,7 +42,7 @@ def test_the_default_path_is_silent_on_ordinary_patterns(name):
 def test_the_staged_path_is_told_that_it_saves_no_memory():
     layout = lc.compile(lc.window(last=256), 8192)
     (warning,) = said(layout, "staged")
-    report = lc.estimate(layout, **SIZES)
+    report = lc.estimate(layout, batch=4, heads=16, head_dim=64, dtype=torch.bfloat16)
     assert (warning.category, warning.filename) == (lc.SparseMemoryWarning, __file__)
     assert [str(warning.message)] == list(map(str, report.warnings_for("staged")))
     figures = [readable_bytes(report.peak_bytes[path]) for path in ("staged", "dense_fused")]

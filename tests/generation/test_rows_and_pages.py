@@ -156,8 +156,11 @@ def test_a_step_under_scattered_keys_compiles_few_rows(cache_folder):
         lc.random(8, among="past"),
     )
     out = lc.attention(q, k, v, pattern)
+    of_the_step = set(cache_folder.rglob("*.layout"))
+    lc.compile(pattern, 100_000 // 16, 1, 100_000)
+    (of_a_sixteenth,) = set(cache_folder.rglob("*.layout")) - of_the_step
+    assert 0 < sum(path.stat().st_size for path in of_the_step) < of_a_sixteenth.stat().st_size
     reference.assert_accurate({"out": out}, q, k, v, lc.compile(pattern, 1, 1, 100_000).token_mask())
-    assert sum(path.stat().st_size for path in cache_folder.rglob("*.layout")) < 4 << 20
 
 
 def test_the_module_takes_pages_and_the_weights_refuse_row_offsets():

@@ -89,6 +89,8 @@ def adds_dq(call: Call, target: Target) -> bool:
     is_exact = call.sequences is None and call.terms is None and call.given.key_padding_mask is None
     if not is_exact or call.learns_captured or call.widest_dim > WIDEST_FOR_BOTH:
         return False
+    if scoring_of(call):
+        return False  # Under a soft cap, ptxas's code for it fails the check for overwritten factors.
     settings, plans = ordered_settings("dkv", call, target), call.layout.contents.plans
 
     def suits() -> np.bool_:
