@@ -189,19 +189,22 @@ def _heads_lists(data: object) -> Iterator[dict[str, Any]]:
             yield from _heads_lists(part)
 
 
-def _share_heads(document: object) -> None:
+def _share_heads(document: object) -> bool:
     """Where many heads repeat a few entries, equal ones become one object, which YAML writes once and then names."""
     owners = list(_heads_lists(document))
     entries = [entry for owner in owners for entry in owner["heads"]]
     distinct = {repr(entry): entry for entry in entries}
-    if len(entries) >= _HEADS_FOR_EACH_SHARED_ENTRY * len(distinct):
-        for owner in owners:
-            owner["heads"] = _ShortList(distinct[repr(entry)] for entry in owner["heads"])
+    if not entries or len(entries) < _HEADS_FOR_EACH_SHARED_ENTRY * len(distinct):
+        return False
+    for owner in owners:
+        owner["heads"] = _ShortList(distinct[repr(entry)] for entry in owner["heads"])
+    return True
 
 
 def _as_yaml(document: object) -> str:
-    _share_heads(document)
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=120)
+    # Each of those lists stays on its line, since YAML would break it inside a node.
+    width = limits.MAX_SPEC_BYTES if _share_heads(document) else 120
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=width)
 
 
 def _holds(path: Path, data: nodes.Data) -> bool:
