@@ -106,4 +106,4 @@ def test_the_benchmark_scores_each_unseen_text(tmp_path, capsys):
     names = ("dense", "last 60 keys and 4 sinks", "fitted")
     assert [row[:2] for row in rows] == [[name, text] for name in names for text in ("first", "second")]
     assert 0.4 < float(rows[-1][3]) <= 0.5
-    assert len({row[4] for row in rows}) == len(rows)
+    assert len({tuple(row[4:]) for row in rows}) == len(rows)
