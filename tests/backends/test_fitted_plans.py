@@ -57,6 +57,7 @@ def test_the_specs_are_planned_as_their_names_say():
     assert shapes("heads that differ", 512) == [[both], [natural, both]]
 
 
+@pytest.mark.long
 @FUSED
 @EACH_SPEC
 def test_a_plain_call(target, spec):

@@ -198,6 +198,7 @@ def small_splits(card, monkeypatch, cache_folder):
     monkeypatch.setattr(hopper, "FEWEST_TILES_PER_SPLIT", 1)
 
 
+@pytest.mark.long
 @EVERYWHERE
 @pytest.mark.usefixtures("small_splits")
 def test_global_rows_in_splits_with_grouped_heads_padding_and_dropout(target, card):

@@ -108,7 +108,8 @@ def test_each_kind_with_a_cap_slopes_and_learnt_terms(target, kind):
     with_inputs.check(target, spec, inputs, q, k, v, bias=bias, softcap=5.0, alibi_slopes=slopes, return_lse=True)
 
 
-@pytest.mark.parametrize("block", sweep([128, 64, 24]))
+@pytest.mark.long
+@pytest.mark.parametrize("block", [128, 64, 24])
 def test_a_few_queries_of_many_heads_walk_their_own_blocks(target, block):
     q, k, v = target.inputs(1, 32, 3, 64, keys=300, kv_heads=2, dtype=torch.float16)
     with_inputs.check(target, top(1, block), lists((1, 2, 3, 3), -(-300 // block)), q, k, v)

@@ -14,7 +14,6 @@ from layoutc.backends.call import Arguments, Call, Upstream
 from layoutc.schedule.settings import Settings, recorded_settings
 from plans import forced_layout
 from random_specs import Case, to_pattern
-from sweeps import sweep
 from targets import HOPPER_CUDA, HOPPER_INTERPRETED, TRITON_CUDA, TRITON_INTERPRETED, only_on
 
 pytest.importorskip("triton")
@@ -77,8 +76,9 @@ def test_one_loop_for_full_and_partial_tiles(target, monkeypatch):
     assert not any(launch["V"].has_full for launch in launches)
 
 
+@pytest.mark.long
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
-@pytest.mark.parametrize("dtype", sweep([torch.float16, torch.float32]))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_global_rows_in_splits_with_grouped_heads_and_padding(target, dtype, monkeypatch):
     monkeypatch.setattr(portable, "FEWEST_KEYS_PER_SPLIT", 256)
     settings = (Settings(64, 64, 4, 2),) if target.is_interpreted else None

@@ -40,7 +40,8 @@ def long_but(quick, names):
     return [pytest.param(name, marks=() if name == quick else pytest.mark.long) for name in names]
 
 
-@pytest.mark.parametrize("pattern", long_but("strided", command.PATTERNS))
+@pytest.mark.long
+@pytest.mark.parametrize("pattern", command.PATTERNS)
 def test_the_calls_fill_one_row(pattern, capsys):
     assert run("calls", pattern) == 0
     ((name, long, short, mixed, padded, new, steps, _, files, waits),) = table_rows(capsys)

@@ -90,6 +90,7 @@ def check(world, spec, heads=4, tokens=396, options=None, dim=8, **sizes):
     return results
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("exchange", EXCHANGES)
 def test_values_with_a_head_size_of_their_own_and_a_rank_without_heads(worlds, exchange):
     check(worlds[3], WINDOW, heads=2, options={"exchange": exchange}, value_dim=12)
@@ -119,6 +120,7 @@ def test_layer_scale_16_bits_and_more_keys_than_queries(worlds, exchange):
     check(worlds[3], {"layers": ["full", SPECS["global"]]}, 4, 150, options, keys=420, kv_heads=2, dtype=torch.bfloat16)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("spec", "exchange"), [(WINDOW, "keys"), ("causal", "heads")])
 def test_the_choice_is_the_estimators_and_repeats_its_bits(worlds, spec, exchange):
     chosen = check(worlds[4], spec, tokens=512)
@@ -221,6 +223,7 @@ def peak_of_a_step():
     return peak_tensor_bytes(step, "cpu")
 
 
+@pytest.mark.long
 def test_a_ranks_memory_does_not_grow_with_the_sequence(worlds):
     halves, quarters = (max(worlds[size].run(peak_of_a_step)) for size in (2, 4))
     # Keys and values for the two further shards would take 8 MiB.

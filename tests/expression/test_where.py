@@ -57,6 +57,7 @@ def test_it_is_planned_as_the_nodes_with_its_pairs_are(text, twin):
     assert visited_per_allowed(lc.compile(lc.where(text), 4096, 2)) == visited_per_allowed(lc.compile(twin, 4096, 2))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("text", "tokens"),
     [("0 <= i - j < 4096 and (i - j) % 8 == 0", 1 << 18), ("0 <= i - j < 128 and i * j % 7", 1 << 14)],
@@ -167,6 +168,7 @@ WORDS = [
 ]
 
 
+@pytest.mark.long
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(WORDS), max_size=12).map("".join) | st.text(max_size=20))
 def test_any_text_is_refused_or_means_what_it_does_in_python(text):

@@ -313,6 +313,7 @@ def test_the_kernels_serve_a_model(target):
         assert_same(logits, uncached_logits(reference, rows, tokens))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "how"),
     [

@@ -195,6 +195,7 @@ def test_a_window_that_fits_costs_no_search_even_in_an_earlier_pickle(monkeypatc
     assert run(pickle.loads(pickle.dumps(model)), *batch(reference, LENGTH, 10), window(4), (4, 4)) is None
 
 
+@pytest.mark.long
 def test_compiled_steps_are_checked_as_they_run():
     spec = with_window({"columns": {"at": [7]}})
     model, reference = pair("llama", spec, num_hidden_layers=1)

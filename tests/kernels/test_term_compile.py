@@ -63,6 +63,7 @@ def test_kernels_that_differ_only_in_their_predicate_have_their_own_builds(relea
     assert run_compiling(source, folder_of(release)) == own
 
 
+@pytest.mark.long
 def test_new_lengths_need_few_builds_and_a_call_can_be_rehearsed_without_memory():
     source = """
         import json

@@ -148,6 +148,7 @@ def test_dropout_acts_in_training_only(name):
     assert torch.equal(model.eval()(x), expected)
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU, TRITON_CUDA)
 def test_one_compiled_graph_serves_every_length(target):
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 32, dropout=0.0, batch_first=True, device=target.device)

@@ -13,7 +13,6 @@ import oracle
 import reference
 from layoutc.nn import SparseSelfAttention
 from random_specs import to_pattern
-from sweeps import sweep
 from targets import TORCH_CPU, TRITON_CUDA, only_on
 
 SPEC = {"all": ["causal", {"any": [{"window": {"last": 24}}, {"columns": {"first": 2}}]}]}
@@ -125,8 +124,9 @@ def largest_gap(curve, other):
     return (curve - other).abs().max().item()
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU, TRITON_CUDA)
-@pytest.mark.parametrize("dropout", sweep([DROPOUT, 0.0]))
+@pytest.mark.parametrize("dropout", [DROPOUT, 0.0])
 def test_every_step_has_the_loss_of_the_padded_run_that_drops_the_same_weights(target, dropout):
     packed, padded = packed_curve(target, dropout), padded_curve(target.device, dropout)
     print(f"loss {padded[0]:.3f} to {padded[-10:].mean():.3f}, largest gap {largest_gap(packed, padded):.1e}")

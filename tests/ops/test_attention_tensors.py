@@ -63,7 +63,8 @@ def test_aligned_strides_from_an_unaligned_address(target):
     target.check(*(x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x) for x in inputs), USUAL)
 
 
-@pytest.mark.parametrize("name", sweep(list(VIEWS)[:3]))
+@pytest.mark.long
+@pytest.mark.parametrize("name", list(VIEWS)[:3])
 def test_strided_tensors_take_no_more_memory_than_contiguous_ones(target, name):
     q, k, v = target.inputs(2, 2, 20 if target.is_interpreted else target.tokens, 64)
     contiguous, pattern = (q, k, v, reference.random_like(q)), to_pattern(USUAL)

@@ -126,6 +126,7 @@ def test_the_spec_error_is_as_quoted():
     assert f"{caught.value}\n" in samples(ROOT / "docs" / "language.md", "text")
 
 
+@pytest.mark.long
 def test_the_gallery_has_the_panels_that_its_commands_draw():
     for line, name in re.findall(r"`layoutc (show (\w+) .*?)`", (ROOT / "docs" / "gallery.md").read_text()):
         succeeds(*line.split(), "--size", 256, "-o", "drawn.png")

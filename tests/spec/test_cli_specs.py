@@ -92,6 +92,7 @@ def fuzzed_outcome(seed, path):
     return run(command, path, "--seq-len", 32, "--heads", 3, *options)
 
 
+@pytest.mark.long
 def test_fuzzed_specs_run_or_are_refused_in_one_line(tmp_path):
     outcomes = [fuzzed_outcome(seed, tmp_path / "fuzzed.yaml") for seed in range(120)]
     for seed, outcome in enumerate(outcomes):
