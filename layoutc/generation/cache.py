@@ -207,17 +207,20 @@ class KVCache:
         """Goes back to so many tokens. Beyond the last 8, it raises if a key that would be needed is gone."""
         if (tokens := whole_number(tokens, "tokens", 0)) > self.tokens:
             raise ValueError(f"the cache has {self._tokens} tokens, so it cannot go back to {tokens}")
-        if self._pool is None:
-            return
-        is_near = self._written - tokens <= MOST_DECODING_QUERIES
-        for start in () if is_near else set(self._pool.starts.tolist()):
-            position, written = max(tokens - start, 0), self._written - start
-            if not all(kind.can_go_back(position, written) for kind in self._pool.slots.kinds):
-                raise ValueError(
-                    f"the cache cannot go back from {self._written} tokens to {tokens}: it has dropped a key"
-                )
-        self._pool.counts.fill_(tokens)
-        self._tokens = tokens
+        if not self._can_crop(tokens):
+            raise ValueError(f"the cache cannot go back from {self._written} tokens to {tokens}: it has dropped a key")
+        if self._pool is not None:
+            self._pool.counts.fill_(tokens)
+            self._tokens = tokens
+
+    def _can_crop(self, tokens: int) -> bool:
+        if self._pool is None or self._written - tokens <= MOST_DECODING_QUERIES:
+            return True
+        return all(
+            kind.can_go_back(max(tokens - start, 0), self._written - start)
+            for start in set(self._pool.starts.tolist())
+            for kind in self._pool.slots.kinds
+        )
 
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
         """Row r becomes what row `rows[r]` was, as in a beam search. There may be more or fewer than before."""

@@ -109,16 +109,14 @@ class Cache(transformers.Cache):
         if tokens == 0:
             self.reset()
         for index, layer in enumerate(self.layers):
-            try:
-                layer.store.crop(tokens)
-            except ValueError as error:
+            if not layer.store._can_crop(tokens):
                 raise ValueError(
                     f"layoutc.hf.Cache cannot take back {-change} tokens: layer {index} has dropped a key that would "
                     f"be needed. {MOST_DECODING_QUERIES} always work, so let assisted generation draft at most so many "
                     "(num_assistant_tokens, prompt_lookup_num_tokens)."
-                    + " Earlier layers have gone back, so the cache needs a reset()."
-                    * (index > 0)
-                ) from error
+                )
+        for layer in self.layers:
+            layer.store.crop(tokens)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._require_whole()
@@ -140,7 +138,7 @@ class Cache(transformers.Cache):
         self._close()
         if len(counts := {layer.store.tokens for layer in self.layers}) > 1:
             raise RuntimeError(
-                f"a forward pass or a crop failed half way, so the cache's layers hold {min(counts)} to {max(counts)} "
+                f"a forward pass failed half way, so the cache's layers hold {min(counts)} to {max(counts)} "
                 "tokens. Call its reset(), or make a new one."
             )
 

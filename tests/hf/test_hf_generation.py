@@ -123,13 +123,12 @@ def test_going_back_past_a_dropped_key_raises():
         assert_same(model(ids[None, -back:], **options).logits, expected[:, -back:])
 
 
-def test_a_crop_that_a_later_layer_refuses_says_so():
+def test_a_crop_that_a_later_layer_refuses_changes_no_layer():
     model, (ids,) = hf.apply(build("llama"), lc.layers(lc.full(), STREAMING)), texts(50)
-    model(ids[None], **(options := cached(model)))
-    with pytest.raises(ValueError, match=r"layer 1 has dropped.*reset"):
+    model(ids[None, :-1], **(options := cached(model)))
+    with pytest.raises(ValueError, match="layer 1 has dropped"):
         options[CACHE].crop(-30)
-    with pytest.raises(RuntimeError, match="hold 20 to 50 tokens"):
-        model(ids[None, :1], **options)
+    assert_same(model(ids[None, -1:], **options).logits, model(ids[None]).logits[:, -1:])
 
 
 def test_a_quarter_of_dense_heads_takes_under_three_tenths_of_the_cache():
