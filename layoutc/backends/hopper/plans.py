@@ -6,6 +6,7 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
+import triton
 from torch import Tensor
 
 from layoutc.backends.call import Call
@@ -72,8 +73,9 @@ def count_vectors(kernel: Kernel, call: Call) -> int:
 
 def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> HopperSettings:
     settings = target.hopper_settings(kernel, hopper_width(*call.dims))
-    if call.regions is not None and kernel == "forward" and not for_term:
-        # With a second bound, ptxas would run out of registers and make the products wait in turn.
+    # With a second bound, or a term under Triton 3.8, ptxas would run out of registers and make products wait in turn.
+    is_short_of_registers = triton.__version__.startswith("3.8.") if for_term else call.regions is not None
+    if kernel == "forward" and is_short_of_registers:
         settings = replace(settings, own_in_registers=False)
     if scoring := scoring_of(call):
         settings = policy.beside_score_function(settings, kernel, scoring.is_light, scoring.only_adds)
