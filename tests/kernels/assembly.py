@@ -48,13 +48,18 @@ def instructions_of(sass: str) -> list[Instruction]:
     return [Instruction(*fields) for fields in _SASS_LINE.findall(sass)]
 
 
+def _returns_from_a_wait(code: list[Instruction], place: int) -> bool:
+    """ptxas moves a barrier's retries to the end of the code. Their jump back closes no loop."""
+    return not code[place].guard and any("TRYWAIT" in each.opcode for each in code[max(place - 3, 0) : place])
+
+
 def product_loops(code: list[Instruction]) -> list[list[Instruction]]:
     """The innermost loops around the products. A product outside every loop raises."""
     places = {each.label: place for place, each in enumerate(code) if each.label}
     jumps = [
         range(places[re.search(r"\.L\w+", each.operands)[0]], place + 1)
         for place, each in enumerate(code)
-        if each.opcode.split(".")[0] == "BRA"
+        if each.opcode.split(".")[0] == "BRA" and not _returns_from_a_wait(code, place)
     ]
     products = (place for place, each in enumerate(code) if each.is_product())
     loops = dict.fromkeys(min((span for span in jumps if place in span), key=len) for place in products)

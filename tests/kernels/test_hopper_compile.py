@@ -161,3 +161,15 @@ def test_an_overwritten_factor_is_found(top, middle, overwritten):
 def test_an_arrival_without_its_barrier_is_found(between, follows):
     arrive = "@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1];"
     assert arrivals_follow_barriers("\n".join([arrive, "bar.sync 2, 128;", between, arrive])) == [False, follows]
+
+
+def test_the_jump_back_from_a_moved_wait_is_no_loop():
+    moved = """
+.L_x_3:
+        /*0090*/       SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [R2], R3 ;
+        /*00a0*/  @!P0 BRA `(.L_x_3) ;
+        /*00b0*/       BRA `(.L_x_2) ;
+"""
+    loop = LOOP.format(top="NOP ;\n        /*0018*/ NOP ;\n        /*001c*/ NOP", middle="NOP")
+    loop = loop.replace("        /*0050*/", ".L_x_2:\n        /*0050*/")
+    assert product_loops(instructions_of(loop + moved)) == product_loops(instructions_of(loop))
