@@ -20,6 +20,7 @@ from layoutc.layout.capacity import layout_for, length_dependent_node
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import checks
 from layoutc.ops.attention import attend_or_replay
+from layoutc.ops.score_mod import checked_score_mod
 from layoutc.ops.tracing import is_traced
 from layoutc.runtime.tables import is_capturing
 from layoutc.schedule.policy import MOST_DECODING_QUERIES
@@ -126,9 +127,11 @@ class KVCache:
             )
         if not torch.is_grad_enabled():
             return self._append_and_attend(given, q, k, v, return_lse)
+        captured = () if given.score_mod is None else checked_score_mod(given.score_mod, q).tensors
         with torch.no_grad():
             results = self._append_and_attend(given, q, k, v, return_lse)
-        if not (learnt := [each for each in (q, k, v, *_terms(given.bias_0)) if each.requires_grad]):
+        read = (q, k, v, *_terms(given.bias_0), *_terms(given.alibi_slopes), *captured)
+        if not (learnt := [each for each in read if each.requires_grad]):
             return results
         refused = [_NoGradient.apply(each, *learnt) for each in (results if return_lse else [results])]
         return tuple(refused) if return_lse else refused[0]

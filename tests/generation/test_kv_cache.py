@@ -226,10 +226,19 @@ def test_what_it_cannot_hold_is_refused_by_name(arguments, message):
         lc.KVCache(*arguments)
 
 
-def test_it_has_no_gradient_and_breaks_a_compiled_graph():
-    cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 40), reference.random_inputs(1, 1, 30, 16, dtype=torch.float16)
+@pytest.mark.parametrize("learnt", ["v", "bias", "alibi_slopes", "score_mod"])
+def test_a_backward_pass_is_refused_whichever_tensor_wants_it(learnt):
+    cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 40), reference.random_inputs(1, 1, 30, 16)
+    weight = torch.ones(1, requires_grad=True)
+    options = {"v": v * weight, "bias": weight, "alibi_slopes": weight, "score_mod": lambda s, b, h, i, j: s * weight[h]}
+    out = cache.attend(q, k, **{"v": v, learnt: options[learnt]})
     with pytest.raises(NotImplementedError, match="no gradient"):
-        cache.attend(q[:, :, :28], k[:, :, :28], v[:, :, :28].clone().requires_grad_()).sum().backward()
+        (out.sum() + weight).backward()
+
+
+def test_it_breaks_a_compiled_graph():
+    cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 40), reference.random_inputs(1, 1, 30, 16, dtype=torch.float16)
+    cache.attend(q[:, :, :28], k[:, :, :28], v[:, :, :28])
     step = torch.compile(lambda *qkv: cache.attend(*qkv) + 0, backend="eager")
     for token in (28, 29):
         check_call(SINKS, step(*(x[:, :, token, None] for x in (q, k, v))), q, k, v, token, token + 1)

@@ -89,7 +89,7 @@ def ordered_settings(kernel: Kernel, call: Call, target: Target, for_term: bool 
 def adds_dq(call: Call, target: Target) -> bool:
     """Whether the backward pass takes five products, not seven. The order of its adds needs an exact layout."""
     is_exact = call.sequences is None and call.terms is None and call.given.key_padding_mask is None
-    if not is_exact or call.learns_captured or call.widest_dim > WIDEST_FOR_BOTH:
+    if not is_exact or call.widest_dim > WIDEST_FOR_BOTH:
         return False
     if scoring_of(call):
         return False  # Under a soft cap, ptxas's code for it fails the check for overwritten factors.
