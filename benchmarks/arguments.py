@@ -26,6 +26,20 @@ def one_of(names: Collection[str]) -> Callable[[str], str]:
     return name
 
 
+def parser_of_parts(
+    package: str, description: str | None, parts: Collection[str], rounds: int
+) -> argparse.ArgumentParser:
+    """For a command whose `description` has a line for each of its `parts`."""
+    parser = argparse.ArgumentParser(
+        f"python -m benchmarks.{package}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", type=one_of(parts), help="default: all")
+    parser.add_argument("--toy", action="store_true", help="use sizes that a CPU gets through")
+    add_rounds(parser, rounds)
+    add_deadline(parser)
+    return parser
+
+
 def add_deadline(parser: argparse.ArgumentParser) -> None:
     help_text = "for the run; what is not ready by then fails, and the rest is reported (default: %(default)s)"
     parser.add_argument("--deadline", type=at_least(1), default=1800, metavar="SECONDS", help=help_text)

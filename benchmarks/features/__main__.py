@@ -9,7 +9,6 @@ host        the time that a call takes at 512 tokens, against compiled FlexAtten
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.arguments import add_deadline, add_rounds, one_of
+from benchmarks.arguments import parser_of_parts
 from benchmarks.cases import SUITE
 from benchmarks.features import decoding, generation, host, options
 from benchmarks.findings import default_device, gather
@@ -27,14 +26,7 @@ PARTS = ("dropout", "options", "decoding", "generation", "host")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.features", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="*", metavar="PART", type=one_of(PARTS), help="default: all")
-    parser.add_argument("--toy", action="store_true", help="use sizes that a CPU gets through")
-    add_rounds(parser, 9)
-    add_deadline(parser)
-    arguments = parser.parse_args(argv)
+    arguments = parser_of_parts("features", __doc__, PARTS, rounds=9).parse_args(argv)
     device = default_device()
     work: dict[str, Job] = {}
     for part in arguments.parts or PARTS:

@@ -8,13 +8,12 @@ tiles     sliding tile attention in raster order with text, against tokens that 
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.arguments import add_deadline, add_rounds, one_of
+from benchmarks.arguments import parser_of_parts
 from benchmarks.cases import SUITE, Case
 from benchmarks.findings import default_device, gather
 from benchmarks.functions import duel, masks, scores, tiles
@@ -23,14 +22,7 @@ PARTS = ("masks", "softcap", "table", "tiles")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.functions", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="*", metavar="PART", type=one_of(PARTS), help="default: all")
-    parser.add_argument("--toy", action="store_true", help="use sizes that a CPU gets through")
-    add_rounds(parser, 9)
-    add_deadline(parser)
-    arguments = parser.parse_args(argv)
+    arguments = parser_of_parts("functions", __doc__, PARTS, rounds=9).parse_args(argv)
     device = default_device()
     jobs = {
         name: partial(duel.prepare, name, lineup, device, arguments.rounds)

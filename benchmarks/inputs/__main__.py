@@ -10,29 +10,23 @@ bigbird_packed, bigbird_lengths   random blocks on packed documents and at new l
 
 from __future__ import annotations
 
-import argparse
 import sys
 import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks.arguments import add_deadline, add_rounds, one_of
+from benchmarks.arguments import parser_of_parts
 from benchmarks.findings import default_device, gather
 from benchmarks.inputs import race
 from benchmarks.inputs.cases import FULL, TOY
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.inputs", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    parser = parser_of_parts("inputs", __doc__, FULL, rounds=5)
+    parser.add_argument(
+        "--profile", action="store_true", help="also print the time of each of layoutc's kernels in one step"
     )
-    add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", type=one_of(FULL), help="default: all")
-    add("--toy", action="store_true", help="use sizes that a CPU gets through")
-    add("--profile", action="store_true", help="also print the time of each of layoutc's kernels in one step")
-    add_rounds(parser, 5)
-    add_deadline(parser)
     arguments = parser.parse_args(argv)
     cases, device = TOY if arguments.toy else FULL, default_device()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
@@ -40,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             name: partial(
                 race.prepare, name, cases[name], Path(caches, name), device, arguments.rounds, arguments.profile
             )
-            for name in arguments.cases or cases
+            for name in arguments.parts or cases
         }
         return gather(jobs, device, arguments.deadline).report()
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.arguments import add_deadline, add_rounds, at_least, one_of
+from benchmarks.arguments import at_least, parser_of_parts
 from benchmarks.cases import CASES
 from benchmarks.findings import Findings, default_device, gather
 from benchmarks.lengths import calls, new_lengths, training
@@ -53,20 +53,12 @@ PARTS = {"calls": run_calls, "training": run_training}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.lengths",
-        description=__doc__,
-        epilog="Each part has the whole deadline, and keeps up to half of it for timing. --rounds is for calls.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = parser_of_parts("lengths", __doc__, PARTS, rounds=7)
+    parser.epilog = "Each part has the whole deadline, and keeps up to half of it for timing. --rounds is for calls."
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", type=one_of(PARTS), help="default: all")
     add("--patterns", nargs="+", choices=PATTERNS, default=PATTERNS, help="default: all")
     add("--flex", nargs="+", choices=_FLEX_SETTINGS, default=_FLEX_SETTINGS, help="its settings (default: all)")
     add("--steps", type=at_least(1), default=12, help="timed steps of training (default: %(default)s)")
-    add("--toy", action="store_true", help="use sizes that a CPU gets through")
-    add_rounds(parser, 7)
-    add_deadline(parser)
     arguments = parser.parse_args(argv)
     exit_code = 0
     for part in arguments.parts or PARTS:

@@ -9,10 +9,9 @@ import torch
 import layoutc as lc
 import reference
 import with_inputs
+from input_kinds import KINDS, call_of, flags, ids, kinds, lists, top
 from layoutc import limits
 from layoutc.backends import dispatch
-from layoutc.backends.call import Arguments
-from layoutc.backends.prepare import prepare
 from layoutc.compiler.lower import Extent
 from layoutc.language.drawing import drawn_on_device
 from layoutc.layout import cache
@@ -25,7 +24,6 @@ from targets import (
     HOPPER_INTERPRETED,
     QUICK_OR_LONG,
     TARGETS,
-    TORCH_CPU,
     TRITON_CUDA,
     TRITON_INTERPRETED,
     only_on,
@@ -34,59 +32,6 @@ from targets import (
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 EVERY_TARGET = only_on(*TARGETS, HOPPER_INTERPRETED)
 FUSED = only_on(TRITON_INTERPRETED, HOPPER_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
-LONGFORMER = {"any": [{"window": {"before": 9, "after": 9}}, {"global": {"input": "g"}}]}
-
-
-def top(queries, keys):
-    return {"causal": True, "pattern": {"selected": {"input": "top", "queries": queries, "keys": keys}}}
-
-
-def lists(shape, blocks, seed=0):
-    """With a first block that all share, so that no row is empty. Gaps and repeats come by chance."""
-    listed = np.random.default_rng(seed).integers(-1, blocks, shape)
-    listed[..., -1] = 0
-    return {"top": listed}
-
-
-def flags(batch, tokens, seed=0):
-    return {"g": np.random.default_rng(seed).random((batch, tokens)) < 0.05}
-
-
-def ids(*shape, seed=0):
-    return {"ids": np.random.default_rng(seed).integers(-1, 3, shape)}
-
-
-def kinds(tokens):
-    """The spec, its inputs, the heads and the KV heads. Each takes another way through the kernels."""
-    matrix = {"m": np.random.default_rng(0).random((1, 1, tokens, tokens)) < 0.3}
-    return {
-        "flags": (LONGFORMER, flags(1, tokens), 1, 1),
-        "by query": (top(1, 16), lists((1, 1, tokens, 2), -(-tokens // 16)), 4, 1),
-        "groups": ({"groups": {"input": "ids"}}, ids(1, 2, tokens), 2, 1),
-        "matrix": ({"matrix": {"input": "m"}}, matrix, 2, 2),
-        "by long rank": (top(1, 128), lists((1, 1, tokens, 2), -(-tokens // 128)), 1, 1),
-        "blocks": (top(64, 64), lists((1, 1, -(-tokens // 64), 2), -(-tokens // 64)), 2, 1),
-        "by rank": (top(1, 32), lists((1, 1, tokens, 3), -(-tokens // 32)), 1, 1),
-        "by query in whole tiles": (top(1, 64), lists((1, 1, tokens, 2), -(-tokens // 64)), 16, 1),
-        "blocks and a window": (
-            {"any": [top(64, 64)["pattern"], {"window": {"last": 9}}]},
-            lists((1, 1, -(-tokens // 64), 1), -(-tokens // 64)),
-            1,
-            1,
-        ),
-        "flags and a stride": ({"any": [{"stride": {"every": 8}}, {"global": {"input": "g"}}]}, flags(1, tokens), 1, 1),
-        "single keys": (top(1, 1), lists((1, 1, tokens, 5), tokens), 2, 1),
-    }
-
-
-KINDS = list(kinds(64))
-
-
-def call_of(target, kind, tokens=None, dim=16, **sizes):
-    """The interpreter takes a program for each query of some kinds."""
-    tokens = tokens or (20 if target.is_interpreted and kind.startswith(("by query", "single")) else target.tokens)
-    spec, inputs, heads, kv_heads = kinds(tokens)[kind]
-    return spec, inputs, *target.inputs(1, heads, tokens, dim, kv_heads=kv_heads, **sizes)
 
 
 @EVERY_TARGET
@@ -273,55 +218,6 @@ def test_a_selection_of_no_blocks_gives_zeros(target):
         with_inputs.check(target, top(queries, 64), listed, *target.inputs(1, 1, 9, 16))
 
 
-DRAWS = {
-    "blocks": {
-        "block": 16,
-        "any": [{"random": {"per_row": 2, "per_head": True, "seed": 2**64 - 5}}, {"chunks": {"size": 1}}],
-    },
-    "tokens": {"random": {"per_row": 3, "seed": 7}},
-    "most keys": {"block": 4, "random": {"per_row": 7}},
-    "forbidden": {"not": {"block": 5, "random": {"per_row": 2}}},
-}
-
-
-@only_on(*QUICK_OR_LONG)
-@pytest.mark.parametrize("name", DRAWS)
-def test_each_sequence_has_the_draws_that_it_would_have_alone(target, name):
-    spec, tokens = DRAWS[name], 60 if target.is_interpreted else 600
-    q, k, v = target.inputs(1, 2, tokens, 16, kv_heads=1)
-    bounds = [0, 9, 9, tokens - 20, tokens - 3]
-    for option, given, extents in (
-        ("cu_seqlens", bounds, with_inputs.documents(bounds)),
-        ("starts", [7], [(0, 7, tokens)]),
-    ):
-        mask = with_inputs.mask_of_sequences(spec, {}, q, k, extents)
-        with_inputs.check(target, spec, {}, q, k, v, mask, **with_inputs.tensors_of({option: given}, q.device))
-
-
-@only_on(TRITON_INTERPRETED, TRITON_CUDA)
-def test_new_lengths_of_a_random_pattern_write_no_new_layouts(target, cache_folder):
-    for queries, keys in ((40, 40), (43, 43)):
-        target.check(*target.inputs(1, 1, queries, 16, keys=keys), DRAWS["blocks"])
-    assert len(list(cache_folder.rglob("*.layout"))) == 1
-
-
-@pytest.mark.parametrize(
-    ("queries", "keys", "options", "draws"),
-    [
-        (4000, 4000, {}, True),
-        (4096, 4096, {}, False),
-        (1, 4000, {}, False),
-        (99, 99, {"q_offset": 3}, False),
-        (20000, 20000, {"heads": 4096}, False),
-    ],
-)
-def test_which_plain_calls_draw_on_the_device(queries, keys, options, draws):
-    pattern = lc.block(64, lc.random(3))
-    q, k = (torch.empty(1, options.get("heads", 1), tokens, 16, device="meta") for tokens in (queries, keys))
-    call = prepare(Arguments(q, k, k, digest=pattern.digest, q_offset=options.get("q_offset")), True, is_fused=True)
-    assert (call.terms is not None) == draws
-
-
 @only_on(*QUICK_OR_LONG)
 def test_a_pattern_that_contradicts_itself_gives_zeros(target):
     g, h = {"global": {"input": "g"}}, {"rows": {"input": "h"}}
@@ -352,55 +248,6 @@ def test_maps_count_against_the_table_limit(target, block, what, monkeypatch):
     inputs = with_inputs.tensors_of(lists((1, 1, -(-2048 // block), 1), 2), q.device)
     with pytest.raises(ValueError, match=f"{what} would need"):
         target.attention(q, k, v, to_pattern(top(block, block)), inputs=inputs)
-
-
-@only_on(TORCH_CPU, TRITON_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
-@pytest.mark.parametrize("kind", sweep(KINDS, 1))
-def test_new_data_compiles_nothing_and_is_followed_by_a_replay(target, kind, cache_folder, monkeypatch):
-    spec, inputs, q, k, v = call_of(target, kind, dtype=torch.float16)
-    pattern, tensors = to_pattern(spec), with_inputs.tensors_of(inputs, q.device)
-
-    def run():
-        return reference.differentiate(lambda *qkv: target.attention(*qkv, pattern, inputs=tensors), q, k, v, q)
-
-    run(), run()
-    files = sorted(cache_folder.rglob("*"))
-    inputs = {name: np.roll(array, 1, axis=min(array.ndim - 1, 2)) for name, array in inputs.items()}
-    tensors = with_inputs.tensors_of(inputs, q.device)
-    for launcher in ("fused_forward", "fused_backward"):
-        monkeypatch.setattr(dispatch, launcher, lambda *_: pytest.fail("the launcher ran"))
-    reference.assert_accurate(run(), q, k, v, with_inputs.mask_of(spec, inputs, q, k), q)
-    assert sorted(cache_folder.rglob("*")) == files
-
-
-@only_on(TRITON_INTERPRETED, TRITON_CUDA, HOPPER_CUDA)
-@pytest.mark.parametrize("kind", sweep([*KINDS, "draws", "packed draws", "a chunk"], 1))
-def test_a_recording_serves_nearby_lengths(target, kind, cache_folder, monkeypatch):
-    def check(tokens):
-        if kind == "a chunk":
-            spec, qkv = {"causal": True, "pattern": LONGFORMER}, target.inputs(1, 1, 33 + tokens % 4, 16, keys=tokens)
-            return with_inputs.check(target, spec, flags(1, tokens), *qkv, q_offset=tokens - 60)
-        if "draws" not in kind:
-            return with_inputs.check(target, *call_of(target, kind, tokens))
-        q, k, v = target.inputs(1, 2, tokens, 16)
-        bounds = [0, *range(20, 35 + tokens % 2), tokens] if kind == "packed draws" else [0, tokens]
-        mask = with_inputs.mask_of_sequences(DRAWS["blocks"], {}, q, k, with_inputs.documents(bounds))
-        packing = {"cu_seqlens": torch.tensor(bounds, device=q.device), "max_seqlen": 64} if len(bounds) > 2 else {}
-        return with_inputs.check(target, DRAWS["blocks"], {}, q, k, v, mask, **packing)
-
-    check(65), check(67)
-    for launcher in ("fused_forward", "fused_backward"):
-        monkeypatch.setattr(dispatch, launcher, lambda *_: pytest.fail("the launcher ran"))
-    check(71)
-
-
-@only_on(TRITON_INTERPRETED, TRITON_CUDA)
-def test_inputs_whose_rows_are_aligned_differently_share_no_recording(target, cache_folder, monkeypatch):
-    for tokens in (73, 75):
-        with_inputs.check(target, *call_of(target, "groups", tokens))
-    monkeypatch.setattr(dispatch, "fused_forward", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        with_inputs.check(target, *call_of(target, "groups", 80))
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)

@@ -230,7 +230,12 @@ def test_what_it_cannot_hold_is_refused_by_name(arguments, message):
 def test_a_backward_pass_is_refused_whichever_tensor_wants_it(learnt):
     cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 40), reference.random_inputs(1, 1, 30, 16)
     weight = torch.ones(1, requires_grad=True)
-    options = {"v": v * weight, "bias": weight, "alibi_slopes": weight, "score_mod": lambda s, b, h, i, j: s * weight[h]}
+    options = {
+        "v": v * weight,
+        "bias": weight,
+        "alibi_slopes": weight,
+        "score_mod": lambda s, b, h, i, j: s * weight[h],
+    }
     out = cache.attend(q, k, **{"v": v, learnt: options[learnt]})
     with pytest.raises(NotImplementedError, match="no gradient"):
         (out.sum() + weight).backward()
