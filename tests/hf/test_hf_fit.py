@@ -44,6 +44,17 @@ def test_the_head_that_matters_stays_dense(place):
     assert dense_heads(pattern) == {(layer, 2 * kv_head), (layer, 2 * kv_head + 1)}
 
 
+@pytest.mark.gpu
+def test_a_model_on_a_gpu_gets_the_pattern_and_scores_that_it_gets_on_a_cpu():
+    reports = []
+    on_cpu, on_gpu = (
+        hf.fit(build("llama").to(each), [text(3)], 0.5, report=reports.append) for each in ("cpu", "cuda")
+    )
+    assert on_gpu == on_cpu
+    for expected, found in zip(*(report.scores for report in reports), strict=True):
+        assert found[1:] == pytest.approx(expected[1:], rel=1e-4)
+
+
 @pytest.mark.parametrize("case", sweep(list(itertools.product((0.3, 0.12, 0.55, 0.99), ("llama", "gpt2"))), quick=2))
 def test_the_real_cache_keeps_to_the_budget(case):
     budget, model = case[0], build(case[1])

@@ -60,10 +60,14 @@ def random_spec(rng, depth=2):
     return {"any": [rng.choice(leaves), {"window": {"last": 1}}]}
 
 
-@pytest.mark.parametrize("seed", sweep(range(60), quick=3))
-def test_random_patterns_generate_as_with_a_full_cache(seed):
-    rng = random.Random(seed)
+ON_A_GPU = [pytest.param((seed, "cuda"), marks=pytest.mark.gpu) for seed in range(6)]
+
+
+@pytest.mark.parametrize("case", [*sweep([(seed, "cpu") for seed in range(60)], quick=3), *ON_A_GPU], ids=str)
+def test_random_patterns_generate_as_with_a_full_cache(case):
+    rng, device = random.Random(case[0]), case[1]
     model, reference = pair(rng.choice(["llama", "llama", "gpt2", "gemma2"]), random_spec(rng))
+    model.to(device), reference.to(device)
     rows, steps = texts(*(rng.randint(1, 50) for _ in range(rng.randint(1, 3)))), rng.randint(10, 30)
     room = max(map(len, rows)) + steps - 1 + rng.choice([0, 0, 40])
     chunk = rng.choice([None, 1, 5, 8, 9, 20])
@@ -82,10 +86,12 @@ def test_the_model_s_own_features_hold(case):
     assert_same(logits, uncached_logits(reference, rows, tokens))
 
 
-@pytest.mark.parametrize("chunk", [None, 7])
-def test_beams_of_padded_rows(chunk):
-    model, inputs = streaming_llama(), padded(texts(26, 4), "left")
-    del inputs["position_ids"]
+@pytest.mark.parametrize(
+    ("chunk", "device"), [(None, "cpu"), (7, "cpu"), pytest.param(7, "cuda", marks=pytest.mark.gpu)]
+)
+def test_beams_of_padded_rows(chunk, device):
+    model = streaming_llama().to(device)
+    inputs = {name: each.to(device) for name, each in padded(texts(26, 4), "left").items() if name != "position_ids"}
     options = {"max_new_tokens": 10, "num_beams": 3, "num_return_sequences": 2, "prefill_chunk_size": chunk}
     options |= {"output_scores": True, "return_dict_in_generate": True}
     ours, full = model.generate(**inputs, **options, **cached(model)), model.generate(**inputs, **options)
