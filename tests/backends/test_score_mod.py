@@ -1,6 +1,7 @@
 """A score function gives what dense attention gives with it, in every kind of call, with all gradients."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -20,8 +21,12 @@ EVERYWHERE = only_on(*QUICK_OR_LONG)
 DISTANCES = FUNCTIONS["negative indices"]
 
 
-def inputs(target, batch, queries, keys=None):
-    return target.inputs(batch, HEADS, queries, 16, keys=keys, kv_heads=1)
+def inputs(target, batch, queries, keys=None, seed=0):
+    return target.inputs(batch, HEADS, queries, 16, keys=keys, kv_heads=1, seed=seed)
+
+
+def on_draws(target, check, *sizes):
+    reference.check_draws(lambda seed: check(*inputs(target, *sizes, seed=seed)), 8 if target.device == "cuda" else 1)
 
 
 @only_on(*TARGETS, HOPPER_INTERPRETED)
@@ -33,8 +38,7 @@ def test_it_sees_every_position_and_its_tensors_get_gradients(target):
 @EVERYWHERE
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_function(target, name):
-    q, k, v = inputs(target, 2, target.tokens)
-    target.check(q, k, v, USUAL, **FUNCTIONS[name].options(q.device))
+    on_draws(target, partial(target.check, spec=USUAL, **FUNCTIONS[name].options(target.device)), 2, target.tokens)
 
 
 @EVERYWHERE
@@ -93,7 +97,7 @@ def test_decoding(target, starts):
 @pytest.mark.parametrize("node", ["groups", "selected"])
 def test_pairs_that_inputs_decide(target, node, bounds, function):
     batch, queries = (1, 100) if bounds == "packed" else (2, 20 if node == "selected" else 80)
-    q, k, v = inputs(target, batch, queries, 100)
+    q, k, _ = inputs(target, batch, queries, 100)
     generator = torch.Generator().manual_seed(0)
     if node == "groups":
         spec, given = {"groups": {"input": "x"}}, torch.randint(3, (batch, 100), generator=generator)
@@ -107,7 +111,8 @@ def test_pairs_that_inputs_decide(target, node, bounds, function):
         "packed": ({"cu_seqlens": indices([0, 30, 30, 100], q)}, with_inputs.documents([0, 30, 100])),
     }[bounds]
     mask = with_inputs.mask_of_sequences(spec, given, q, k, extents, options.get("q_offset", 100 - queries))
-    with_inputs.check(target, spec, given, q, k, v, mask, **options, **function.options(q.device))
+    options |= function.options(q.device)
+    on_draws(target, lambda *qkv: with_inputs.check(target, spec, given, *qkv, mask, **options), batch, queries, 100)
 
 
 @only_on(*TARGETS)

@@ -78,6 +78,7 @@ class TestEachRelease:
     def test_wide_heads_compile(self, release, head_dim, value_dim):
         call = {"dtype": "bfloat16", "head_dim": head_dim, "value_dim": value_dim}
         compile_and_check(release, layout="window", **call)
+        compile_and_check(release, ["hopper_forward"], layout="window", features=["packed"], **call)
         compile_and_check(release, layout="passes", padded=True, features=["dropout", "key bias", "packed"], **call)
 
     @pytest.mark.long

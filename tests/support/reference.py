@@ -6,6 +6,8 @@ at least one float32 rounding (2^-24) of the sum of the magnitudes of the terms 
 """
 
 import math
+from collections import defaultdict
+from unittest import mock
 
 import torch
 
@@ -199,6 +201,26 @@ def misses_of_rule(name, result, plain, exact, magnitudes):
     if error <= 2 * max(baseline, floor):
         return []
     return [f"{name}: error {error:.3g}, PyTorch's {baseline:.3g}, one rounding {floor:.3g}"]
+
+
+def check_draws(check, draws):
+    """Calls `check(seed)` for each. A learnt tensor's gradients from all of them meet the rule together.
+
+    Such a gradient can be one or two long sums. PyTorch's error in so few is often a fraction of its usual one by luck.
+    """
+    learnt, rule = defaultdict(list), misses_of_rule
+
+    def put_aside(name, *values):
+        if not name.startswith("dcaptured"):
+            return rule(name, *values)
+        learnt[name].append(values)
+        return []
+
+    with mock.patch(f"{__name__}.misses_of_rule", put_aside):
+        for seed in range(draws):
+            check(seed)
+    misses = [miss for name, each in learnt.items() for miss in rule(name, *map(torch.cat, zip(*each, strict=True)))]
+    assert not misses, "; ".join(misses)
 
 
 def assert_same_bits(results, others):
