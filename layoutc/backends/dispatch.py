@@ -33,7 +33,7 @@ def forward(given: Arguments) -> Sequence[Tensor]:
     signature, tensors = split(given)
     if given.q.is_cpu and any(tensor is not None for tensor in given.inputs):
         check_indices(with_stand_ins(given))
-    if (run := find_replay(key := replay.key_of(signature, tensors), signature, tensors)) is not None:
+    if (run := find_replay(key := replay.key_of(signature, tensors), signature)) is not None:
         return run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
     if (call := prepare(given, may_decode=True, is_fused=is_fused)) is None:
@@ -53,7 +53,7 @@ def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
     signature, inputs = split(given)
     saved = (upstream.lse, upstream.kept, *inputs)
     key, tensors = backward_key(signature, saved, upstream.grad_out, upstream.grad_lse, upstream.wanted_bias)
-    if (run := find_replay(key, signature, tensors, upstream.wanted_bias)) is not None:
+    if (run := find_replay(key, signature, upstream.wanted_bias)) is not None:
         return run(tensors)
     is_fused = runs_kernels(given.backend, given.q.device, given.q.dtype)
     if (call := prepare(given, may_decode=False, is_fused=is_fused)) is None:
@@ -64,15 +64,15 @@ def backward(upstream: Upstream, given: Arguments) -> Sequence[Tensor]:
 
 
 def find_replay(
-    key: Hashable, signature: replay.Signature, tensors: Sequence[Tensor], wanted_bias: int | None = None
+    key: replay.Key | None, signature: replay.Signature, wanted_bias: int | None = None
 ) -> replay.Run | None:
     """Of this very call, or of one with nearby lengths."""
-    return nearby.find(key, signature, tensors, wanted_bias) if (exact := replay.find(key)) is None else exact.run
+    return nearby.find(key, signature, wanted_bias) if (exact := replay.find(key)) is None else exact.run
 
 
 def backward_key(
     signature: replay.Signature, saved: Sequence[Tensor], grad_out: Tensor, grad_lse: Tensor | None, wanted_bias: int
-) -> tuple[Hashable, Sequence[Tensor]]:
+) -> tuple[replay.Key | None, Sequence[Tensor]]:
     """And the tensors that it is of. `saved` are the normaliser, the output and the call's own."""
     tensors = (*saved, grad_out) if grad_lse is None else (*saved, grad_out, grad_lse)
     return replay.key_of((signature, wanted_bias, torch.are_deterministic_algorithms_enabled()), tensors), tensors
@@ -120,7 +120,7 @@ def empty_gradients(upstream: Upstream, given: Arguments) -> list[Tensor]:
 
 
 def _launch(
-    launcher: replay.Launcher, call: Call, key: Hashable, tensors: Sequence[Tensor], wanted_bias: int | None
+    launcher: replay.Launcher, call: Call, key: replay.Key | None, tensors: Sequence[Tensor], wanted_bias: int | None
 ) -> Sequence[Tensor]:
     """An exact key holds no values, so it cannot stand for a call whose bounds the host has read."""
     given = call.given
@@ -129,8 +129,8 @@ def _launch(
         or (given.cu_seqlens is not None and given.max_seqlen is None)
         or (given.q_offset_tensor is not None and call.sequences is None)
     )
-    serves_nearby = key is not None and call.sequences is not None and call.stored is None
-    loose = nearby.loose_of(call, tensors, wanted_bias, has_read_bounds) if serves_nearby else None
+    serves_nearby = call.sequences is not None and call.stored is None
+    loose = nearby.loose_of(call, key, wanted_bias, has_read_bounds) if key and serves_nearby else None
     key, target = None if has_read_bounds else key, target_of(call.q.device)
     return replay.launch(launcher, key, loose, tensors, call.layout, target)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from layoutc.backends.terms.inputs import named_inputs
 from layoutc.language import nodes
 from layoutc.layout.capacity import all_see_themselves, capacity_for
 from layoutc.runtime import replay
-from layoutc.schedule.decoding import band_of
+from layoutc.schedule.decoding import rows_in_a_band
 from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.policy import MOST_DECODING_QUERIES
 
@@ -23,16 +23,14 @@ _PLAIN_NUMBERS = {int, type(None)}
 _SAVED_RESULTS = 2
 
 
-def find(
-    key: Hashable, signature: replay.Signature, tensors: Sequence[Tensor], wanted_bias: int | None = None
-) -> replay.Run | None:
+def find(key: replay.Key | None, signature: replay.Signature, wanted_bias: int | None = None) -> replay.Run | None:
     """For arguments that have the exact `key`, checked or not. `wanted_bias` is None for a forward pass."""
     if key is None or not replay.has_loose_replays():
         return None
-    if not _PLAIN_NUMBERS.issuperset(map(type, signature[1][_OFFSET : _LONGEST + 1])):
+    if not _PLAIN_NUMBERS.issuperset(signature[0][TENSOR_COUNT + _OFFSET : TENSOR_COUNT + _LONGEST + 1]):
         return None
     try:
-        loose_key, offset, longest, keys = _describe(signature, tensors, wanted_bias)
+        loose_key, offset, longest, keys = _describe(signature, key, wanted_bias)
         found = replay.find_loose(loose_key, key)
     except (TypeError, ValueError, IndexError):  # The checks will say what is wrong.
         return None
@@ -43,11 +41,11 @@ def find(
     return lambda tensors: recorded.run([*tensors, lengths])
 
 
-def loose_of(call: Call, tensors: Sequence[Tensor], wanted_bias: int | None, has_read_bounds: bool) -> replay.Loose:
+def loose_of(call: Call, key: replay.Key, wanted_bias: int | None, has_read_bounds: bool) -> replay.Loose:
     """`find` gets the recording too, if the shapes alone tell what `prepare` makes of the call's lengths."""
     sequences = call.sequences
     assert sequences is not None
-    loose_key, _, _, keys = _describe(split(call.given)[0], tensors, wanted_bias)
+    loose_key, _, _, keys = _describe(split(call.given)[0], key, wanted_bias)
     knows_last_key, sees_last_key = sequences.keys_seen is not None, call.keys_seen == keys
     # The key has no offset that was read from a tensor.
     ends_at_last_key = not isinstance(sequences.q_offset, Tensor) and sequences.q_offset + call.q.shape[2] == keys
@@ -71,24 +69,23 @@ def _of_terms(call: Call) -> Hashable:
     return torch.are_deterministic_algorithms_enabled(), *rooms, *sizes
 
 
-def _describe(
-    signature: replay.Signature, tensors: Sequence[Tensor], wanted_bias: int | None
-) -> tuple[Hashable, int, int, int]:
+def _describe(signature: replay.Signature, key: replay.Key, wanted_bias: int | None) -> tuple[Hashable, int, int, int]:
     """The loose key; and the first query's position, the longest sequence and the keys, as the shapes have them."""
     (types, numbers), first = signature, 0 if wanted_bias is None else _SAVED_RESULTS
-    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = tensors[first].shape, tensors[first + 1].shape
+    q, k, v = replay.shapes_in(key)[first : first + 3]
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q, k
     offset = keys - queries if numbers[_OFFSET] is None else numbers[_OFFSET]
     longest = keys if numbers[_LONGEST] is None else min(numbers[_LONGEST], keys)
     # All that the checks and `prepare` ask of the lengths.
-    ahead = offset + queries - keys
+    ahead, capacity = offset + queries - keys, capacity_for(keys)
     relations = (
         offset < 0,
         ahead < 0,
         ahead > 0,
-        longest > 0 and capacity_for(longest),
-        queries == capacity_for(keys),
-        queries <= MOST_DECODING_QUERIES and band_of(offset, keys).start,
+        longest > 0 and (capacity if longest == keys else capacity_for(longest)),
+        queries == capacity,
+        queries <= MOST_DECODING_QUERIES and offset // rows_in_a_band(capacity),
     )
-    sizes = (heads, kv_heads, head_dim, tensors[first + 2].shape[3])
+    sizes = (heads, kv_heads, head_dim, v[3])
     others = (types, numbers[:_OFFSET], numbers[_LONGEST + 1 :], wanted_bias, sizes, relations)
-    return replay.loose_key_of(others, tensors, (batch, queries, keys)), offset, longest, keys
+    return replay.loose_key_of(others, key, (batch, queries, keys)), offset, longest, keys

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +13,17 @@ from torch.nn.functional import pad
 from layoutc import limits
 from layoutc.backends.call import Arguments
 from layoutc.generation.pool import Pool
+from layoutc.generation.steps import Step, key_of_step, recorded_step
 from layoutc.language.inputs import refuse_inputs
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import layout_for, length_dependent_node
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import checks
-from layoutc.ops.attention import attend_or_replay
+from layoutc.ops.attention import attend_or_replay, with_natural_log
 from layoutc.ops.score_mod import checked_score_mod
 from layoutc.ops.tracing import is_traced
+from layoutc.runtime.replay import Key
 from layoutc.runtime.tables import is_capturing
 from layoutc.schedule.policy import MOST_DECODING_QUERIES
 
@@ -58,8 +60,13 @@ class KVCache:
         limits.check_tokens(self._max_tokens)
         self._pool: Pool | None = None
         self._form: _Form | None = None
+        self._latest_step: Step | None = None
         # The most tokens that it has held. The replays of a CUDA graph advance only the device's count.
         self._tokens, self._written, self._is_in_a_graph = 0, 0, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A replay knows the addresses of its tables, so it cannot be copied."""
+        return vars(self) | {"_latest_step": None}
 
     @property
     def tokens(self) -> int:
@@ -98,19 +105,11 @@ class KVCache:
                 while a row has had no real token.
             key_padding_mask, bias: their axis of keys covers all the tokens so far, or `max_tokens`.
         """
-        fields: Any = {"key_padding_mask": key_padding_mask, "bias_0": bias, "score_mod": score_mod}
+        terms: Any = (bias, score_mod)
         given = Arguments(
-            q,
-            k,
-            v,
-            **fields,
-            alibi_slopes=alibi_slopes,
-            starts=starts,
-            digest=self._pattern.digest,
-            scale=scale,
-            softcap=softcap,
-            backend=backend,
-        )
+            q, k, v, terms[0], None, None, None, key_padding_mask, alibi_slopes, starts=starts,
+            digest=self._pattern.digest, scale=scale, softcap=softcap, backend=backend, score_mod=terms[1],
+        )  # fmt: skip
         if not is_traced():
             return self._attend(given, return_lse)
         if not torch.compiler.is_compiling():
@@ -120,21 +119,38 @@ class KVCache:
     def _attend(self, given: Arguments, return_lse: bool) -> Any:
         if not isinstance(return_lse, bool):
             raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
-        (q, k, v), before = self._checked(*given[:3]), self.tokens
-        if before + q.shape[2] > self._max_tokens:
-            raise ValueError(
-                f"the cache holds {before} of max_tokens={self._max_tokens}, so {q.shape[2]} more do not fit"
-            )
+        key, step = key_of_step(given), self._latest_step
+        if step is not None and step.serves(key):
+            after = self._tokens_with(given.q)
+            results = step.run(given.q, given.k, given.v)
+            self._count(after, is_capturing(given.q.device))
+            return with_natural_log(results) if return_lse else results[0]
+        q, k, v = self._checked(*given[:3])
+        self._tokens_with(q)
+        # A step is the same again only if the checks have left its tensors as they were.
+        key = key if q is given.q and k is given.k and v is given.v else None
         if not torch.is_grad_enabled():
-            return self._append_and_attend(given, q, k, v, return_lse)
+            return self._append_and_attend(given, q, k, v, return_lse, key)
         captured = () if given.score_mod is None else checked_score_mod(given.score_mod, q).tensors
         with torch.no_grad():
-            results = self._append_and_attend(given, q, k, v, return_lse)
+            results = self._append_and_attend(given, q, k, v, return_lse, key)
         read = (q, k, v, *_terms(given.bias_0), *_terms(given.alibi_slopes), *captured)
         if not (learnt := [each for each in read if each.requires_grad]):
             return results
         refused = [_NoGradient.apply(each, *learnt) for each in (results if return_lse else [results])]
         return tuple(refused) if return_lse else refused[0]
+
+    def _tokens_with(self, q: Tensor) -> int:
+        if (after := self.tokens + q.shape[2]) > self._max_tokens:
+            raise ValueError(
+                f"the cache holds {self._tokens} of max_tokens={self._max_tokens}, so {q.shape[2]} more do not fit"
+            )
+        return after
+
+    def _count(self, tokens: int, is_captured: bool) -> None:
+        self._is_in_a_graph |= is_captured
+        if not is_captured:
+            self._tokens, self._written = tokens, max(self._written, tokens)
 
     def _checked(self, q: Any, k: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
         has_heads = isinstance(q, Tensor) and q.ndim == 4
@@ -151,7 +167,9 @@ class KVCache:
             raise ValueError(f"the cache was allocated for {name}={first}, but this call has {name}={now}")
         return q, k, v
 
-    def _append_and_attend(self, given: Arguments, q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Any:
+    def _append_and_attend(
+        self, given: Arguments, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, key: Key | None
+    ) -> Any:
         """Whatever raises leaves the cache as it was."""
         pool, after, is_captured = (
             self._pool or self._new_pool(q, k, v),
@@ -162,7 +180,7 @@ class KVCache:
             given = _by_keys(given, partial(_resized, tokens=after, room=self._max_tokens))
         starts = pool.starts if given.starts is None else checks.checked_starts(given.starts, q)
         if q.shape[2] <= MOST_DECODING_QUERIES:
-            results = self._step(pool, given, q, k, v, starts, return_lse)
+            results = self._step(pool, given._replace(q=q, k=k, v=v, starts=starts), return_lse, key)
         else:
             if self._tokens or is_captured:
                 keys, values, heads = pool.beside(k, v)
@@ -178,27 +196,28 @@ class KVCache:
         if starts is not pool.starts:
             pool.starts.copy_(starts)
         self._pool, self._form = pool, self._form or _form_of(q, k, v)
-        self._is_in_a_graph |= is_captured
-        if not is_captured:
-            self._tokens, self._written = after, max(self._written, after)
+        self._count(after, is_captured)
         return results
 
     def _new_pool(self, q: Tensor, k: Tensor, v: Tensor) -> Pool:
         return Pool(layout_for(self._pattern, self._max_tokens, q.shape[1]), self._max_tokens, q.shape[1], k, v)
 
-    def _step(
-        self, pool: Pool, given: Arguments, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, return_lse: bool
-    ) -> Any:
+    def _step(self, pool: Pool, given: Arguments, return_lse: bool, key: Key | None) -> Any:
         """Its keys are written first, in slots that nothing needs. So taking the count back undoes that."""
-        stored = {"k": pool.k, "v": pool.v, "page_table": pool.table, "slot_heads": pool.slot_heads}
-        given = given._replace(q=q, **cast(Any, stored), starts=starts, q_offset_tensor=pool.offsets)
-        pool.append_step(k, v, starts, given.backend)
+        assert given.starts is not None
+        on_pool = given._replace(
+            k=pool.k, v=pool.v, page_table=pool.table, slot_heads=pool.slot_heads, q_offset_tensor=pool.offsets
+        )
+        append = pool.append_step(given.k, given.v, given.starts, given.backend)
         try:
-            return attend_or_replay(given, self._pattern, None, return_lse)
+            results = attend_or_replay(on_pool, self._pattern, None, return_lse)
         except BaseException:
             pool.counts.copy_(pool.offsets)
-            self._written = max(self._written, self._tokens + k.shape[2])
+            self._written = max(self._written, self._tokens + given.k.shape[2])
             raise
+        if key is not None:
+            self._latest_step = recorded_step(key, pool, append, on_pool)
+        return results
 
     def reset(self) -> None:
         """Forgets every token, and keeps the slots for a sequence of the same form."""
@@ -235,7 +254,8 @@ class KVCache:
         if not is_capturing(self._form.device) and not 0 <= int(rows.min()) <= int(rows.max()) < self._form.batch:
             raise ValueError(f"rows must lie between 0 and {self._form.batch - 1}, got {rows.tolist()}")
         self._pool.reorder(rows.to(self._form.device))
-        self._form = self._form._replace(batch=len(rows))
+        if len(rows) != self._form.batch:
+            self._form, self._latest_step = self._form._replace(batch=len(rows)), None
 
 
 def _form_of(q: Tensor, k: Tensor, v: Tensor) -> _Form:

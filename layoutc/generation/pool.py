@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from layoutc.runtime import replay
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target, launch_named, target_of
 from layoutc.schedule.slots import slots_for
+
+if TYPE_CHECKING:
+    from layoutc.runtime.recording import Replay
 
 _ROWS_AT_ONCE = 16
 
@@ -38,18 +42,25 @@ class Pool:
         arrays = np.stack([each.slots for each in kinds]), np.stack([each.successors for each in kinds]), heads
         return list(map(owner.upload, arrays))
 
-    def append_step(self, k: Tensor, v: Tensor, starts: Tensor, backend: str) -> None:
-        """So few tokens that none takes the slot of a key that another sees. `offsets` then say where they begin."""
-        tensors = (k, v, self.k, self.v, starts, self.table, self.slot_heads, self.counts, self.offsets)
-        # A recording keeps the tables that it was made with. The other tensors' forms follow from the first five.
-        if (
-            found := replay.find(key := replay.key_of((backend, self._layout.digest, self._max_tokens), tensors[:5]))
-        ) is not None:
+    def appended(self, k: Tensor, v: Tensor, starts: Tensor) -> tuple[Tensor, ...]:
+        """What a replay of `append_step` takes. The forms of the others follow from the first five."""
+        return k, v, self.k, self.v, starts, self.table, self.slot_heads, self.counts, self.offsets
+
+    def append_step(self, k: Tensor, v: Tensor, starts: Tensor, backend: str) -> Replay | None:
+        """So few tokens that none takes the slot of a key that another sees. `offsets` then say where they begin.
+
+        Returns the replay that it ran, if any.
+        """
+        tensors = self.appended(k, v, starts)
+        # A recording keeps the tables that it was made with.
+        key = replay.key_of((backend, self._layout.digest, self._max_tokens), tensors[:5])
+        if (found := replay.find(key)) is not None:
             found.run(tensors)
         elif runs_kernels(backend, k.device, k.dtype):
             replay.launch(partial(self._launch, k, v, starts), key, None, tensors, self._layout, target_of(k.device))
         else:
             self.append(k, v, starts)
+        return found
 
     def _launch(self, k: Tensor, v: Tensor, starts: Tensor, target: Target) -> tuple[Tensor]:
         from layoutc.kernels.appending import append_to_slots

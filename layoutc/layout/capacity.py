@@ -17,7 +17,7 @@ _ANY_KERNELS = Kernels()
 
 
 def capacity_for(length: int) -> int:
-    return max(1 << (length - 1).bit_length(), TILE)
+    return 1 << (length - 1).bit_length() if length > TILE else TILE
 
 
 def layout_for(pattern: nodes.Pattern, length: int, heads: int, kernels: Kernels = _ANY_KERNELS) -> Layout:

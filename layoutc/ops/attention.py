@@ -142,20 +142,24 @@ def attend_or_replay(fields: tuple[Any, ...], pattern: Pattern | Layout, inputs:
     # Arguments that equal those of a recorded call are valid. The checks give slopes a shape that callers may not.
     if fields[_SLOPES] is None and inputs is None and fields[-1] is None and not is_traced():
         signature, tensors = replay.split(fields, TENSOR_COUNT)
-        run = find_replay(replay.key_of(signature, tensors), signature, tensors)
+        run = find_replay(replay.key_of(signature, tensors), signature)
         if run is not None and not checks.is_autocast(q):
             results = attend_eagerly(signature, tensors, pattern, return_lse, run)
-            return (results[0], results[1] * _LN_2) if return_lse else results
+            return with_natural_log(results) if return_lse else results
 
     given = checked(Arguments._make(fields), pattern, inputs)
     if given.backend == "staged":
         results = staged_attention(given._replace(backend="auto"))
     else:
         results = attend(given, pattern, return_lse)
-        results = (results[0], results[1] * _LN_2) if return_lse else (results,)
+        results = with_natural_log(results) if return_lse else (results,)
     if q.ndim == 3:
         results = [result.squeeze(1) for result in results[: 1 + return_lse]]
     return (results[0], results[1]) if return_lse else results[0]
+
+
+def with_natural_log(results: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return results[0], results[1] * _LN_2
 
 
 def checked(given: Arguments, pattern: Pattern | Layout, inputs: Any = None) -> Arguments:

@@ -63,7 +63,7 @@ class _EagerAttention(torch.autograd.function._SingleLevelFunction):
         needs_op = torch.is_grad_enabled() or is_traced()
         if not (needs_op or grad_out is None or any(others_wanted)):
             key, tensors = dispatch.backward_key(ctx.signature, saved, grad_out, grad_lse, 0)
-            if (run := dispatch.find_replay(key, ctx.signature, tensors, 0)) is not None:
+            if (run := dispatch.find_replay(key, ctx.signature, 0)) is not None:
                 return None, *run(tensors), *[None] * len(others_wanted)
         upstream, given = restore(ctx, saved, grad_out, grad_lse, others_wanted)
         if needs_op or is_observed((*saved, upstream.grad_out, grad_lse)):

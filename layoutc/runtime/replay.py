@@ -35,6 +35,9 @@ Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 Launcher = Callable[[Target], Sequence[Tensor]]
 # The types of a call's values, and those that are no tensors. True, 1 and 1.0 are equal, but not to the checks.
 Signature = tuple[tuple[type, ...], tuple[Any, ...]]
+# A signature, and then the same fields for each tensor, of which the first two are its shape and strides.
+Key = tuple[Any, ...]
+_FIELDS_PER_TENSOR = 6
 
 PLAIN_TENSORS = {Tensor, torch.nn.Parameter}
 # Triton specialises a kernel on whether each pointer is a multiple of this.
@@ -63,19 +66,22 @@ def join(signature: Signature, tensors: Iterable[Tensor]) -> tuple[Any, ...]:
     return *(None if kind is NoneType else next(remaining) for kind in types[: -len(numbers)]), *numbers
 
 
-def key_of(signature: Hashable, tensors: Sequence[Tensor]) -> Hashable:
+def key_of(signature: Hashable, tensors: Sequence[Tensor]) -> Key | None:
     """All that a launcher may know of a call, checked or not. None if a replay cannot take one of the tensors."""
     key = [signature]
     try:
         for x in tensors:
             if type(x) not in PLAIN_TENSORS or x.is_neg():
                 return None
-            key += x.shape, x.stride(), (dtype := x.dtype), x.device, x.data_ptr() % _ALIGNMENT, x.requires_grad
-            if dtype is torch.float32:
-                key.append(torch.backends.cuda.matmul.fp32_precision)
+            precision = torch.backends.cuda.matmul.fp32_precision if (dtype := x.dtype) is torch.float32 else dtype
+            key += x.shape, x.stride(), precision, x.device, not x.data_ptr() % _ALIGNMENT, x.requires_grad
     except RuntimeError:  # It is sparse, nested or batched, and has no strides or no address.
         return None
     return tuple(key)
+
+
+def shapes_in(key: Key) -> Sequence[tuple[int, ...]]:
+    return key[1::_FIELDS_PER_TENSOR]
 
 
 def find(key: Hashable) -> Replay | None:
@@ -86,19 +92,16 @@ def find(key: Hashable) -> Replay | None:
     return None if found is None or found.would_hide_launches() else found
 
 
-def loose_key_of(signature: Hashable, tensors: Sequence[Tensor], sizes: tuple[int, int, int]) -> Hashable:
-    """Of tensors that have a key. `sizes` are the batch, the queries and the keys. None if a tensor is too large."""
-    batch, queries, keys = sizes
-    key: list[Any] = [signature, batch, _class_of(queries), _class_of(keys)]
-    for x in tensors:
-        if (
-            form := _usual_form(shape := x.shape, strides := x.stride(), sizes) or _loose_form(shape, strides, sizes)
-        ) is None:
+def loose_key_of(signature: Hashable, key: Key, sizes: tuple[int, int, int]) -> Hashable:
+    """`sizes` are the batch, the queries and the keys. None if a tensor is too large."""
+    loose = [signature, *key[1:], sizes[0], _class_of(sizes[1]), _class_of(sizes[2])]
+    for place in range(1, len(key), _FIELDS_PER_TENSOR):
+        shape, strides = key[place], key[place + 1]
+        if (form := _usual_form(shape, strides, sizes) or _loose_form(shape, strides, sizes)) is None:
             return None
-        key += form, (dtype := x.dtype), x.device, x.data_ptr() % _ALIGNMENT == 0, x.requires_grad
-        if dtype is torch.float32:
-            key.append(torch.backends.cuda.matmul.fp32_precision)
-    return tuple(key)
+        loose[place] = form
+        loose[place + 1] = None
+    return tuple(loose)
 
 
 def _usual_form(shape: tuple[int, ...], strides: tuple[int, ...], sizes: tuple[int, int, int]) -> Hashable:
@@ -108,9 +111,10 @@ def _usual_form(shape: tuple[int, ...], strides: tuple[int, ...], sizes: tuple[i
     (batch, heads, tokens, dim), (first, second, third, last) = shape, strides
     if last != 1 or (first | second | third | dim) % _ALIGNMENT or not (first and second and third) or dim in sizes:
         return None
-    if (first | second | third | max(batch, heads) * tokens * dim) >= _LARGEST_LOOSE_EXTENT:
+    if (first | second | third | batch * tokens * dim | heads * tokens * dim) >= _LARGEST_LOOSE_EXTENT:
         return None
-    return batch, heads, dim, (tokens == sizes[1], tokens == sizes[2]) if tokens in sizes[1:] else tokens
+    is_queries, is_keys = tokens == sizes[1], tokens == sizes[2]
+    return batch, heads, dim, is_queries, is_keys, 0 if is_queries or is_keys else tokens
 
 
 def _class_of(length: int) -> int:

@@ -33,10 +33,13 @@ class Rows(NamedTuple):
     most_steps: int
 
 
+def rows_in_a_band(capacity: int) -> int:
+    return max(capacity // _BANDS_IN_A_CLASS, _FEWEST_ROWS_IN_A_BAND)
+
+
 def band_of(position: int, keys: int) -> range:
     """The rows to compile for a few queries from `position` on, which is known on the host."""
-    capacity = capacity_for(keys)
-    rows = max(capacity // _BANDS_IN_A_CLASS, _FEWEST_ROWS_IN_A_BAND)
+    rows = rows_in_a_band(capacity := capacity_for(keys))
     return range(first := position // rows * rows, min(first + rows + MOST_DECODING_QUERIES, capacity))
 
 

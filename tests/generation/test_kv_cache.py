@@ -1,5 +1,6 @@
 """`lc.KVCache` gives what attention on all the tokens so far would, and holds only the keys that can still be seen."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -284,6 +285,39 @@ def test_the_estimated_step_follows_the_keys_that_it_reads():
 
     assert extra_seconds(8192) == 0 and extra_seconds(2048) == pytest.approx(1.5 * extra_seconds(4096))
     assert lc.estimate(lc.global_(last=1), 8192).cache is None
+
+
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+def test_a_repeated_step_skips_the_checks_and_keeps_every_rule(target, monkeypatch):
+    # Bounds that the host can read are never replayed.
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
+    cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 38), target.inputs(2, 1, 39, 16, dtype=torch.float16)
+
+    def step(token, of=cache, rows=2, **options):
+        return of.attend(*(x[:rows, :, token, None] for x in (q, k, v)), backend=target.backend, **options)
+
+    list(feed(cache, q, k, v, [30, 1, 1, 1], options=lambda _: {"backend": target.backend}))
+    with monkeypatch.context() as patch:
+        patch.setattr(lc.KVCache, "_checked", lambda *_: pytest.fail("the checks ran"))
+        check_call(SINKS, step(33), q, k, v, 33, 34)
+        cache.crop(32)
+        cache.reorder([1, 0])
+        q, k, v = (x.flip(0) for x in (q, k, v))
+        out, lse = step(32, return_lse=True)
+    check_call(SINKS, out, q, k, v, 32, 33)
+    whole = lc.attention(*(x[:, :, :33].float().cpu() for x in (q, k, v)), to_pattern(SINKS), return_lse=True)
+    torch.testing.assert_close(lse.cpu(), whole[1][:, :, 32:])
+    check_call(SINKS, step(33, of=copy.deepcopy(cache)), q, k, v, 33, 34)
+    check_call(SINKS, step(33, scale=0.5), q, k, v, 33, 34, scale=0.5)
+    for token in range(34, 38):
+        check_call(SINKS, step(token), q, k, v, token, token + 1)
+    with pytest.raises(ValueError, match="so 1 more do not fit"):
+        step(38)
+    cache.crop(37)
+    cache.reorder([0])
+    with pytest.raises(ValueError, match="batch=1, but this call has batch=2"):
+        step(37)
+    check_call(SINKS, step(37, rows=1), q[:1], k[:1], v[:1], 37, 38)
 
 
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)

@@ -195,7 +195,7 @@ def test_one_recording_launches_what_any_length_of_its_class_would(dim):
 def test_a_cache_of_billions_of_elements_has_a_loose_key():
     def key_at(tokens):
         q, k = torch.empty(16, 32, 1, 128, device="meta"), torch.empty(16, 8, tokens, 128, device="meta")
-        return replay.loose_key_of(None, (q, k), (16, 1, tokens))
+        return replay.loose_key_of(None, replay.key_of(None, (q, k)), (16, 1, tokens))
 
     assert key_at(130_000) == key_at(130_001) is not None
     assert key_at(1 << 21) is None, "its stride needs 64 bits"

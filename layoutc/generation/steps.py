@@ -1,0 +1,51 @@
+"""Joins the two replays of a `KVCache`'s step, so that the next like it needs one key and no checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layoutc.backends.call import Arguments, split
+from layoutc.generation.pool import Pool
+from layoutc.ops.checks import is_autocast
+from layoutc.runtime import replay
+
+if TYPE_CHECKING:
+    from layoutc.runtime.recording import Replay
+
+
+def key_of_step(given: Arguments) -> replay.Key | None:
+    """Of unchecked arguments. None if they have other tensors than q, k and v, or need a gradient or a conversion."""
+    if given.score_mod is not None:
+        return None
+    signature, tensors = split(given)
+    if len(tensors) != 3 or (key := replay.key_of(signature, tensors)) is None or is_autocast(tensors[0]):
+        return None
+    return None if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors) else key
+
+
+class Step(NamedTuple):
+    """`stored` are the tensors that follow q in the call on the pool."""
+
+    key: replay.Key
+    pool: Pool
+    append: Replay
+    attend: Replay
+    stored: Sequence[Tensor]
+
+    def serves(self, key: replay.Key | None) -> bool:
+        return key == self.key and not self.attend.would_hide_launches()
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        self.append.run(self.pool.appended(k, v, self.pool.starts))
+        return self.attend.run((q, *self.stored))
+
+
+def recorded_step(key: replay.Key, pool: Pool, append: Replay | None, on_pool: Arguments) -> Step | None:
+    """None until both launches have been recorded."""
+    signature, tensors = split(on_pool)
+    attend = append and replay.find(replay.key_of(signature, tensors))
+    return Step(key, pool, append, attend, tensors[1:]) if append and attend else None
