@@ -15,8 +15,8 @@ from layoutc.layout.layout import Layout
 from layoutc.layout.passes import Pass, slots_of_tokens
 from layoutc.schedule.lookups import LOOP_FIELDS, join_orders, join_tables
 from layoutc.schedule.policy import MOST_DECODING_QUERIES
+from layoutc.schedule.settings import MOST_HEADS_PER_BUNDLE
 
-MOST_HEADS_PER_BUNDLE = 16
 # A compile takes time for each key too, so bands grow with the length.
 _FEWEST_ROWS_IN_A_BAND, _BANDS_IN_A_CLASS = 1024, 32
 

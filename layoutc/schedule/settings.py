@@ -17,6 +17,7 @@ Kernel = Literal["forward", "dq", "dkv"]
 HopperKernel = Literal["forward", "dq", "dkv", "dqkv"]
 Result = Literal["forward", "dq", "dkv", "dk", "dv"]
 
+MOST_HEADS_PER_BUNDLE = 16
 TALLEST_TILE = 128
 # A multiprocessor's 65,536 registers, over the 128 threads of a warpgroup.
 _REGISTERS_PER_LANE = 512
@@ -163,8 +164,12 @@ def hopper_results(kernel: Kernel, width: int) -> tuple[Result, ...]:
     return ("dk", "dv") if kernel == "dkv" and width > WIDEST_FOR_BOTH else (kernel,)
 
 
-def decoding_width(head_dim: int, itemsize: int) -> int:
-    return 64 if slice_dim_for(head_dim, itemsize) * itemsize <= 256 else 32
+def decoding_settings(capability: int, head_dim: int, itemsize: int) -> Settings:
+    """A tile's rows are heads. With one buffer nothing hides a load, but wider vectors leave no room for more."""
+    slice_dim = slice_dim_for(head_dim, itemsize)
+    warps, buffers = (4, 3) if capability == 90 else (4, 2)
+    has_room = itemsize == 2 and head_dim <= slice_dim
+    return Settings(MOST_HEADS_PER_BUNDLE, 64 if slice_dim * itemsize <= 256 else 32, warps, buffers if has_room else 1)
 
 
 def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize: int) -> tuple[Settings, ...]:

@@ -22,8 +22,8 @@ from layoutc.kernels.decode import MOST_SPLITS, attention_decode, combine_decode
 from layoutc.kernels.records import Tables, strided_of
 from layoutc.runtime.tables import DeviceTables, tables_for
 from layoutc.runtime.target import Target, launch_named
-from layoutc.schedule.decoding import MOST_HEADS_PER_BUNDLE, bundle_size, list_rows
-from layoutc.schedule.settings import decoding_width, slicing_for
+from layoutc.schedule.decoding import bundle_size, list_rows
+from layoutc.schedule.settings import decoding_settings, slicing_for
 
 # A row is split until the card is this busy, but not into splits too short to pay for the launch that joins them.
 _PROGRAMS_PER_MULTIPROCESSOR = 2
@@ -38,7 +38,8 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         call.layout.contents,
         call.given.key_padding_mask,
     )
-    group, width = heads // call.k.shape[1], decoding_width(call.widest_dim, call.q.element_size())
+    settings = decoding_settings(target.capability, call.widest_dim, call.q.element_size())
+    group, width = heads // call.k.shape[1], settings.width
     slicing = slicing_for("forward", *call.dims, call.q.element_size())
 
     def upload_rows(owner: DeviceTables) -> tuple[Tables, Tensor, int, int]:
@@ -62,8 +63,8 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     splits_per_pass = max(min(splits_that_fill, most_splits), 1)
     splits, dims = passes * splits_per_pass, slicing.slices * slicing.value_slice_dim
     lookups = (tables.full_columns is not None) + (tables.walk_orders is not None) + (paging is not None)
-    variant |= {"owns_keys": False, "height": MOST_HEADS_PER_BUNDLE, "width": width, "has_splits": splits > 1}
-    variant |= {"has_full": True, "full_stages": 2 + lookups, "partial_stages": 4 + lookups}
+    variant |= {"owns_keys": False, "height": settings.height, "width": width, "has_splits": splits > 1}
+    variant |= {"has_full": True} | _stages(settings.buffers, lookups)
     scoring, functions = scoring_arguments(call, target)
     arguments: dict[str, Any] = {
         **tensors,
@@ -90,8 +91,13 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
         (combine_decode_splits, lse.numel() * slicing.slices),
     ]
     for kernel, programs in launches[: 1 + (splits > 1)]:
-        launch_named(target, kernel, programs, arguments)
+        launch_named(target, kernel, programs, arguments, warps=settings.warps)
     return out, lse
+
+
+def _stages(buffers: int, lookups: int) -> dict[str, int]:
+    """Triton shares its stages among the loads of a chain. A partial tile's has two more, for its mask."""
+    return {"full_stages": 1 + buffers * (1 + lookups), "partial_stages": 1 + min(buffers, 2) * (3 + lookups)}
 
 
 def _as_bytes_by_key(padding: Tensor) -> Tensor:
