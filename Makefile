@@ -11,10 +11,12 @@ ifeq ($(shell uname -s),Linux)
 TRITONS_READY := $(foreach release,3.6.0 3.8.0 3.9.0,$(VENV)/tritons/$(release)/.ready)
 endif
 
-.PHONY: demo test test-all tritons lint format
+.PHONY: demo venv test test-all tritons lint format
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+venv: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -m 'not long' $(PYTEST_ARGS)

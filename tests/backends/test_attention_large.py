@@ -32,6 +32,7 @@ def assert_accurate_at(index, results, q, k, v, grad_out, mask):
     reference.assert_accurate(sampled, q[index], k[index], v[index], mask, grad_out[index])
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU, TORCH_CUDA, TRITON_CUDA, HOPPER_CUDA)
 @pytest.mark.parametrize("name", sorted({path.stem for path in SUITE.glob("*.yaml")} - {"documents"}))
 def test_the_benchmark_patterns_in_bfloat16(target, name):

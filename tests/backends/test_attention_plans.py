@@ -58,6 +58,7 @@ def test_padding_follows_its_keys_through_each_pass_s_order(target):
     target.check(q, k, v, TWO_PARTS.spec, layout=plans.forced_layout(TWO_PARTS, passes=2), key_padding_mask=padding)
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU)
 @pytest.mark.parametrize("seed", sweep(range(700, 730)))
 def test_results_do_not_depend_on_the_plan(target, seed, tmp_path):
@@ -72,6 +73,7 @@ def test_results_do_not_depend_on_the_plan(target, seed, tmp_path):
         torch.testing.assert_close(results, expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kv_heads", [2, 1], ids=["grouped", "one for all"])
 def test_grouped_heads_with_patterns_of_their_own(target, kv_heads):
     spec = {"heads": [USUAL, {"all": [USUAL, "causal"]}, {"not": USUAL}]}

@@ -51,6 +51,7 @@ def test_minus_infinity_forbids_pairs_and_may_empty_a_row(target, dtype):
     target.check(q, k, v, "full", bias=[bias.requires_grad_()])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mask_value", [-1e4, -1e9, -1e30, torch.finfo(torch.float32).min])
 def test_huge_finite_masks_match_padding_and_never_give_nan(target, mask_value):
     q, k, v = target.inputs(2, 1, target.tokens, 16)
@@ -101,6 +102,7 @@ def test_dropout_gradients_follow_the_mask_recovered_under_another_pattern_and_b
     target.check(*target.inputs(2, 2, 96, 32, kv_heads=1, dtype=dtype), "causal", dropout_p=0.3, return_lse=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float16, 32), (torch.float32, 136)], ids=["half", "sliced float32"])
 def test_everything_at_once_in_reordered_passes(target, dtype, dim):
     if target.is_interpreted and dim > 128:

@@ -116,6 +116,7 @@ def test_left_padded_rows(target, spec, queries):
     check_started(target, spec, starts, q, k, v)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("queries", [40, 2], ids=["a chunk", "decoding"])
 def test_a_static_cache_with_every_option(target, queries):
     q, k, v = target.inputs(2, 4, queries, 32, keys=120, kv_heads=2, dtype=torch.float32)

@@ -113,6 +113,7 @@ def test_empty_inputs(target, batch, queries, keys):
     reference.assert_same_bits(results, expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scale", [0.3, 1, -0.2, 0.0, 1e-42], ids=["given", "an int", "negative", "zero", "subnormal"])
 def test_scales(target, scale):
     target.check(*target.inputs(1, 2, target.tokens, 64), USUAL, scale=scale)

@@ -78,6 +78,7 @@ def test_the_last_chunk(target, spec, queries):
     target.check(*inputs(target, 1, queries, keys=150 * scale_of(target)), spec)
 
 
+@pytest.mark.long
 @EVERYWHERE
 @EACH_SPEC
 def test_packed_documents(target, spec):

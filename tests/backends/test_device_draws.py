@@ -32,6 +32,7 @@ def test_each_sequence_has_the_draws_that_it_would_have_alone(target, name):
         with_inputs.check(target, spec, {}, q, k, v, mask, **with_inputs.tensors_of({option: given}, q.device))
 
 
+@pytest.mark.long
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_new_lengths_of_a_random_pattern_write_no_new_layouts(target, cache_folder):
     for queries, keys in ((40, 40), (43, 43)):

@@ -64,6 +64,7 @@ def test_a_plain_call(target, spec):
     target.check(*inputs(target, 2, 270 * scale_of(target)), spec, return_lse=True)
 
 
+@pytest.mark.long
 @FUSED
 @EACH_SPEC
 def test_a_later_chunk(target, spec):
@@ -77,6 +78,7 @@ def test_documents_of_several_size_classes(target, spec):
     check_packed(target, spec, boundaries, *inputs(target, 1, boundaries[-1] + 70), return_lse=True)
 
 
+@pytest.mark.long
 @EVERYWHERE
 @EACH_SPEC
 def test_left_padded_rows_of_several_size_classes(target, spec):

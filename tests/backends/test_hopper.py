@@ -85,6 +85,7 @@ def key_bias(q, k):
     return [reference.random_like(q.new_empty(heads, 1, keys), seed=4), for_rows]
 
 
+@pytest.mark.long
 @EVERYWHERE
 @EACH_SLICE
 def test_views_of_grouped_heads_with_unequal_lengths_and_empty_rows(target, card, dim, dtype):
@@ -153,6 +154,7 @@ def test_padding_bias_and_dropout_follow_their_tokens_through_two_passes(target,
     assert card.kernels_with(lambda launch: launch["V"].continues) == set(KERNELS)
 
 
+@pytest.mark.long
 @EVERYWHERE
 @pytest.mark.parametrize("chosen", KERNELS)
 def test_each_kernel_beside_the_portable_other_two(target, card, chosen, monkeypatch):

@@ -42,6 +42,7 @@ def test_an_offset_on_the_host(target, spec):
     check(target, spec, 9, 31)
 
 
+@pytest.mark.long
 @only_on(*TARGETS, HOPPER_INTERPRETED)
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize("starts", [None, [0], [0, 35]], ids=str)

@@ -235,6 +235,7 @@ def test_info_says_whether_the_hopper_kernels_have_been_checked(card, monkeypatc
     assert "is validated" in " ".join(succeeds("info").split())
 
 
+@pytest.mark.long
 def test_info_says_why_a_backend_cannot_run():
     script = """
         import json, sys

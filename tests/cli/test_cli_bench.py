@@ -44,6 +44,7 @@ def read_csv(path):
         return list(csv.DictReader(stream))
 
 
+@pytest.mark.long
 def test_a_run_writes_what_it_prints(tmp_path, capfd):
     rows = facts("local", "--set=keys=32", "--seq-len=512", "--peers=naive,sdpa,dense", *SMALL, command=bench)
     ours, naive, sdpa, dense = rows

@@ -28,6 +28,7 @@ def shares_of(mask, rows, columns):
     return by_cell(mask) / by_cell(np.ones_like(mask))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", sweep(range(20)))
 def test_cells_count_pairs_exactly_under_every_plan(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(raster, "_CELLS_PER_BATCH", 8 if seed < 4 else 1 << 21)

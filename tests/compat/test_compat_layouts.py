@@ -111,6 +111,7 @@ def test_what_corrupted_memory_is_refused(arguments):
         tb.MultiheadAttention._make_layout(2, *arguments)
 
 
+@pytest.mark.long
 def test_configs_need_no_torch_until_a_layout_is_made_and_never_triton():
     assert run_python("""
         import json, sys

@@ -92,6 +92,7 @@ def test_edges_of_the_language(case):
     assert_agrees(case.compile(), case.mask())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("path", sorted((ROOT / "benchmarks" / "suite").glob("*.yaml")), ids=lambda path: path.stem)
 def test_the_benchmark_patterns(path):
     params = {"height": 30, "width": 50} if path.stem == "natten" else {}

@@ -165,6 +165,7 @@ def test_patterns_and_layouts_import_neither_torch_nor_triton(tmp_path):
     assert imported == ["layoutc"]
 
 
+@pytest.mark.long
 def test_a_layout_is_the_same_in_every_process(tmp_path):
     source = """
         import json, os

@@ -82,6 +82,7 @@ UNLIKE = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("pattern", "tokens", "most", "natural"), UNLIKE.values(), ids=UNLIKE)
 def test_patterns_unlike_the_benchmarks(pattern, tokens, most, natural):
     assert_packed(lc.compile(pattern, tokens), most, natural)

@@ -127,6 +127,7 @@ def test_the_choice_is_the_estimators_and_repeats_its_bits(worlds, spec, exchang
     reference.assert_same_bits(chosen, check(worlds[4], spec, tokens=512, options={"exchange": exchange}))
 
 
+@pytest.mark.long
 def test_one_rank_exchanges_nothing(worlds):
     check(worlds[1], PER_HEAD, tokens=100)
 
@@ -193,6 +194,7 @@ def other_ways_to_call(exchange):
     assert attend(q[:0], k[:0], v[:0]).shape == (0, 100, 8)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("exchange", EXCHANGES)
 def test_subgroups_three_axes_compiling_checkpoints_and_some_gradients(worlds, exchange):
     worlds[4].run(other_ways_to_call, exchange)

@@ -86,6 +86,7 @@ def test_a_compacted_layout_has_exactly_its_shards_pairs(seed, tmp_path):
         check_compaction(shard_of(request, 2 if heads == 4 else heads, rank, ranks), mask)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["strided", "fixed_per_head", "dilated", "axial", "natten", "bigbird", "longformer"])
 def test_compaction_of_reordered_passes(name):
     request = Request.checked(lc.load(name), 4096, 2, None, None, None)

@@ -40,6 +40,7 @@ def pairs_by_head(pattern, documents):
     return sum(lc.compile(pattern, length, heads=2).token_mask().sum((1, 2)) for length in documents if length)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("head_dim", "kv_heads"), [(32, 2), (128, 1)])
 @pytest.mark.parametrize("name", PATTERNS)
 def test_counts_equal_those_of_each_document_on_the_plan_of_its_class(name, head_dim, kv_heads):

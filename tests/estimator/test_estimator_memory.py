@@ -125,6 +125,7 @@ FITTED = {
 }
 
 
+@pytest.mark.long
 @EACH_MODE
 @pytest.mark.parametrize("name", FITTED)
 def test_a_pattern_on_a_length_between_size_classes(name, mode, without_launches):
@@ -149,6 +150,7 @@ PACKED = {
 }
 
 
+@pytest.mark.long
 @EACH_MODE
 @pytest.mark.parametrize("name", PACKED)
 def test_packed_documents(name, mode, without_launches):

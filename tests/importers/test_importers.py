@@ -55,6 +55,7 @@ def random_options(rng, kind):
     return options
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "trials"),
     [("Dense", 1), ("Fixed", 50), ("Variable", 60), ("BigBird", 10), ("BSLongformer", 30), ("LocalSlidingWindow", 8)],

@@ -173,6 +173,7 @@ def test_one_compiled_graph_serves_any_number_of_documents(target):
             assert_close(step(model, x, run, **options), step(model, x, **options))
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU)
 def test_a_compiled_model_follows_its_mode_and_a_new_pattern(target):
     model, x = model_and_input(target, dropout=0.3)

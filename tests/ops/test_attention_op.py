@@ -112,6 +112,7 @@ TRY_BOTH_BACKENDS = """
 """
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU, TORCH_CUDA)
 def test_without_triton_auto_works_and_the_named_backend_raises(target):
     setup = f"import sys; sys.modules['triton'] = None; device = {target.device!r}"

@@ -36,6 +36,7 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
+@pytest.mark.long
 @only_on(TORCH_CPU, TRITON_CUDA, HOPPER_CUDA)
 @pytest.mark.parametrize("name", sweep(["positions", *(name for name in FUNCTIONS if name != "positions")], quick=1))
 def test_a_function_that_is_made_while_compiling_is_one_graph_at_any_length(target, name):

@@ -61,6 +61,7 @@ def test_a_recording_serves_nearby_lengths(target, kind, cache_folder, monkeypat
     check(71)
 
 
+@pytest.mark.long
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 def test_inputs_whose_rows_are_aligned_differently_share_no_recording(target, cache_folder, monkeypatch):
     for tokens in (73, 75):

@@ -95,6 +95,7 @@ def known_inputs(target, *extra, **options):
     return qkv
 
 
+@pytest.mark.long
 @only_on(TRITON_INTERPRETED, TRITON_CUDA)
 @pytest.mark.parametrize("kind", ["plain", "padded documents", "offset"])
 def test_a_recognised_call_gives_the_first_call_s_bits(target, kind, monkeypatch):

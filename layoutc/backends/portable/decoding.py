@@ -62,9 +62,10 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     most_splits = min(most_steps * width // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS.value // passes)
     splits_per_pass = max(min(splits_that_fill, most_splits), 1)
     splits, dims = passes * splits_per_pass, slicing.slices * slicing.value_slice_dim
-    lookups = (tables.full_columns is not None) + (tables.walk_orders is not None) + (paging is not None)
+    # The tiles of a bias take shared memory too.
+    buffers = 1 if call.given.bias else settings.buffers
     variant |= {"owns_keys": False, "height": settings.height, "width": width, "has_splits": splits > 1}
-    variant |= {"has_full": True} | _stages(settings.buffers, lookups)
+    variant |= {"has_full": True} | _stages(buffers, tables.walk_orders is not None, paging is not None)
     scoring, functions = scoring_arguments(call, target)
     arguments: dict[str, Any] = {
         **tensors,
@@ -95,9 +96,10 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _stages(buffers: int, lookups: int) -> dict[str, int]:
-    """Triton shares its stages among the loads of a chain. A partial tile's has two more, for its mask."""
-    return {"full_stages": 1 + buffers * (1 + lookups), "partial_stages": 1 + min(buffers, 2) * (3 + lookups)}
+def _stages(buffers: int, is_ordered: bool, is_paged: bool) -> dict[str, int]:
+    """Triton shares its stages among a chain of vector loads. A partial tile's mask is loaded beside its order."""
+    chains = {"full_stages": is_ordered + is_paged + 1, "partial_stages": 1 + is_paged + 1}
+    return {name: 1 + buffers * loads for name, loads in chains.items()}
 
 
 def _as_bytes_by_key(padding: Tensor) -> Tensor:
