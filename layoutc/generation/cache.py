@@ -13,14 +13,15 @@ from torch.nn.functional import pad
 from layoutc import limits
 from layoutc.backends.call import Arguments
 from layoutc.generation.pool import Pool
-from layoutc.generation.steps import Step, key_of_step, recorded_step
+from layoutc.generation.steps import Step, key_of_step, replay_of
 from layoutc.language.inputs import refuse_inputs
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import layout_for, length_dependent_node
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import checks
-from layoutc.ops.attention import attend_or_replay, with_natural_log
+from layoutc.ops.attention import attend_or_replay, checked, with_natural_log
+from layoutc.ops.fused_attention import attend
 from layoutc.ops.score_mod import checked_score_mod
 from layoutc.ops.tracing import is_traced
 from layoutc.runtime.replay import Key
@@ -121,10 +122,17 @@ class KVCache:
             raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
         key, step = key_of_step(given), self._latest_step
         if step is not None and step.serves(key):
-            after = self._tokens_with(given.q)
-            results = step.run(given.q, given.k, given.v)
+            after, pool = self._tokens_with(given.q), step.pool
+            step.append.run(pool.appended(given.k, given.v, pool.starts))
+            try:
+                results = step.attend.run((given.q, *step.stored))
+            except BaseException:
+                self._take_back(pool, given.q)
+                raise
             self._count(after, is_capturing(given.q.device))
             return with_natural_log(results) if return_lse else results[0]
+        if given.backend == "staged":
+            raise NotImplementedError("backend='staged' does not serve a KVCache. The other backends do.")
         q, k, v = self._checked(*given[:3])
         self._tokens_with(q)
         # A step is the same again only if the checks have left its tensors as they were.
@@ -203,21 +211,30 @@ class KVCache:
         return Pool(layout_for(self._pattern, self._max_tokens, q.shape[1]), self._max_tokens, q.shape[1], k, v)
 
     def _step(self, pool: Pool, given: Arguments, return_lse: bool, key: Key | None) -> Any:
-        """Its keys are written first, in slots that nothing needs. So taking the count back undoes that."""
+        """Its keys are written before it attends, so every check comes first."""
         assert given.starts is not None
         on_pool = given._replace(
             k=pool.k, v=pool.v, page_table=pool.table, slot_heads=pool.slot_heads, q_offset_tensor=pool.offsets
         )
+        recorded, tensors = replay_of(on_pool)
+        if recorded is None:
+            # The checks may read the offsets, which are the counts until the keys are written.
+            on_pool = checked(on_pool._replace(q_offset_tensor=pool.counts), self._pattern)
+            on_pool = on_pool._replace(q_offset_tensor=pool.offsets)
         append = pool.append_step(given.k, given.v, given.starts, given.backend)
         try:
-            results = attend_or_replay(on_pool, self._pattern, None, return_lse)
+            results = attend(on_pool, self._pattern, True) if recorded is None else recorded.run(tensors)
         except BaseException:
-            pool.counts.copy_(pool.offsets)
-            self._written = max(self._written, self._tokens + given.k.shape[2])
+            self._take_back(pool, given.q)
             raise
-        if key is not None:
-            self._latest_step = recorded_step(key, pool, append, on_pool)
-        return results
+        if key is not None and append is not None and recorded is not None:
+            self._latest_step = Step(key, pool, append, recorded, tensors[1:])
+        return with_natural_log(results) if return_lse else results[0]
+
+    def _take_back(self, pool: Pool, q: Tensor) -> None:
+        """Undoes a step that failed. Its keys took only slots that no later query needs."""
+        pool.counts.copy_(pool.offsets)
+        self._written = max(self._written, self._tokens + q.shape[2])
 
     def reset(self) -> None:
         """Forgets every token, and keeps the slots for a sequence of the same form."""

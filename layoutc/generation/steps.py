@@ -39,13 +39,10 @@ class Step(NamedTuple):
     def serves(self, key: replay.Key | None) -> bool:
         return key == self.key and not self.attend.would_hide_launches()
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
-        self.append.run(self.pool.appended(k, v, self.pool.starts))
-        return self.attend.run((q, *self.stored))
 
-
-def recorded_step(key: replay.Key, pool: Pool, append: Replay | None, on_pool: Arguments) -> Step | None:
-    """None until both launches have been recorded."""
+def replay_of(on_pool: Arguments) -> tuple[Replay | None, Sequence[Tensor]]:
+    """Of unchecked arguments, and the tensors that it takes. The checks change the form of slopes and of a function."""
+    if on_pool.alibi_slopes is not None or on_pool.score_mod is not None:
+        return None, ()
     signature, tensors = split(on_pool)
-    attend = append and replay.find(replay.key_of(signature, tensors))
-    return Step(key, pool, append, attend, tensors[1:]) if append and attend else None
+    return replay.find(replay.key_of(signature, tensors)), tensors

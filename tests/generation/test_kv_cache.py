@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -195,7 +196,7 @@ def _bad_calls(q, k, v):
         "same new tokens": (q, k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1), {}),
         "must cover the 31 tokens": (q, k, v, {"bias": q.new_zeros(30)}),
         "softcap": (q, k, v, {"softcap": -1.0, "starts": torch.tensor([0, 0], device=q.device)}),
-        "backend": (q, k, v, {"backend": "fast"}),
+        "backend must be one of": (q, k, v, {"backend": "fast"}),
         "starts must be": (q, k, v, {"starts": torch.tensor([1], device=q.device)}),
     }
 
@@ -210,6 +211,22 @@ def test_a_call_that_raises_leaves_it_as_it_was(target):
             cache.attend(*qkv, **options | bad)
     for begin, end, out in feed(cache, q, k, v, [1, 9], first=30, options=lambda _: options):
         check_call(SINKS, out, q, k, v, begin, end)
+
+
+@pytest.mark.parametrize("bad", [{"softcap": -1.0}, {"bias": torch.zeros(3, 1, 1)}, {"alibi_slopes": torch.ones(3)}])
+def test_a_refused_step_takes_no_key_that_a_crop_needs(bad):
+    cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 60), reference.random_inputs(1, 1, 40, 16, dtype=torch.float16)
+    cache.attend(q, k, v)
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        cache.attend(q[:, :, :8], k[:, :, :8], v[:, :, :8], **bad)
+    cache.crop(32)
+    check_call(SINKS, cache.attend(*(x[:, :, 32:] for x in (q, k, v))), q, k, v, 32, 40)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_the_staged_backend_is_refused_from_the_first_call(tokens):
+    with pytest.raises(NotImplementedError, match="'staged' does not serve a KVCache"):
+        lc.KVCache(lc.causal(), 40).attend(*reference.random_inputs(1, 1, tokens, 16), backend="staged")
 
 
 @pytest.mark.parametrize(
@@ -299,6 +316,9 @@ def test_a_repeated_step_skips_the_checks_and_keeps_every_rule(target, monkeypat
     list(feed(cache, q, k, v, [30, 1, 1, 1], options=lambda _: {"backend": target.backend}))
     with monkeypatch.context() as patch:
         patch.setattr(lc.KVCache, "_checked", lambda *_: pytest.fail("the checks ran"))
+        with monkeypatch.context() as failing, pytest.raises(torch.OutOfMemoryError):
+            failing.setattr(cache._latest_step.attend, "run", Mock(side_effect=torch.OutOfMemoryError))
+            step(0)
         check_call(SINKS, step(33), q, k, v, 33, 34)
         cache.crop(32)
         cache.reorder([1, 0])
