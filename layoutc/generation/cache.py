@@ -187,6 +187,9 @@ class KVCache:
         if given.key_padding_mask is not None or given.bias_0 is not None:
             given = _by_keys(given, partial(_resized, tokens=after, room=self._max_tokens))
         starts = pool.starts if given.starts is None else checks.checked_starts(given.starts, q)
+        # Where attention reads them on the host too. Elsewhere this would wait for the device.
+        if starts is not pool.starts and not is_captured and (starts.is_cpu or _is_plain_torch(given.backend, q)):
+            self._check_starts(pool.starts.tolist(), starts.tolist())
         if q.shape[2] <= MOST_DECODING_QUERIES:
             results = self._step(pool, given._replace(q=q, k=k, v=v, starts=starts), return_lse, key)
         else:
@@ -206,6 +209,19 @@ class KVCache:
         self._pool, self._form = pool, self._form or _form_of(q, k, v)
         self._count(after, is_captured)
         return results
+
+    def _check_starts(self, held: list[int], given: list[int]) -> None:
+        """A key's slot follows from its distance to the start, so a wrong one would overwrite live keys."""
+        for row, (old, new) in enumerate(zip(held, given, strict=True)):
+            if not 0 <= new <= self._max_tokens:
+                raise ValueError(
+                    f"starts must lie between 0 and max_tokens={self._max_tokens}, got starts[{row}] = {new}"
+                )
+            if min(old, self._tokens) != min(new, self._tokens):
+                raise ValueError(
+                    f"starts cannot move among the {self._tokens} tokens that the cache holds: "
+                    f"starts[{row}] was {old}, and is now {new}"
+                )
 
     def _new_pool(self, q: Tensor, k: Tensor, v: Tensor) -> Pool:
         return Pool(layout_for(self._pattern, self._max_tokens, q.shape[1]), self._max_tokens, q.shape[1], k, v)
@@ -277,6 +293,10 @@ class KVCache:
 
 def _form_of(q: Tensor, k: Tensor, v: Tensor) -> _Form:
     return _Form(len(q), q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype, q.device)
+
+
+def _is_plain_torch(backend: str, q: Tensor) -> bool:
+    return backend == "torch" or q.dtype == torch.float64
 
 
 def _terms(bias: Any) -> Sequence[Any]:

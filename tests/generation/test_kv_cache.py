@@ -224,6 +224,19 @@ def test_a_refused_step_takes_no_key_that_a_crop_needs(bad):
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
+def test_a_start_that_moves_or_lies_outside_is_refused_before_a_key_is_written(tokens):
+    cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 60), reference.random_inputs(2, 1, 50, 16, dtype=torch.float16)
+    first, later = ([x[:, :, part] for x in (q, k, v)] for part in (slice(30), slice(30, 30 + tokens)))
+    with pytest.raises(ValueError, match="max_tokens=60, got starts.1. = 61"):
+        cache.attend(*first, starts=torch.tensor([3, 61]))
+    cache.attend(*first, starts=torch.tensor([3, 40]))
+    for starts in ([5, 40], [0, 40], [3, 29], [-10, 40]):
+        with pytest.raises(ValueError, match="starts (cannot move|must lie)"):
+            cache.attend(*later, starts=torch.tensor(starts))
+    check_call(SINKS, cache.attend(*later, starts=torch.tensor([3, 30])), q, k, v, 30, 30 + tokens, [3, 30])
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
 def test_the_staged_backend_is_refused_from_the_first_call(tokens):
     with pytest.raises(NotImplementedError, match="'staged' does not serve a KVCache"):
         lc.KVCache(lc.causal(), 40).attend(*reference.random_inputs(1, 1, tokens, 16), backend="staged")
