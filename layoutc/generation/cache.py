@@ -62,8 +62,10 @@ class KVCache:
         self._pool: Pool | None = None
         self._form: _Form | None = None
         self._latest_step: Step | None = None
-        # The most tokens that it has held. The replays of a CUDA graph advance only the device's count.
-        self._tokens, self._written, self._is_in_a_graph = 0, 0, False
+        # The replays of a CUDA graph advance only the device's count.
+        self._tokens, self._is_in_a_graph = 0, False
+        # Where the last long crop went to, and the most tokens that it has held before and since.
+        self._cut, self._written_before_cut, self._written = 0, 0, 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A replay knows the addresses of its tables, so it cannot be copied."""
@@ -256,23 +258,32 @@ class KVCache:
         """Forgets every token, and keeps the slots for a sequence of the same form."""
         if self._pool is not None:
             self._pool.clear()
-        self._tokens = self._written = 0
+        self._tokens = self._cut = self._written_before_cut = self._written = 0
 
     def crop(self, tokens: int) -> None:
         """Goes back to so many tokens. Beyond the last 8, it raises if a key that would be needed is gone."""
         if (tokens := whole_number(tokens, "tokens", 0)) > self.tokens:
             raise ValueError(f"the cache has {self._tokens} tokens, so it cannot go back to {tokens}")
         if not self._can_crop(tokens):
-            raise ValueError(f"the cache cannot go back from {self._written} tokens to {tokens}: it has dropped a key")
+            raise ValueError(
+                f"the cache cannot go back from {self._written_over(tokens)} tokens to {tokens}: it has dropped a key"
+            )
+        if self._written_over(tokens) - tokens > MOST_DECODING_QUERIES:
+            self._written_before_cut = max(self._written_before_cut, self._written)
+            self._cut = self._written = tokens
         if self._pool is not None:
             self._pool.counts.fill_(tokens)
             self._tokens = tokens
 
+    def _written_over(self, tokens: int) -> int:
+        """The tokens that may have taken the slots of keys needed from there on. A crop vouches for those after it."""
+        return max(self._written, self._written_before_cut) if tokens < self._cut else self._written
+
     def _can_crop(self, tokens: int) -> bool:
-        if self._pool is None or self._written - tokens <= MOST_DECODING_QUERIES:
+        if self._pool is None or (written := self._written_over(tokens)) - tokens <= MOST_DECODING_QUERIES:
             return True
         return all(
-            kind.can_go_back(max(tokens - start, 0), self._written - start)
+            kind.can_go_back(max(tokens - start, 0), written - start)
             for start in set(self._pool.starts.tolist())
             for kind in self._pool.slots.kinds
         )

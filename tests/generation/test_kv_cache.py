@@ -178,6 +178,19 @@ def test_the_last_eight_tokens_can_be_taken_back_but_not_a_dropped_key():
         check_call(SINKS, cache.attend(*(x[:, :, tokens:][:, :, :1] for x in (q, k, v))), q, k, v, tokens, tokens + 1)
 
 
+@pytest.mark.parametrize("cut", [0, 32])
+def test_after_a_long_crop_the_last_eight_tokens_can_be_taken_back_again(cut):
+    spec, (q, k, v) = {"chunks": {"size": 16}}, reference.random_inputs(1, 1, 100, 16, dtype=torch.float16)
+    (cache := lc.KVCache(to_pattern(spec), 100)).attend(q, -k, -v)
+    cache.crop(cut)
+    cache.attend(*(x[:, :, cut : cut + 12] for x in (q, k, v)))
+    if cut:
+        with pytest.raises(ValueError, match="from 100 tokens to 30"):
+            cache.crop(30)
+    cache.crop(cut + 4)
+    check_call(spec, cache.attend(*(x[:, :, cut + 4 : 60] for x in (q, k, v))), q, k, v, cut + 4, 60)
+
+
 def test_a_reset_leaves_nothing_of_the_earlier_sequence():
     cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 60), reference.random_inputs(1, 1, 60, 16, dtype=torch.float16)
     cache.attend(q, k * torch.nan, v * torch.nan, starts=torch.tensor([5]))
