@@ -154,6 +154,8 @@ def check_pages(q: Any, k: Any, v: Any, page_table: Any) -> None:
         problem = "q must be [batch, heads, queries, dim], and k and v [pages, kv_heads, page size, dim]"
     elif page_table.ndim != 2 or len(page_table) != len(q):
         problem = "the table must be [batch, pages of a row]"
+    elif q.shape[2] > page_table.shape[1] * k.shape[2]:
+        problem = "a row's pages must hold the keys of its queries"
     elif not len(k) or not k.shape[2] or k.shape[2] % limits.PAGE_MULTIPLE:
         problem = f"there must be pages, and their size a multiple of {limits.PAGE_MULTIPLE}"
     elif len(k) * k.shape[2] >= 1 << 31:

@@ -122,6 +122,7 @@ _BY_ROW = {"k": _PAGES[:2], "v": _PAGES[:2], "q_offset": torch.tensor([1, 2])}
         (_PAGED | {"q_offset": None}, "page_table needs q_offset"),
         (_PAGED | {"q_offset": 32}, "every query must have its own key"),
         (_PAGED | {"page_table": _TABLE[:1]}, r"\[batch, pages of a row\]"),
+        (_PAGED | {"page_table": _TABLE[:, :0]}, "must hold the keys of its queries"),
         (_PAGED | {"page_table": _TABLE.float()}, "page_table must be an int32 or int64"),
         (_PAGED | {"k": _PAGES[:, :, :8], "v": _PAGES[:, :, :8]}, "multiple of 16"),
         (_PAGED | {"v": _PAGES[:3]}, "page size"),
