@@ -62,6 +62,7 @@ class KVCache:
         self._pool: Pool | None = None
         self._form: _Form | None = None
         self._latest_step: Step | None = None
+        self._has_starts = False
         # The replays of a CUDA graph advance only the device's count.
         self._tokens, self._is_in_a_graph = 0, False
         # Where the last long crop went to, and the most tokens that it has held before and since.
@@ -203,11 +204,13 @@ class KVCache:
                 given = _by_keys(
                     given._replace(q=q, k=k, v=v), lambda x: x[..., :after] if x.shape[-1] == self._max_tokens else x
                 )
-                given = given if given.starts is None else given._replace(starts=starts.clamp(max=after))
+                if given.starts is not None or self._has_starts:
+                    given = given._replace(starts=starts.clamp(max=after))
             results = attend_or_replay(given, self._pattern, None, return_lse)
             pool.append(k, v, starts)
         if starts is not pool.starts:
             pool.starts.copy_(starts)
+            self._has_starts = True
         self._pool, self._form = pool, self._form or _form_of(q, k, v)
         self._count(after, is_captured)
         return results
@@ -258,6 +261,7 @@ class KVCache:
         """Forgets every token, and keeps the slots for a sequence of the same form."""
         if self._pool is not None:
             self._pool.clear()
+        self._has_starts = False
         self._tokens = self._cut = self._written_before_cut = self._written = 0
 
     def crop(self, tokens: int) -> None:

@@ -191,6 +191,13 @@ def test_after_a_long_crop_the_last_eight_tokens_can_be_taken_back_again(cut):
     check_call(spec, cache.attend(*(x[:, :, cut + 4 : 60] for x in (q, k, v))), q, k, v, cut + 4, 60)
 
 
+def test_starts_outlast_a_crop_to_no_tokens():
+    cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 60), reference.random_inputs(1, 1, 30, 16, dtype=torch.float16)
+    cache.attend(q, k, v, starts=torch.tensor([5]))
+    cache.crop(0)
+    check_call(SINKS, cache.attend(q, k, v), q, k, v, 0, 30, [5])
+
+
 def test_a_reset_leaves_nothing_of_the_earlier_sequence():
     cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 60), reference.random_inputs(1, 1, 60, 16, dtype=torch.float16)
     cache.attend(q, k * torch.nan, v * torch.nan, starts=torch.tensor([5]))
@@ -240,11 +247,11 @@ def test_a_refused_step_takes_no_key_that_a_crop_needs(bad):
 def test_a_start_that_moves_or_lies_outside_is_refused_before_a_key_is_written(tokens):
     cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 60), reference.random_inputs(2, 1, 50, 16, dtype=torch.float16)
     first, later = ([x[:, :, part] for x in (q, k, v)] for part in (slice(30), slice(30, 30 + tokens)))
-    with pytest.raises(ValueError, match="max_tokens=60, got starts.1. = 61"):
+    with pytest.raises(ValueError, match=r"max_tokens=60, got starts\[1\] = 61"):
         cache.attend(*first, starts=torch.tensor([3, 61]))
     cache.attend(*first, starts=torch.tensor([3, 40]))
     for starts in ([5, 40], [0, 40], [3, 29], [-10, 40]):
-        with pytest.raises(ValueError, match="starts (cannot move|must lie)"):
+        with pytest.raises(ValueError, match=r"starts (cannot move|must lie)"):
             cache.attend(*later, starts=torch.tensor(starts))
     check_call(SINKS, cache.attend(*later, starts=torch.tensor([3, 30])), q, k, v, 30, 30 + tokens, [3, 30])
 
