@@ -13,14 +13,15 @@ from torch.nn.functional import pad
 from layoutc import limits
 from layoutc.backends.call import Arguments
 from layoutc.generation.pool import Pool
-from layoutc.generation.steps import Step, key_of_step, recorded_step
+from layoutc.generation.steps import Step, key_of_step, replay_of
 from layoutc.language.inputs import refuse_inputs
 from layoutc.language.narrowing import in_layer
 from layoutc.language.nodes import Pattern
 from layoutc.layout.capacity import layout_for, length_dependent_node
 from layoutc.layout.request import checked_layer, not_a_pattern, whole_number
 from layoutc.ops import checks
-from layoutc.ops.attention import attend_or_replay, with_natural_log
+from layoutc.ops.attention import attend_or_replay, checked, with_natural_log
+from layoutc.ops.fused_attention import attend
 from layoutc.ops.score_mod import checked_score_mod
 from layoutc.ops.tracing import is_traced
 from layoutc.runtime.replay import Key
@@ -61,8 +62,11 @@ class KVCache:
         self._pool: Pool | None = None
         self._form: _Form | None = None
         self._latest_step: Step | None = None
-        # The most tokens that it has held. The replays of a CUDA graph advance only the device's count.
-        self._tokens, self._written, self._is_in_a_graph = 0, 0, False
+        self._has_starts = False
+        # The replays of a CUDA graph advance only the device's count.
+        self._tokens, self._is_in_a_graph = 0, False
+        # Where the last long crop went to, and the most tokens that it has held before and since.
+        self._cut, self._written_before_cut, self._written = 0, 0, 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A replay knows the addresses of its tables, so it cannot be copied."""
@@ -121,10 +125,17 @@ class KVCache:
             raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
         key, step = key_of_step(given), self._latest_step
         if step is not None and step.serves(key):
-            after = self._tokens_with(given.q)
-            results = step.run(given.q, given.k, given.v)
+            after, pool = self._tokens_with(given.q), step.pool
+            step.append.run(pool.appended(given.k, given.v, pool.starts))
+            try:
+                results = step.attend.run((given.q, *step.stored))
+            except BaseException:
+                self._take_back(pool, given.q)
+                raise
             self._count(after, is_capturing(given.q.device))
             return with_natural_log(results) if return_lse else results[0]
+        if given.backend == "staged":
+            raise NotImplementedError("backend='staged' does not serve a KVCache. The other backends do.")
         q, k, v = self._checked(*given[:3])
         self._tokens_with(q)
         # A step is the same again only if the checks have left its tensors as they were.
@@ -179,6 +190,9 @@ class KVCache:
         if given.key_padding_mask is not None or given.bias_0 is not None:
             given = _by_keys(given, partial(_resized, tokens=after, room=self._max_tokens))
         starts = pool.starts if given.starts is None else checks.checked_starts(given.starts, q)
+        # Where attention reads them on the host too. Elsewhere this would wait for the device.
+        if starts is not pool.starts and not is_captured and (starts.is_cpu or _is_plain_torch(given.backend, q)):
+            self._check_starts(pool.starts.tolist(), starts.tolist())
         if q.shape[2] <= MOST_DECODING_QUERIES:
             results = self._step(pool, given._replace(q=q, k=k, v=v, starts=starts), return_lse, key)
         else:
@@ -190,56 +204,90 @@ class KVCache:
                 given = _by_keys(
                     given._replace(q=q, k=k, v=v), lambda x: x[..., :after] if x.shape[-1] == self._max_tokens else x
                 )
-                given = given if given.starts is None else given._replace(starts=starts.clamp(max=after))
+                if given.starts is not None or self._has_starts:
+                    given = given._replace(starts=starts.clamp(max=after))
             results = attend_or_replay(given, self._pattern, None, return_lse)
             pool.append(k, v, starts)
         if starts is not pool.starts:
             pool.starts.copy_(starts)
+            self._has_starts = True
         self._pool, self._form = pool, self._form or _form_of(q, k, v)
         self._count(after, is_captured)
         return results
+
+    def _check_starts(self, held: list[int], given: list[int]) -> None:
+        """A key's slot follows from its distance to the start, so a wrong one would overwrite live keys."""
+        for row, (old, new) in enumerate(zip(held, given, strict=True)):
+            if not 0 <= new <= self._max_tokens:
+                raise ValueError(
+                    f"starts must lie between 0 and max_tokens={self._max_tokens}, got starts[{row}] = {new}"
+                )
+            if min(old, self._tokens) != min(new, self._tokens):
+                raise ValueError(
+                    f"starts cannot move among the {self._tokens} tokens that the cache holds: "
+                    f"starts[{row}] was {old}, and is now {new}"
+                )
 
     def _new_pool(self, q: Tensor, k: Tensor, v: Tensor) -> Pool:
         return Pool(layout_for(self._pattern, self._max_tokens, q.shape[1]), self._max_tokens, q.shape[1], k, v)
 
     def _step(self, pool: Pool, given: Arguments, return_lse: bool, key: Key | None) -> Any:
-        """Its keys are written first, in slots that nothing needs. So taking the count back undoes that."""
+        """Its keys are written before it attends, so every check comes first."""
         assert given.starts is not None
         on_pool = given._replace(
             k=pool.k, v=pool.v, page_table=pool.table, slot_heads=pool.slot_heads, q_offset_tensor=pool.offsets
         )
+        recorded, tensors = replay_of(on_pool)
+        if recorded is None:
+            # The checks may read the offsets, which are the counts until the keys are written.
+            on_pool = checked(on_pool._replace(q_offset_tensor=pool.counts), self._pattern)
+            on_pool = on_pool._replace(q_offset_tensor=pool.offsets)
         append = pool.append_step(given.k, given.v, given.starts, given.backend)
         try:
-            results = attend_or_replay(on_pool, self._pattern, None, return_lse)
+            results = attend(on_pool, self._pattern, True) if recorded is None else recorded.run(tensors)
         except BaseException:
-            pool.counts.copy_(pool.offsets)
-            self._written = max(self._written, self._tokens + given.k.shape[2])
+            self._take_back(pool, given.q)
             raise
-        if key is not None:
-            self._latest_step = recorded_step(key, pool, append, on_pool)
-        return results
+        if key is not None and append is not None and recorded is not None:
+            self._latest_step = Step(key, pool, append, recorded, tensors[1:])
+        return with_natural_log(results) if return_lse else results[0]
+
+    def _take_back(self, pool: Pool, q: Tensor) -> None:
+        """Undoes a step that failed. Its keys took only slots that no later query needs."""
+        pool.counts.copy_(pool.offsets)
+        self._written = max(self._written, self._tokens + q.shape[2])
 
     def reset(self) -> None:
         """Forgets every token, and keeps the slots for a sequence of the same form."""
         if self._pool is not None:
             self._pool.clear()
-        self._tokens = self._written = 0
+        self._has_starts = False
+        self._tokens = self._cut = self._written_before_cut = self._written = 0
 
     def crop(self, tokens: int) -> None:
         """Goes back to so many tokens. Beyond the last 8, it raises if a key that would be needed is gone."""
         if (tokens := whole_number(tokens, "tokens", 0)) > self.tokens:
             raise ValueError(f"the cache has {self._tokens} tokens, so it cannot go back to {tokens}")
         if not self._can_crop(tokens):
-            raise ValueError(f"the cache cannot go back from {self._written} tokens to {tokens}: it has dropped a key")
+            raise ValueError(
+                f"the cache cannot go back from {self._written_over(tokens)} tokens to {tokens}: it has dropped a key"
+            )
+        if self._written_over(tokens) - tokens > MOST_DECODING_QUERIES:
+            self._written_before_cut = max(self._written_before_cut, self._written)
+            self._cut = self._written = tokens
         if self._pool is not None:
             self._pool.counts.fill_(tokens)
             self._tokens = tokens
 
+    def _written_over(self, tokens: int) -> int:
+        """The tokens that may have taken the slots of keys needed from there on. A crop vouches for those after it."""
+        return max(self._written, self._written_before_cut) if tokens < self._cut else self._written
+
     def _can_crop(self, tokens: int) -> bool:
-        if self._pool is None or self._written - tokens <= MOST_DECODING_QUERIES:
+        if self._pool is None or (written := self._written_over(tokens)) - tokens <= MOST_DECODING_QUERIES:
             return True
         return all(
-            kind.can_go_back(max(tokens - start, 0), self._written - start)
+            kind.can_go_back(max(tokens - start, 0), written - start)
             for start in set(self._pool.starts.tolist())
             for kind in self._pool.slots.kinds
         )
@@ -260,6 +308,10 @@ class KVCache:
 
 def _form_of(q: Tensor, k: Tensor, v: Tensor) -> _Form:
     return _Form(len(q), q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype, q.device)
+
+
+def _is_plain_torch(backend: str, q: Tensor) -> bool:
+    return backend == "torch" or q.dtype == torch.float64
 
 
 def _terms(bias: Any) -> Sequence[Any]:
