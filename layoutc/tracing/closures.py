@@ -29,9 +29,11 @@ Source = tuple[int, str, Any]
 Fact = tuple[Any, ...]
 
 ROOT: Source = (-1, "", None)
+APPLY = vars(torch.autograd.Function)["apply"].__func__
 _LIBRARIES = frozenset({"torch", "numpy", *sys.stdlib_module_names})
 _PLAIN = (type(None), bool, str, torch.dtype, torch.device, enum.Enum, type(...), range)
 _DEFAULTS, _KEYWORD_DEFAULTS = "<defaults>", "<keyword defaults>"
+_AUTOGRAD_METHODS = ("forward", "setup_context", "backward", "vjp")
 _MOST_FACTS = 4096
 
 
@@ -54,6 +56,8 @@ def fetch(value: Any, how: str, key: Any) -> Any:
             return _Absent
     if how == "item":
         return value[key]
+    if how == "module":
+        return sys.modules[key]
     if how == "variables":
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         found = {name: value.__globals__[name] for name in key if name in value.__globals__}
@@ -84,6 +88,8 @@ def describe(value: Any, may_all_learn: bool) -> tuple[Any, ...]:
         return "number", value, isinstance(value, int)
     if type(value) in (list, tuple, torch.Size):
         return "sequence", type(value), len(value)
+    if type(value) in (set, frozenset):
+        return "value", frozenset(value), frozenset
     if type(value) is dict:
         return "dict", tuple(value)
     if isinstance(value, types.MethodType):
@@ -105,14 +111,20 @@ def describe(value: Any, may_all_learn: bool) -> tuple[Any, ...]:
 
 def _is_stateless(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
-        return value.__name__.partition(".")[0] in _LIBRARIES
+        return _is_library(value.__name__)
     if isinstance(value, types.BuiltinFunctionType):
         return not isinstance(getattr(value, "__self__", None), Tensor | list | dict | np.ndarray)
-    if isinstance(value, type) and issubclass(value, torch.autograd.Function):
-        return True
-    if isinstance(value, type | types.FunctionType):
-        return (value.__module__ or "").partition(".")[0] in _LIBRARIES
+    if isinstance(value, type):
+        return _is_library(value.__module__)
+    if isinstance(value, types.FunctionType):
+        # Not one that a library makes of the user's, as `and_masks` does, nor the user's under a library's name.
+        code = value.__code__
+        return _is_library(value.__module__) and "<locals>" not in code.co_qualname and code.co_name == value.__name__
     return isinstance(value, types.MethodDescriptorType | torch._ops.OpOverloadPacket | torch._ops.OpOverload)
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 class Copies:
@@ -139,8 +151,8 @@ class Copies:
     def _copy(self, nth: int, kind: str, *details: Any) -> Any:
         if kind in ("value", "number"):
             return details[0]
-        if kind == "getter":
-            return details[0]()
+        if kind == "class getter":
+            return _object(self, nth, type, itself=details[0]())
         if kind == "tensor":
             return self._stand_in(nth, *details)
         if kind == "sequence":
@@ -148,7 +160,10 @@ class Copies:
         if kind == "dict":
             return dict(zip(details[0], self.fetched(nth, "item", *details[0]), strict=True))
         if kind == "method":
-            return types.MethodType(*self.fetched(nth, "attribute", "__func__", "__self__"))
+            function, owner = self.fetched(nth, "attribute", "__func__", "__self__")
+            if function is APPLY:
+                return self._autograd_function(self._numbers[nth, "attribute", "__self__"]).apply
+            return types.MethodType(function, owner)
         if kind == "partial":
             function, arguments, keywords = self.fetched(nth, "attribute", "func", "args", "keywords")
             return functools.partial(function, *arguments, **keywords)
@@ -157,10 +172,23 @@ class Copies:
             return lambda *arguments, **keywords: self._function(nth, *details)(*arguments, **keywords)
         return _object(self, nth, type, itself=details[0]) if kind == "class" else _object(self, nth, *details)
 
+    def _autograd_function(self, nth: int) -> Any:
+        methods = dict(zip(_AUTOGRAD_METHODS, self.fetched(nth, "attribute", *_AUTOGRAD_METHODS), strict=True))
+        # Torch reads the defaults from its signature.
+        if self._facts[forward := self._numbers[nth, "attribute", "forward"]][3] == "function":
+            methods["forward"] = self._function(forward, self._facts[forward][4])
+        return type("Copy", (torch.autograd.Function,), {name: staticmethod(each) for name, each in methods.items()})
+
     def _function(self, nth: int, code: types.CodeType) -> Callable[..., Any]:
         (found,) = self.fetched(nth, "variables", tuple(dict.fromkeys(_global_names(code))))
         cells = tuple(types.CellType(found[name]) for name in code.co_freevars)
-        function = types.FunctionType(code, found | {"__builtins__": builtins}, None, found.get(_DEFAULTS), cells)
+
+        def imported(*arguments: Any) -> Any:
+            module = builtins.__import__(*arguments)
+            return module if _is_stateless(module) else self.fetched(nth, "module", module.__name__)[0]
+
+        scope = found | {"__builtins__": vars(builtins) | {"__import__": imported}}
+        function = types.FunctionType(code, scope, None, found.get(_DEFAULTS), cells)
         function.__kwdefaults__ = found.get(_KEYWORD_DEFAULTS)
         return function
 

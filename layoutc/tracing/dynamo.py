@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
+from torch._dynamo.source import AttrSource
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from layoutc.tracing import closures
@@ -36,6 +37,11 @@ def describe(value: Any, may_all_learn: bool) -> tuple[Any, ...]:
 def fetch(value: Any, how: str, key: Any) -> Any:
     readers: Any = None
     made_here: Any = None
+    member: Any = None
+    if how == "attribute":
+        comptime(_open_autograd_function)
+    if member is not None:
+        return member[0]
     if how == "variables":
         comptime(_open_function)
     if readers is None:  # As also after a graph break.
@@ -61,15 +67,34 @@ def _describe_function(context: Any) -> None:
     with _inside_dynamo(context) as translator:
         known, constant = translator.symbolic_locals, variables.ConstantVariable.create
         value = known["value"].realize()
-        owner = value.obj if isinstance(value, variables.GetAttrVariable) else value
         if isinstance(value, variables.NestedUserFunctionVariable):
             known["described"] = variables.TupleVariable([constant("function"), constant(value.get_code())])
         elif isinstance(value, variables.TorchInGraphFunctionVariable):
             known["described"] = variables.TupleVariable([constant("value"), value])
-        elif isinstance(owner, variables.AutogradFunctionVariable):
-            found = owner.fn_cls if owner is value else getattr(owner.fn_cls, value.name)
-            getter = variables.UserFunctionVariable(cast(types.FunctionType, lambda: found))
-            known["described"] = variables.TupleVariable([constant("getter"), getter])
+        elif isinstance(value, variables.AutogradFunctionVariable):
+            getter = variables.UserFunctionVariable(cast(types.FunctionType, lambda: value.fn_cls))
+            known["described"] = variables.TupleVariable([constant("class getter"), getter])
+        elif _is_apply(value):
+            known["described"] = variables.TupleVariable([constant("method")])
+
+
+def _is_apply(value: Any) -> bool:
+    is_attribute = isinstance(value, variables.GetAttrVariable)
+    return is_attribute and isinstance(value.obj, variables.AutogradFunctionVariable) and value.name == "apply"
+
+
+def _open_autograd_function(context: Any) -> None:
+    """Sets `member` in `fetch`. Dynamo lets traced code call an autograd function, and look at none of it."""
+    with _inside_dynamo(context) as translator:
+        known, build = translator.symbolic_locals, variables.VariableTracker.build
+        value, key = known["value"].realize(), known["key"].as_python_constant()
+        if _is_apply(value):
+            found = value.obj if key == "__self__" else variables.UserFunctionVariable(closures.APPLY)
+        elif isinstance(value, variables.AutogradFunctionVariable) and key != "apply" and hasattr(value.fn_cls, key):
+            found = build(translator, getattr(value.fn_cls, key), value.source and AttrSource(value.source, key))
+        else:
+            return
+        known["member"] = variables.TupleVariable([found])
 
 
 def _open_function(context: Any) -> None:

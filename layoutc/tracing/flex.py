@@ -75,6 +75,9 @@ def _traced(mask_mod: Callable[..., Any], builder: Builder, query: int) -> int:
     if not isinstance(result, Tensor | bool) or (isinstance(result, Tensor) and result.numel() != 1):
         found = f"a tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
         raise _error(mask_mod, f"it must return one boolean for each pair, got {found}")
+    if isinstance(result, Tensor) and result.is_floating_point():
+        fix = "Compare it: an additive mask allows a pair where it is 0."
+        raise _error(mask_mod, f"it must return one boolean for each pair, got {result.dtype}", fix)
     steps = steps_of(builder, result)
     assert steps is not None
     return builder.truth(steps.item())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from layoutc import limits
 from layoutc.errors import SpecError
@@ -20,9 +22,12 @@ from layoutc.expression.operations import COMPARISONS
 from layoutc.expression.program import Builder
 from layoutc.tracing.definitions import definition_of
 from layoutc.tracing.elementwise import Arithmetic
+from layoutc.tracing.recipes import Recipe, has_own_derivative, hollow
 from layoutc.tracing.views import ScoreBuilder, View
 
 _MOST_ELEMENTS = 4096
+# A larger result waits, since its steps are wasted if it is then indexed.
+_MOST_COMPUTED_AT_ONCE = 256
 # These only move elements, so they can move the numbers of steps.
 _MOVES = {
     *(
@@ -43,6 +48,7 @@ _MOVES = {
 }
 _FILLS = {"ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full"}
 _USE_ELEMENTWISE = "Use elementwise operations, and index captured tensors."
+_NOT_IN_PLACE = "Write x = x | y for x |= y."
 _REDUCTIONS = {"any": "max", "all": "min", "sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 _LIBRARIES = tuple(str(Path(each).parent) for each in (torch.__file__, __file__, program.__file__))
 
@@ -64,11 +70,12 @@ class Traced(Tensor):
     _steps: Tensor | None
     # The captured tensor, and the indices of its leading axes.
     _part: tuple[Tensor | View, list[Traced]] | None
+    _recipe: Recipe | None
 
     @staticmethod
     def __new__(cls: Any, builder: Builder, shape: Sequence[int], dtype: torch.dtype) -> Traced:
         made = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        made.builder, made._steps, made._part = builder, None, None
+        made.builder, made._steps, made._part, made._recipe = builder, None, None, None
         return made
 
     @classmethod
@@ -94,6 +101,12 @@ class Traced(Tensor):
 
     @property
     def steps(self) -> Tensor:
+        if self._steps is None and (recipe := self._recipe) is not None:
+            _check_size(self)
+            if recipe.is_stale:
+                raise untraceable("a change in place to the operand of a long vector", _NOT_IN_PLACE)
+            with torch.no_grad():
+                self._steps = _Operation(self.builder, recipe.operation, recipe.args, recipe.kwargs).result().steps
         if self._steps is None:
             assert self._part is not None
             _check_size(self)
@@ -134,29 +147,57 @@ class Traced(Tensor):
             fix = "Write &, | and ~ for and, or and not, and torch.where, torch.minimum or clamp for if and min."
             raise untraceable("the use of a position as a Python number or condition", fix)
         is_in_place = operation._schema.is_mutable
-        if is_in_place and (not isinstance(args[0], Traced) or "out" in kwargs or args[0].ndim):
-            raise untraceable(f"`{name}`, which changes a tensor in place", "Write x = x | y for x |= y.")
+        if is_in_place and (not isinstance(args[0], Traced) or "out" in kwargs or _may_have_views(args[0])):
+            raise untraceable(f"`{name}`, which changes a tensor in place", _NOT_IN_PLACE)
         try:
-            plain_name = name if name.endswith("__") else name.removesuffix("_")
-            found = _Operation(builder, operation, plain_name, args, kwargs).result()
+            found = _Operation(builder, operation, args, kwargs).result_with_recipe()
         except TypeError as error:
             # An operator would take this for NotImplemented, after which == gives False.
             raise untraceable(f"`{name}` with these arguments") from error
         if is_in_place:
-            args[0]._steps, args[0]._part = found.steps, None
+            args[0]._steps, args[0]._part, args[0]._recipe = found.steps, None, None
         return args[0] if is_in_place else found
 
 
+def _may_have_views(tensor: Tensor) -> bool:
+    """They would miss a change. Torch's own derivatives change only their temporaries."""
+    node = torch._C._current_autograd_node()
+    return bool(tensor.ndim) and (node is None or isinstance(node, BackwardCFunction) or tensor._is_view())
+
+
 class _Operation:
-    def __init__(self, builder: Builder, operation: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-        self._builder, self._operation, self._name, self._args, self._kwargs = builder, operation, name, args, kwargs
+    def __init__(self, builder: Builder, operation: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self._builder, self._operation, self._args, self._kwargs = builder, operation, args, kwargs
+        name = operation.overloadpacket.__name__
+        self._name = name if name.endswith("__") else name.removesuffix("_")
+
+    def result_with_recipe(self) -> Any:
+        if (same := self._still_unread()) is not None:
+            return same
+        if (recipe := Recipe.of(self._operation, self._args, self._kwargs)) is None:
+            return self.result()
+        if math.prod(recipe.shape) <= _MOST_COMPUTED_AT_ONCE:
+            found = self.result()
+            found = Traced.of(self._builder, steps_of(self._builder, found), found.dtype)
+        else:
+            found = Traced(self._builder, recipe.shape, self._args[0].dtype if recipe.is_reshape else self._dtype())
+        found._recipe = recipe
+        return found
+
+    def _dtype(self) -> torch.dtype:
+        """Of an elementwise result. Tracing one element also refuses, at its own line, what cannot be traced."""
+
+        def single(each: Any) -> Any:
+            if not isinstance(each, Tensor):
+                return each
+            return Traced.of(self._builder, np.full([1] * each.ndim, self._builder.constant(1)), each.dtype)
+
+        return _Operation(self._builder, self._operation, list(map(single, self._args)), self._kwargs).result().dtype
 
     def result(self) -> Any:
         builder, name, args = self._builder, self._name, self._args
         if name in _FILLS:
             return self._example()
-        if isinstance(builder, ScoreBuilder) and (same := self._still_unread()) is not None:
-            return same
         if name == "_to_copy":
             convert = Arithmetic(builder, dtype := self._kwargs.get("dtype") or args[0].dtype).converted
             return Traced.of(builder, _mapped(lambda step: convert(step, args[0].dtype), [args[0].steps]), dtype)
@@ -167,7 +208,7 @@ class _Operation:
         if name in ("searchsorted", "bucketize"):
             return self._searched(*(args[:2] if name == "searchsorted" else args[1::-1]))
         if name == "isin":
-            found = (args[0].unsqueeze(-1) == torch.as_tensor(args[1]).flatten()).any(-1)
+            found = (_as_tensor(args[0]).unsqueeze(-1) == _as_tensor(args[1]).view(-1)).any(-1)
             return ~found if self._kwargs.get("invert") else found
         if name == "take" or (name == "index_select" and args[1] == 0):
             return _indexed(args[0].flatten(), args[1]) if name == "take" else _indexed(args[0], args[2].reshape(-1))
@@ -208,9 +249,13 @@ class _Operation:
             raise untraceable(f"`{[*builder.opened, operation][0].overloadpacket.__name__}`", _USE_ELEMENTWISE)
         builder.opened.append(operation)
         try:
-            return definition(*self._args, **self._kwargs)
+            found = definition(*self._args, **self._kwargs)
         finally:
             builder.opened.pop()
+        # Autograd did not see the inner operations, so their recipes would lose gradients.
+        return tree_map_only(
+            Traced, lambda each: Traced.of(builder, each.steps, each.dtype) if each._recipe else each, found
+        )
 
     def _example(self) -> Any:
         """Torch itself checks the arguments, and tells the dtype."""
@@ -224,7 +269,8 @@ class _Operation:
             if not isinstance(value, Tensor):
                 return value
             return torch.as_tensor(
-                steps_of(self._builder, value if value.dtype == dtype else value.to(dtype)), device="cpu"
+                steps_of(self._builder, value if value.dtype == dtype else torch.ops.aten._to_copy(value, dtype=dtype)),
+                device="cpu",
             )
 
         moved = self._operation(*tree_map(as_steps, self._args), **self._kwargs)
@@ -252,7 +298,7 @@ class _Operation:
             raise untraceable(f"`{self._name}` in anything but one captured, sorted vector")
         side = "right" if self._kwargs.get("right") or self._kwargs.get("side") == "right" else "left"
         if not has_values:
-            return (torch.ge if side == "right" else torch.gt)(torch.as_tensor(wanted).unsqueeze(-1), edges).sum(-1)
+            return (torch.ge if side == "right" else torch.gt)(_as_tensor(wanted).unsqueeze(-1), edges).sum(-1)
         search = functools.partial(self._builder.add, f"search_{side}", value=_table_in(self._builder, edges))
         return Traced.of(self._builder, _mapped(search, [wanted.steps]), torch.int64)
 
@@ -275,6 +321,10 @@ def _mapped(rule: Any, operands: Sequence[Any]) -> np.ndarray:
         [rule(*each) for each in zip(*(array.ravel().tolist() for array in arrays), strict=True)] if arrays else rule()
     )
     return np.array(found, np.int64).reshape(arrays[0].shape if arrays else ())
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value.contiguous() if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
 
 
 def _stand_in(value: Any) -> Any:
@@ -307,6 +357,7 @@ def _indexed(source: Tensor, index: Any) -> Tensor:
     entries = list(index) if isinstance(index, tuple) else [index]
     traced = [each for each in entries if isinstance(each, Traced)]
     is_read = isinstance(source, Traced) and (source._part is None or any(each.ndim for each in source._part[1]))
+    is_read = is_read or (isinstance(source, Traced) and has_own_derivative(source))
     if isinstance(source, Traced) and not traced:
         if not (is_read or _has_tensors(entries)):
             return _part_of(source.builder, source, entries)
@@ -314,13 +365,36 @@ def _indexed(source: Tensor, index: Any) -> Tensor:
             return Traced.of(source.builder, source.steps[index], source.dtype)
         with torch._C.DisableTorchFunctionSubclass():
             return source[index]  # So that autograd sees it.
-    if is_read:
-        raise untraceable("indexing by a position into a tensor that is computed", "Index first, and then compute.")
     if _has_tensors(entries) or any(each.dtype == torch.bool or each.is_floating_point() for each in traced):
         raise untraceable("an index that is a list, a captured vector, or not of integers")
     if any(each.ndim for each in traced) and not all(isinstance(each, Traced) for each in entries[: len(traced)]):
         raise untraceable("a vector of indices after a slice")
-    return _part_of(traced[0].builder, source, entries)
+    return _computed_part(source, entries) if is_read else _part_of(traced[0].builder, source, entries)
+
+
+def _computed_part(source: Any, entries: list[Any]) -> Tensor:
+    if source._recipe is None or source._recipe.is_stale or has_own_derivative(source):
+        raise untraceable("indexing by a position into a tensor that is computed", "Index first, and then compute.")
+    entries = _for_each_axis(entries, source.ndim)
+    # Torch checks the plain entries, and tells the shape of what is left.
+    plain = tuple(0 if isinstance(each, Traced) else each for each in entries)
+    left = hollow(source.shape)[plain].shape
+    shape = (*np.broadcast_shapes(*(each.shape for each in entries if isinstance(each, Traced))), *left)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and source.requires_grad):
+        found = source._recipe.at(entries, _operand_part).to(source.dtype)
+        return found if found.shape == shape else found.expand(shape)
+
+
+def _operand_part(operand: Tensor, entries: list[Any]) -> Tensor:
+    """By its recipe even if no entry is traced, so that what is left can be indexed again."""
+    has_recipe = isinstance(operand, Traced) and operand._recipe is not None and not has_own_derivative(operand)
+    return _computed_part(operand, entries) if has_recipe else operand[tuple(entries)]
+
+
+def _for_each_axis(entries: list[Any], axes: int) -> list[Any]:
+    at = next((nth for nth, each in enumerate(entries) if each is ...), len(entries))
+    left = axes - sum(each is not None and each is not ... for each in entries)
+    return [*entries[:at], *[slice(None)] * left, *entries[at + 1 :]]
 
 
 def _has_tensors(entries: list[Any]) -> bool:
@@ -333,12 +407,7 @@ def _has_tensors(entries: list[Any]) -> bool:
 def _part_of(builder: Builder, source: Tensor, entries: list[Any]) -> Tensor:
     """Applies the plain entries at once, and moves the axes of the traced ones to the front."""
     table, indices = source._part if isinstance(source, Traced) and source._part else (source, [])
-    if any(each is ... for each in entries):
-        at = next(nth for nth, each in enumerate(entries) if each is ...)
-        entries[at : at + 1] = [slice(None)] * (
-            table.ndim - len(indices) - sum(each is not None for each in entries) + 1
-        )
-    entries = [*indices, *entries]
+    entries = _for_each_axis([*indices, *entries], table.ndim)
     axes = [each for each in entries if each is None or isinstance(each, slice | Traced)]
     traced = {nth: each for nth, each in enumerate(axes) if isinstance(each, Traced)}
     table = table[tuple(slice(None) if isinstance(each, Traced) else each for each in entries)]

@@ -51,6 +51,23 @@ def test_flex_s_own_combinators():
     assert_pairs(lc.from_mask_mod(mask_mod), pairs_of(mask_mod, 70, heads=3))
 
 
+WEIGHTS = torch.linspace(-1, 1, 10_000).view(2, 5000)
+
+
+@pytest.mark.parametrize(
+    "mask_mod",
+    [
+        lambda b, h, i, j: (WEIGHTS[h] * 9000).floor()[i - j] % 3 == 0,
+        lambda b, h, i, j: torch.isin(3, torch.stack([i, j])),
+        lambda b, h, i, j: torch.stack([i, j / 2]).amax() > 9,
+    ],
+    ids=["computed row", "isin", "mixed dtypes"],
+)
+def test_vectors_that_a_function_computes(mask_mod):
+    wanted = [[[mask_mod(0, h, i, j) for j in torch.arange(20)] for i in torch.arange(20)] for h in range(2)]
+    assert_pairs(lc.from_mask_mod(mask_mod), np.array(wanted))
+
+
 def test_equal_functions_give_equal_patterns():
     assert lc.from_mask_mod(causal) == lc.from_mask_mod(lambda b, h, q, k: k <= q) == lc.where("j <= i")
     assert lc.from_mask_mod(causal) != lc.from_mask_mod(lambda b, h, i, j: j < i)
@@ -113,6 +130,7 @@ def test_a_damaged_function_file_is_refused(steps, tmp_path):
         (lambda b, h, i, j: torch.rand_like(i / 1) < 0.5, "cannot trace `rand_like`"),
         (lambda b, h, i, j: i.tolist() == j, "cannot trace `tolist`"),
         (lambda b, h, i, j: torch.arange(3) < i, r"one boolean for each pair, got a tensor of shape \[3\]"),
+        (lambda b, h, i, j: torch.where(j <= i, 0.0, -torch.inf), "got torch.float32. Compare it: an additive mask"),
         (lambda b, h, i, j: None, "one boolean for each pair, got NoneType"),
     ],
 )

@@ -3,12 +3,14 @@
 import functools
 import inspect
 import math
+import sys
 import types
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import and_masks
 
 import layoutc as lc
 import reference
@@ -129,6 +131,124 @@ def test_torchs_activations_and_their_derivatives(activation):
     reference.check_attention(*(x.float() for x in QKV), lc.full(), np.ones((12, 12), bool), **options)
 
 
+FACTOR, LEVELS = 2.0, {1}
+LEARNT, LONG = (torch.linspace(-1, 1, 2 * size).double().view(2, size).requires_grad_() for size in (12, 5000))
+SLOPES = torch.tensor([0.5, -1.0], dtype=torch.float64).view(1, 2, 1, 1).requires_grad_()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Scaled(torch.autograd.Function):
+    slope = 1.0
+
+    @staticmethod
+    def forward(x, shift=0.5):
+        return x * FACTOR + shift
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        _, ctx.shift = inputs
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * Scaled.slope * ctx.shift, None
+
+
+def assert_as_in_torch(score_mod, attend=lambda score_mod, *qkv: lc.attention(*qkv, lc.full(), score_mod=score_mod)):
+    """It must work on vectors of pairs too."""
+    q, k, v = QKV[0].clone().requires_grad_(), *QKV[1:]
+    scores = q @ k.mT / 4
+    wanted = score_mod(scores, *torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")).softmax(-1) @ v
+    results = [
+        (out, *torch.autograd.grad(out.square().sum(), (q, LEARNT, LONG, SLOPES), materialize_grads=True))
+        for out in (attend(score_mod, q, k, v), wanted)
+    ]
+    torch.testing.assert_close(*results)
+
+
+COMPUTED = {
+    "slopes": lambda s, b, h, i, j: s + SLOPES.view(-1).exp()[h] * (j - i),
+    "broadcast": lambda s, b, h, i, j: s + (LONG * SLOPES[0, :, 0].sin() + LONG[0]).tanh()[h, i - j],
+    "twice": lambda s, b, h, i, j: s + (LEARNT * LEARNT[0].exp())[0 if h.ndim else h][j] * (h == 0),
+    "new axes": lambda s, b, h, i, j: s + (-LEARNT).unsqueeze(1)[h, 0, j] * SLOPES.squeeze()[h],
+    "slices": lambda s, b, h, i, j: s + (LONG * SLOPES[0, :, 0])[h, 3:9:2].sum(-1) * LONG.square()[h, -1 - j],
+    "detached": lambda s, b, h, i, j: s + LEARNT.exp().detach()[h, j] * (LEARNT > 0).double()[h, i],
+    "reductions": lambda s, b, h, i, j: s * SLOPES.max() * LEARNT.norm(),
+    "own derivative": lambda s, b, h, i, j: s * Reversed.apply(LEARNT)[1, 2],
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_a_tensor_may_be_computed_before_it_is_indexed(name):
+    assert_as_in_torch(COMPUTED[name])
+
+
+def test_it_costs_no_more_than_indexing_first():
+    assert text_of(lambda s, b, h, i, j: s + (LONG * 2).exp()[h, j]) == text_of(
+        lambda s, b, h, i, j: s + (LONG[h, j] * 2).exp()
+    )
+
+
+@pytest.mark.parametrize("table", [LEARNT, LONG], ids=["short", "long"])
+def test_an_operand_that_has_since_changed_is_refused(table):
+    def score_mod(s, b, h, i, j):
+        scaled = table * j
+        j += 1
+        return s + scaled[h, i]
+
+    with pytest.raises(lc.SpecError, match="Index first"):
+        attend(score_mod)
+
+
+@functools.wraps(torch.tanh)
+def _disguised(x):
+    return x * FACTOR
+
+
+def _importing(s, b, h, i, j):
+    from traced_settings import factor
+
+    return s * factor
+
+
+NEAR = and_masks(lambda b, h, i, j: i - j < FACTOR, lambda b, h, i, j: TABLE[h, j] < 0.9)
+HIDDEN_READS = {
+    "autograd": lambda s, b, h, i, j: Scaled.apply(s),
+    "and_masks": lambda s, b, h, i, j: s + NEAR(b, h, i, j),
+    "wraps": lambda s, b, h, i, j: _disguised(s),
+    "import": _importing,
+    "set": lambda s, b, h, i, j: s * (2 if 3 in LEVELS else 1),
+}
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", HIDDEN_READS)
+def test_a_change_is_followed_wherever_it_is_read(name, is_compiled, monkeypatch):
+    def attend(score_mod, *qkv):
+        return lc.attention(*qkv, pattern, score_mod=score_mod)
+
+    pattern, settings = lc.full(), types.ModuleType("traced_settings")
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+    monkeypatch.setitem(globals(), "LEVELS", set())
+    if is_compiled:
+        torch.compiler.reset()
+        attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    for factor, slope in ((2.0, 1.0), (3.0, 1.0), (3.0, -2.0)):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        monkeypatch.setattr(Scaled, "slope", slope)
+        settings.factor = factor
+        LEVELS.add(int(factor))
+        assert_as_in_torch(HIDDEN_READS[name], attend)
+
+
 HOOKED, MANY = torch.nn.Tanh(), [torch.zeros(12) for _ in range(9)]
 HOOKED.register_forward_hook(lambda *_: None)
 REFUSED = {
@@ -137,7 +257,9 @@ REFUSED = {
     "`rand_like`": lambda s, b, h, i, j: s + torch.rand_like(s),
     "a Python number or condition": lambda s, b, h, i, j: s if i > j else -s,
     "as a Python number": lambda s, b, h, i, j: s * TABLE[0, 1].item(),
-    "Index first": lambda s, b, h, i, j: s + TABLE.exp()[h, j],
+    "Index first": lambda s, b, h, i, j: s + LEARNT.softmax(1)[h, j],
+    "a tensor that is computed": lambda s, b, h, i, j: s + Reversed.apply(LEARNT).clone()[h, j],
+    "`atan2`": lambda s, b, h, i, j: s + LONG.atan2(LONG)[h, j],
     "a tensor that the function makes": lambda s, b, h, i, j: s + torch.arange(12)[j],
     "a captured ndarray": lambda s, b, h, i, j: s + ARRAY[j],
     "a Tanh that has hooks": lambda s, b, h, i, j: HOOKED(s),
