@@ -51,8 +51,9 @@ class Extent:
 class Lowering:
     """Lowers patterns for one extent. `read_head` tells whether a result so far depended on the head."""
 
-    def __init__(self, extent: Extent, heads: int) -> None:
+    def __init__(self, extent: Extent, heads: int, place: str = "") -> None:
         self.extent = extent
+        self._place = place
         self.heads = heads
         self.read_head = False
         self._draws: dict[str, Entries] = {}
@@ -134,7 +135,7 @@ class Lowering:
         extent = Extent(
             *((queries_end - first_query, end - begin, first_query - begin) if has_pairs else (1, end - begin, 0))
         )
-        inner = self._inner.setdefault(extent, Lowering(extent, self.heads))
+        inner = self._inner.setdefault(extent, Lowering(extent, self.heads, " inside the bounds of its `within`"))
         predicate = inner.lower(node.part, head, block)
         self.read_head |= inner.read_head
         if not has_pairs:
@@ -167,11 +168,8 @@ class Lowering:
         cells = math.prod(node.grid)
         keys, queries_end = self.extent.key_blocks(block), self.extent.query_blocks(block).stop
         if cells != keys or queries_end > cells:
-            raise nodes.misfit(
-                node,
-                f"{list(node.grid)} holds {cells} {_units(block)}, but there are {keys} for the keys "
-                f"and the queries run to {queries_end}",
-            )
+            found = f"there are {keys} for the keys" if cells != keys else f"the queries run to {queries_end}"
+            raise nodes.misfit(node, f"{list(node.grid)} holds {cells} {_units(block)}, but {found}{self._place}")
         axes = []
         tiles = node.tile or (1,) * len(node.grid)
         for length, size, dilation, tile in zip(node.grid, node.size, node.dilation, tiles, strict=True):

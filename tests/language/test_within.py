@@ -87,7 +87,9 @@ def test_tiles_in_raster_order_beside_text_waste_almost_nothing(start, text):
 
 
 def test_a_grid_must_fit_its_bounds_even_where_no_query_lies():
-    with pytest.raises(lc.SpecError, match="holds 16 tokens, but there are 15"):
+    with pytest.raises(
+        lc.SpecError, match="holds 16 tokens, but there are 15 for the keys inside the bounds of its `within`"
+    ):
         lc.compile(lc.within(lc.neighborhood([4, 4], [3, 3]), 1, 16), 1, kv_len=30)
 
 
