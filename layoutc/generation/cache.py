@@ -189,10 +189,7 @@ class KVCache:
         )
         if given.key_padding_mask is not None or given.bias_0 is not None:
             given = _by_keys(given, partial(_resized, tokens=after, room=self._max_tokens))
-        starts = pool.starts if given.starts is None else checks.checked_starts(given.starts, q)
-        # Where attention reads them on the host too. Elsewhere this would wait for the device.
-        if starts is not pool.starts and not is_captured and (starts.is_cpu or _is_plain_torch(given.backend, q)):
-            self._check_starts(pool.starts.tolist(), starts.tolist())
+        starts = pool.starts if given.starts is None else self._new_starts(pool, given, q)
         if q.shape[2] <= MOST_DECODING_QUERIES:
             results = self._step(pool, given._replace(q=q, k=k, v=v, starts=starts), return_lse, key)
         else:
@@ -215,8 +212,17 @@ class KVCache:
         self._count(after, is_captured)
         return results
 
+    def _new_starts(self, pool: Pool, given: Arguments, q: Tensor) -> Tensor:
+        """A key's slot follows from its distance to the start, so a start cannot move among the tokens held."""
+        starts = checks.checked_starts(given.starts, q)
+        if not starts.is_cpu and given.backend != "torch" and q.dtype != torch.float64:
+            # Raising would wait for the device. The kernels give NaN for a negative start, which the row then keeps.
+            return starts.where(starts.minimum(pool.counts) == pool.starts.minimum(pool.counts), -1)
+        if not is_capturing(q.device):
+            self._check_starts(pool.starts.tolist(), starts.tolist())
+        return starts
+
     def _check_starts(self, held: list[int], given: list[int]) -> None:
-        """A key's slot follows from its distance to the start, so a wrong one would overwrite live keys."""
         for row, (old, new) in enumerate(zip(held, given, strict=True)):
             if not 0 <= new <= self._max_tokens:
                 raise ValueError(
@@ -288,7 +294,7 @@ class KVCache:
             return True
         return all(
             kind.can_go_back(max(tokens - start, 0), written - start)
-            for start in set(self._pool.starts.tolist())
+            for start in set(self._pool.starts.clamp(min=0).tolist())
             for kind in self._pool.slots.kinds
         )
 
@@ -308,10 +314,6 @@ class KVCache:
 
 def _form_of(q: Tensor, k: Tensor, v: Tensor) -> _Form:
     return _Form(len(q), q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype, q.device)
-
-
-def _is_plain_torch(backend: str, q: Tensor) -> bool:
-    return backend == "torch" or q.dtype == torch.float64
 
 
 def _terms(bias: Any) -> Sequence[Any]:

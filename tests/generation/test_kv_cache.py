@@ -243,6 +243,22 @@ def test_a_refused_step_takes_no_key_that_a_crop_needs(bad):
     check_call(SINKS, cache.attend(*(x[:, :, 32:] for x in (q, k, v))), q, k, v, 32, 40)
 
 
+@only_on(TRITON_INTERPRETED, TRITON_CUDA)
+@pytest.mark.parametrize("tokens", sweep([1, 20]))
+def test_a_start_that_moves_on_the_device_spoils_its_own_row_for_good(target, tokens, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
+    cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 60), target.inputs(2, 1, 60, 16, dtype=torch.float16)
+    given = iter([[3, 7], [3, 5], [3, 7]])
+
+    def options(_):
+        return {"starts": torch.tensor(next(given), device=q.device), "backend": target.backend}
+
+    _, *later = feed(cache, q, k, v, [30, tokens, 1], options=options)
+    for begin, end, out in later:
+        assert out[1].isnan().all()
+        check_call(SINKS, out[:1], q[:1], k[:1], v[:1], begin, end, [3])
+
+
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_a_start_that_moves_or_lies_outside_is_refused_before_a_key_is_written(tokens):
     cache, (q, k, v) = lc.KVCache(to_pattern(SINKS), 60), reference.random_inputs(2, 1, 50, 16, dtype=torch.float16)
