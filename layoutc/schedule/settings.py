@@ -165,11 +165,10 @@ def hopper_results(kernel: Kernel, width: int) -> tuple[Result, ...]:
 
 
 def decoding_settings(capability: int, head_dim: int, itemsize: int) -> Settings:
-    """A tile's rows are heads. With one buffer nothing hides a load, but wider vectors leave no room for more."""
+    """A tile's rows are heads. A second buffer hides the loads, where there is room: Triton may make it three."""
     slice_dim = slice_dim_for(head_dim, itemsize)
-    warps, buffers = (4, 3) if capability == 90 else (4, 2)
-    has_room = itemsize == 2 and head_dim <= slice_dim
-    return Settings(MOST_HEADS_PER_BUNDLE, 64 if slice_dim * itemsize <= 256 else 32, warps, buffers if has_room else 1)
+    has_room = capability == 90 and itemsize == 2 and head_dim <= slice_dim
+    return Settings(MOST_HEADS_PER_BUNDLE, 64 if slice_dim * itemsize <= 256 else 32, 4, 1 + has_room)
 
 
 def recorded_settings(kernel: Kernel, capability: int, slice_dim: int, itemsize: int) -> tuple[Settings, ...]:
