@@ -12,7 +12,7 @@ import triton.language as tl
 from layoutc.compiler.table import TILE
 from layoutc.kernels.bounds import start_and_offset
 from layoutc.kernels.online_softmax import MINUS_INFINITY, NO_PEAK, Softmax, absorb, begun, finished
-from layoutc.kernels.paging import Paging, as_stored, spoil_missing, stored_head
+from layoutc.kernels.paging import Paging, as_stored_for_one_query, stored_head
 from layoutc.kernels.records import Bounds, Strided, Tables
 from layoutc.kernels.scores import Pairs, Side, kept_share, scores_of, side_of
 from layoutc.kernels.tiles import Head, Source, Span, Tokens, head_of, load_tile, pair_products, store_tile
@@ -89,15 +89,17 @@ def _attend(
     loop = find_loop(reach.loops, PARTIAL)
     share = tl.cdiv(loop.end - loop.begin, reach.splits_per_pass)
     begin = loop.begin + share * reach.split_in_pass
+    missing = tl.zeros([V.width], tl.int32)
     for step in tl.range(
         begin, tl.minimum(begin + share, loop.end), num_stages=V.partial_stages if PARTIAL else V.full_stages
     ):
         keys = _allowed_keys(reach, query.batch, column_at(reach.tables, loop, step, None, PARTIAL), step, V, PARTIAL)
         pairs = Pairs(query.batch, query.heads.index[:, None], query.side, side_of(keys, 0, 0, False))
-        stored = as_stored(keys, paging, query.batch, k.head, V)
+        stored, is_missing = as_stored_for_one_query(keys, paging, query.batch, k.head, V)
+        missing += is_missing.to(tl.int32)
         k_tile = load_tile(k, stored, query.first_dim, V)
         products = pair_products(query.q_tile, query.q, query.heads, k_tile, k, stored, V)
-        scores = spoil_missing(scores_of(products, score_scale, scoring, pairs, V), keys, stored, V)
+        scores = scores_of(products, score_scale, scoring, pairs, V)
         scores = tl.where(keys.is_real[None, :], scores, MINUS_INFINITY)
         state = absorb(
             state,
@@ -111,6 +113,8 @@ def _attend(
             V,
             False,
         )
+    if V.page_size > 1:
+        state = Softmax(state.weighted, state.peak, tl.where(tl.max(missing, 0) > 0, float("nan"), state.total))
     return state
 
 

@@ -44,17 +44,27 @@ def slots_of(
 
 
 @triton.jit
+def _pages_of(keys: Tokens, paging: Paging, batch: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Unsigned, so that a negative one is too large."""
+    row, nth = paging.table + batch.to(tl.int64) * paging.row_stride, keys.index.to(tl.uint32) // V.page_size
+    pages = tl.load(row + nth.to(tl.int64) * paging.entry_stride, keys.is_real, other=0)
+    return pages.to(tl.uint64 if pages.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
+def _in_page(keys: Tokens, pages: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return (pages.to(tl.uint32) * V.page_size + keys.index.to(tl.uint32) % V.page_size).to(tl.int32)
+
+
+@triton.jit
 def as_stored(keys: Tokens, paging: Paging, batch: tl.tensor, head: tl.tensor, V: tl.constexpr) -> Tokens:
     """With the indices that a `stored_head` takes. A key whose page does not exist is no longer real."""
     index, is_real = keys.index, keys.is_real
     if V.page_size == 1:
         index = slots_of(paging.table, paging.row_stride, paging.slot_heads, head, keys)
     elif V.page_size > 1:
-        nth = index.to(tl.uint32) // V.page_size
-        row = paging.table + batch.to(tl.int64) * paging.row_stride
-        page = tl.load(row + nth.to(tl.int64) * paging.entry_stride, is_real, other=0)
-        is_real &= (page >= 0) & (page < paging.pages)
-        index += (page.to(tl.int32) - nth.to(tl.int32)) * V.page_size
+        pages = _pages_of(keys, paging, batch, V)
+        index, is_real = _in_page(keys, pages, V), is_real & (pages < paging.pages)
     return Tokens(keys.first_slot, index, is_real, keys.position)
 
 
@@ -64,3 +74,16 @@ def spoil_missing(scores: tl.tensor, keys: Tokens, stored: Tokens, V: tl.constex
     if V.page_size > 1:
         scores = tl.where((keys.is_real & ~stored.is_real)[None, :], _NAN, scores)
     return scores
+
+
+@triton.jit
+def as_stored_for_one_query(
+    keys: Tokens, paging: Paging, batch: tl.tensor, head: tl.tensor, V: tl.constexpr
+) -> tuple[Tokens, tl.tensor]:
+    """And which keys have no page. Any of those spoils the whole result, so it may as well be read from the last."""
+    if V.page_size > 1:
+        pages = _pages_of(keys, paging, batch, V)
+        existing = tl.minimum(pages, paging.pages - 1)
+        return Tokens(0, _in_page(keys, existing, V), keys.is_real, keys.position), pages != existing
+    else:  # noqa: RET505
+        return as_stored(keys, paging, batch, head, V), tl.zeros([V.width], tl.int1)

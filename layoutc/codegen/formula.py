@@ -7,6 +7,7 @@ import linecache
 import re
 from typing import Any
 
+from layoutc.codegen.hashing import hash_callees_first
 from layoutc.compiler.predicate import UNBOUNDED, And, Band, Chosen, Feature, Not, Or, Predicate
 from layoutc.layout.cache import store_source
 
@@ -45,6 +46,8 @@ def jitted_module(source: str) -> dict[str, Any]:
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     namespace: dict[str, Any] = {"__name__": "layoutc.generated"}
     exec(compile(source, name, "exec"), namespace)
+    for function in namespace.values():
+        hash_callees_first(function)
     return namespace
 
 

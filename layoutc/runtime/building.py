@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layoutc.codegen.hashing import hash_callees_first
 from layoutc.runtime.launching import on_device
 from layoutc.runtime.target import COMPILER_OPTIONS, Target
 from layoutc.runtime.threads import in_thread
@@ -29,6 +30,7 @@ def build_side_by_side(launcher: Callable[[Target], object], target: Target, dev
 
     def start_building(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
         # Hashing the kernel here reads its source, so that no thread is left with half a hash.
+        hash_callees_first(kernel)
         if (key := _variant_of(kernel, arguments)) not in builds:
             builds[key] = in_thread(build, kernel, arguments)
 

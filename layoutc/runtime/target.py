@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from layoutc.codegen.hashing import hash_callees_first
 from layoutc.runtime.launching import check_programs
 from layoutc.schedule.settings import (
     HopperKernel,
@@ -26,6 +27,7 @@ COMPILER_OPTIONS = {"enable_fp_fusion": True}
 
 def _launch(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
     """Returns the compiled kernel."""
+    hash_callees_first(kernel)
     return kernel[(programs,)](**arguments, **COMPILER_OPTIONS)
 
 
