@@ -10,7 +10,6 @@ from layoutc.kernels.tiles import PagedHead, Tokens, head_of
 from layoutc.schedule import slots
 
 _HEAD_FIELDS = tl.constexpr(len(slots.HeadSlots._fields))
-_NAN = tl.constexpr(float("nan"))
 
 
 class Paging(NamedTuple):
@@ -72,7 +71,7 @@ def as_stored(keys: Tokens, paging: Paging, batch: tl.tensor, head: tl.tensor, V
 def spoil_missing(scores: tl.tensor, keys: Tokens, stored: Tokens, V: tl.constexpr) -> tl.tensor:
     """A kernel cannot raise. Masks come afterwards, so only a query that needs the key gets NaN."""
     if V.page_size > 1:
-        scores = tl.where((keys.is_real & ~stored.is_real)[None, :], _NAN, scores)
+        scores = tl.where((keys.is_real & ~stored.is_real)[None, :], float("nan"), scores)
     return scores
 
 

@@ -16,6 +16,7 @@ from triton.runtime.jit import create_function_from_signature
 import layoutc as lc
 from layoutc.backends import dispatch
 from layoutc.backends.call import Arguments, Call, Sequences, Upstream
+from layoutc.codegen.hashing import hash_callees_first
 from layoutc.layout.capacity import layout_for
 from layoutc.layout.regions import tail_of
 from layoutc.ops.attention import draw_dropout_words
@@ -33,6 +34,7 @@ class Launch:
 
     def source(self):
         """What a real launch would compile, by Triton's own rules for specialising arguments."""
+        hash_callees_first(self.kernel)
         backend = make_backend(GPUTarget("cuda", self.capability, 32))
         bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
         bound, specialisation, options = bind(**self.arguments)
@@ -48,7 +50,11 @@ class Launch:
 
     def compile(self):
         source, options = self.source()
-        return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=vars(options))
+        compiled = triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=vars(options))
+        # Every launch asks this, and a constant that is NaN fails it.
+        for (name, _), (value, scope) in self.kernel.used_global_vals.items():
+            assert not (scope[name] != value), name  # noqa: SIM202
+        return compiled
 
 
 def adding_dq(target):
