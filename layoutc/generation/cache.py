@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from layoutc import limits
+from layoutc.backends.availability import runs_kernels
 from layoutc.backends.call import Arguments
 from layoutc.generation.pool import Pool
 from layoutc.generation.steps import Step, key_of_step, replay_of
@@ -109,10 +110,11 @@ class KVCache:
                 while a row has had no real token.
             key_padding_mask, bias: their axis of keys covers all the tokens so far, or `max_tokens`.
         """
-        terms: Any = (bias, score_mod)
+        # The checks put the bias and the function in the forms of their fields.
         given = Arguments(
-            q, k, v, terms[0], None, None, None, key_padding_mask, alibi_slopes, starts=starts,
-            digest=self._pattern.digest, scale=scale, softcap=softcap, backend=backend, score_mod=terms[1],
+            q, k, v, bias, None, None, None, key_padding_mask, alibi_slopes, starts=starts,  # type: ignore[arg-type]
+            digest=self._pattern.digest, scale=scale, softcap=softcap, backend=backend,
+            score_mod=score_mod,  # type: ignore[arg-type]
         )  # fmt: skip
         if not is_traced():
             return self._attend(given, return_lse)
@@ -123,9 +125,9 @@ class KVCache:
     def _attend(self, given: Arguments, return_lse: bool) -> Any:
         if not isinstance(return_lse, bool):
             raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
-        key, step = key_of_step(given), self._latest_step
-        if step is not None and step.serves(key):
-            after, pool = self._tokens_with(given.q), step.pool
+        key, step, pool = key_of_step(given), self._latest_step, self._pool
+        if step is not None and pool is not None and step.serves(key):
+            after = self._tokens_with(given.q)
             step.append.run(pool.appended(given.k, given.v, pool.starts))
             try:
                 results = step.attend.run((given.q, *step.stored))
@@ -137,7 +139,6 @@ class KVCache:
         if given.backend == "staged":
             raise NotImplementedError("backend='staged' does not serve a KVCache. The other backends do.")
         q, k, v = self._checked(*given[:3])
-        self._tokens_with(q)
         # A step is the same again only if the checks have left its tensors as they were.
         key = key if q is given.q and k is given.k and v is given.v else None
         if not torch.is_grad_enabled():
@@ -182,11 +183,8 @@ class KVCache:
         self, given: Arguments, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, key: Key | None
     ) -> Any:
         """Whatever raises leaves the cache as it was."""
-        pool, after, is_captured = (
-            self._pool or self._new_pool(q, k, v),
-            self._tokens + q.shape[2],
-            is_capturing(q.device),
-        )
+        after, is_captured = self._tokens_with(q), is_capturing(q.device)
+        pool = self._pool or self._new_pool(q, k, v)
         if given.key_padding_mask is not None or given.bias_0 is not None:
             given = _by_keys(given, partial(_resized, tokens=after, room=self._max_tokens))
         starts = pool.starts if given.starts is None else self._new_starts(pool, given, q)
@@ -215,7 +213,7 @@ class KVCache:
     def _new_starts(self, pool: Pool, given: Arguments, q: Tensor) -> Tensor:
         """A key's slot follows from its distance to the start, so a start cannot move among the tokens held."""
         starts = checks.checked_starts(given.starts, q)
-        if not starts.is_cpu and given.backend != "torch" and q.dtype != torch.float64:
+        if not starts.is_cpu and runs_kernels(given.backend, q.device, q.dtype):
             # Raising would wait for the device. The kernels give NaN for a negative start, which the row then keeps.
             return starts.where(starts.minimum(pool.counts) == pool.starts.minimum(pool.counts), -1)
         if not is_capturing(q.device):
@@ -255,7 +253,7 @@ class KVCache:
             self._take_back(pool, given.q)
             raise
         if key is not None and append is not None and recorded is not None:
-            self._latest_step = Step(key, pool, append, recorded, tensors[1:])
+            self._latest_step = Step(key, append, recorded, tensors[1:])
         return with_natural_log(results) if return_lse else results[0]
 
     def _take_back(self, pool: Pool, q: Tensor) -> None:

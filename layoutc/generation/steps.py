@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from layoutc.backends.call import Arguments, split
-from layoutc.generation.pool import Pool
 from layoutc.ops.checks import is_autocast
 from layoutc.runtime import replay
 
@@ -31,7 +30,6 @@ class Step(NamedTuple):
     """`stored` are the tensors that follow q in the call on the pool."""
 
     key: replay.Key
-    pool: Pool
     append: Replay
     attend: Replay
     stored: Sequence[Tensor]

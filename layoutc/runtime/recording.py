@@ -90,19 +90,23 @@ class Recorder:
         self._varying = {id(x): (slot, x) for slot, x in enumerate(inputs) if not isinstance(x, Tensor)}
         self._derived: dict[Hashable, Any] = {}
         self._later_slots: list[Any] = []
-        self._steps: list[_Step] = []
-        self._last_uses: dict[int, _Step] = {}
+        # Each one's function, the slots of its arguments, and that of its result.
+        self._steps: list[tuple[Callable[..., Any], list[int], int]] = []
 
     def finish(self, results: Sequence[Tensor]) -> Replay:
-        kept = [self._slot_for(result) for result in results]
-        for slot, (*_, spent) in self._last_uses.items():
-            # What only the last step uses is dropped with the slots.
-            if slot not in kept and spent is not self._steps[-1][-1]:
-                spent.append(slot)
+        kept, made = [self._slot_for(result) for result in results], {result for *_, result in self._steps}
+        derived = {self._varying[id(value)][0] for value in self._derived.values()}
+        # What a later step or the caller reads. Whatever the last step uses is dropped with the slots.
+        needed, steps = set(kept), list[_Step]()
+        for function, slots, result in reversed(self._steps):
+            if result in needed or result not in derived:
+                spent = [slot for slot in dict.fromkeys(slots) if slot not in needed and slot in made]
+                steps.append((function, _taker(slots), result, spent if steps else []))
+                needed.update(slots)
         # These hold tensors, and the recorder is in a cycle with its target.
         self._varying.clear()
         self._derived.clear()
-        return Replay(self._steps, self._later_slots, kept, self._tables)
+        return Replay(steps[::-1], self._later_slots, kept, self._tables)
 
     def _make(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         made = function(*map(_plain, arguments))
@@ -182,9 +186,7 @@ class Recorder:
         return self._stream + len(self._later_slots)
 
     def _add_step(self, function: Callable[..., Any], slots: list[int]) -> int:
-        made = [slot for slot in slots if slot > self._stream and self._later_slots[slot - self._stream - 1] is None]
-        self._steps.append((function, _taker(slots), result := self._slot_for(None), []))
-        self._last_uses |= dict.fromkeys(made, self._steps[-1])
+        self._steps.append((function, slots, result := self._slot_for(None)))
         return result
 
 

@@ -94,13 +94,15 @@ def find(key: Hashable) -> Replay | None:
 
 def loose_key_of(signature: Hashable, key: Key, sizes: tuple[int, int, int]) -> Hashable:
     """`sizes` are the batch, the queries and the keys. None if a tensor is too large."""
-    loose = [signature, *key[1:], sizes[0], _class_of(sizes[1]), _class_of(sizes[2])]
+    loose = [*key, sizes[0], _class_of(sizes[1]), _class_of(sizes[2])]
+    loose[0], shape, strides = signature, None, None
     for place in range(1, len(key), _FIELDS_PER_TENSOR):
-        shape, strides = key[place], key[place + 1]
-        if (form := _usual_form(shape, strides, sizes) or _loose_form(shape, strides, sizes)) is None:
-            return None
-        loose[place] = form
-        loose[place + 1] = None
+        # Neighbours, such as k and v, are mostly alike.
+        if key[place] != shape or key[place + 1] != strides:
+            shape, strides = key[place], key[place + 1]
+            if (form := _usual_form(shape, strides, sizes) or _loose_form(shape, strides, sizes)) is None:
+                return None
+        loose[place], loose[place + 1] = form, None
     return tuple(loose)
 
 

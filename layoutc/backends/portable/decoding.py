@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from layoutc.backends.call import Call
-from layoutc.backends.dtypes import empty_lse, empty_out
+from layoutc.backends.dtypes import empty_out
 from layoutc.backends.portable.variants import (
     bounds_arguments,
     call_constants,
@@ -52,7 +53,10 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     )
     passes = tables.items.shape[1]
 
-    out, lse = target.allocate(empty_out, call.q, call.v), target.allocate(empty_lse, call.q)
+    # A growing cache waits for the host, so nothing that follows from the loose key is left to its replay.
+    is_like_q = call.v.shape[3] == call.q.shape[3]
+    out = target.allocate(torch.empty_like, call.q) if is_like_q else target.allocate(empty_out, call.q, call.v)
+    lse = target.allocate(partial(Tensor.new_empty, dtype=torch.float32), call.q, batch, heads, queries)
     stored, paging = stored_arguments(call)
     named = {"q": call.q, **stored, "out": out}
     tensors = {name: target.derive(strided_of, tensor) for name, tensor in named.items()}
@@ -70,6 +74,7 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     arguments: dict[str, Any] = {
         **tensors,
         **bounds_arguments(call, target),
+        "queries": queries,
         "lse": lse,
         "paging": paging,
         "first_position": call.layout.q_offset,
