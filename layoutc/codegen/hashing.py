@@ -6,6 +6,7 @@ another kind of call would then compile everything again.
 
 from __future__ import annotations
 
+import ast
 from typing import Any
 
 
@@ -13,8 +14,8 @@ def hash_callees_first(function: Any) -> None:
     """Does nothing for what is no jitted function, or is hashed."""
     if getattr(function, "hash", "") is not None:
         return
-    names, scope = function.fn.__code__.co_names, function.fn.__globals__
-    for name in names:
-        if scope.get(name) is not function:
-            hash_callees_first(scope.get(name))
+    scope = function.fn.__globals__
+    for node in ast.walk(function.parse()):
+        if isinstance(node, ast.Name) and scope.get(node.id) is not function:
+            hash_callees_first(scope.get(node.id))
     hash(function)

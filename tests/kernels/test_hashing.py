@@ -12,7 +12,6 @@ SOURCE = """
     import json
     from ahead_of_time import _launches
     from input_calls import launches_of
-    from layoutc.codegen.hashing import hash_callees_first
 
     calls = [
         lambda: _launches(90, "window", "float16", 64, features=["positions"]),
@@ -23,7 +22,6 @@ SOURCE = """
     keys = []
     for call in calls[::order]:
         for launch in call()[::order]:
-            hash_callees_first(launch.kernel)
             keys.append(launch.identity())
     print(json.dumps(keys[::order]))
 """
