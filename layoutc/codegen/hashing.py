@@ -1,7 +1,7 @@
-"""Makes a kernel's key in Triton's disk cache the same in every process.
+"""Makes a kernel's key in Triton's disk cache the same in every process, so that none compiles it again.
 
-Before 3.9, a function's hash depends on whether those that it calls had been hashed already. A program that began with
-another kind of call would then compile everything again.
+Before 3.9, a function's hash also lists the constants of those of its callees that had been hashed already, and sorts
+namesakes by their modules' addresses. A callee's own hash covers its constants, so here it passes none of them on.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ def hash_callees_first(function: Any) -> None:
         return
     scope = function.fn.__globals__
     for node in ast.walk(function.parse()):
-        if isinstance(node, ast.Name) and scope.get(node.id) is not function:
-            hash_callees_first(scope.get(node.id))
+        callee = scope.get(node.id) if isinstance(node, ast.Name) else None
+        if callee is not None and callee is not function and getattr(callee, "hash", "") is None:
+            hash_callees_first(callee)
+            callee.used_global_vals = {}
     hash(function)

@@ -23,6 +23,8 @@ SOURCE = """
     for call in calls[::order]:
         for launch in call()[::order]:
             keys.append(launch.identity())
+            # Otherwise their order follows addresses, which differ only now and then.
+            assert len({module for _, module in launch.kernel.used_global_vals}) <= 1
     print(json.dumps(keys[::order]))
 """
 
