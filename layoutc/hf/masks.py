@@ -13,6 +13,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from layoutc.hf.overlays import Overlays, split_overlays
 from layoutc.hf.passes import Pass, Span
+from layoutc.runtime.tables import is_capturing
 
 _OVERLAY = (
     "layoutc cannot serve a mask with an or_mask_function or and_mask_function of the model's own. "
@@ -98,7 +99,18 @@ def outline_mask(
             _check_direction(base, reach, batch_size, torch.arange(q_length, device=device) + q_offset)
     reach = _overlaid(reach, overlays, q_length)
     marks = None if reach.blocks is None else overlays.block_ids
-    return outline_of(batch_size, q_length, reach, Span(kv_length, q_offset, kv_offset), attention_mask, marks)
+    span = Span(kv_length, q_offset, kv_offset)
+    if q_length == 1 and attention_mask is not None and _hides_nothing(attention_mask, batch_size, span):
+        attention_mask = None
+    return outline_of(batch_size, q_length, reach, span, attention_mask, marks)
+
+
+def _hides_nothing(attention_mask: Tensor, batch_size: int, span: Span) -> bool:
+    """Asking spares a decoding step two dozen launches. One that may be compiled or captured cannot ask."""
+    if torch.compiler.is_compiling() or isinstance(span.q_offset, Tensor) or is_capturing(attention_mask.device):
+        return False
+    is_exact = attention_mask.shape == (batch_size, span.q_offset + 1) == (batch_size, span.kv_offset + span.keys)
+    return is_exact and bool(attention_mask.all())
 
 
 def outline_of(

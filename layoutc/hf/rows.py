@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from layoutc.hf.masks import MaskOutline
 from layoutc.hf.passes import Pass, Rows
+from layoutc.runtime.tables import is_capturing
 
 _UNCLEAR_MASK = (
     "attention_mask must hold 1 for real tokens and 0 for padding. It cannot be additive, "
@@ -55,7 +56,7 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
 
     given = forward.attention_mask
     if isinstance(given, Tensor) and given.dtype != torch.bool:
-        faults[_UNCLEAR_MASK] = ((given != 0) & (given != 1)).any()
+        faults[_UNCLEAR_MASK] = (given != given.bool()).any()
         if given.is_floating_point():
             faults[_UNCLEAR_MASK] |= ~given.any()
     if mask.padding is not None:
@@ -64,6 +65,7 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
         facts["padded"] = mask.padding.any()
 
     begins, cu_seqlens = None, options.get("cu_seq_lens_q")
+    positions = _position_ids(forward, options, batch, queries) if cu_seqlens is None else None
     if cu_seqlens is None and options.get("cu_seq_lens_k") is not None:
         raise ValueError(_UNCLEAR_BOUNDARIES)
     if cu_seqlens is not None:
@@ -72,7 +74,9 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
         faults[_UNCLEAR_BOUNDARIES] = _are_unclear(cu_seqlens, options.get("cu_seq_lens_k"), batch, queries)
         cu_seqlens = cu_seqlens.to(device)
         facts["documents"], facts["longest"] = (cu_seqlens.diff() > 0).sum(), cu_seqlens.diff().max()
-    elif (positions := _position_ids(forward, options, batch, queries)) is not None:
+    elif positions is not None and queries == 1 and mask.padding is None and has_past and isinstance(q_offset, int):
+        faults[_PACKED_CACHE] = positions.min() < q_offset
+    elif positions is not None:
         positions, real = positions.to(device), _real_queries(mask, query)
         restarts, faults[_UNCLEAR_POSITIONS] = find_restarts(positions, real)
         if has_past:
@@ -89,8 +93,9 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
 
     # A step on a static cache may be captured as a CUDA graph, and must take the same path while it warms up.
     # One on layoutc's own cache has nothing to learn unless there is a mask.
-    is_step = queries == 1 and (isinstance(q_offset, Tensor) or (forward.cache is not None and has_past and not facts))
-    if torch.compiler.is_compiling() or is_step or _is_capturing(query):
+    has_nothing_to_learn = forward.cache is not None and has_past and given is None and not facts
+    is_step = queries == 1 and (isinstance(q_offset, Tensor) or has_nothing_to_learn)
+    if torch.compiler.is_compiling() or is_step or is_capturing(device):
         for message, is_wrong in faults.items():
             torch._assert_async(~is_wrong, message)
         if begins is not None:
@@ -116,12 +121,8 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
 def _read(scalars: dict[str, Tensor], device: torch.device) -> dict[str, int]:
     if not scalars:
         return {}
-    values = torch.stack([scalar.to(device, torch.int64, non_blocking=scalar.is_cpu) for scalar in scalars.values()])
+    values = torch.stack([scalar.to(device, non_blocking=scalar.is_cpu) for scalar in scalars.values()])
     return dict(zip(scalars, values.tolist(), strict=True))
-
-
-def _is_capturing(query: Tensor) -> bool:
-    return query.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _position_ids(forward: Pass, options: dict[str, Any], batch: int, queries: int) -> Tensor | None:
