@@ -43,16 +43,16 @@ def slots_of(
 
 
 @triton.jit
-def _pages_of(keys: Tokens, paging: Paging, batch: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _pages_at(index: tl.tensor, is_real: tl.tensor, paging: Paging, batch: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Unsigned, so that a negative one is too large."""
-    row, nth = paging.table + batch.to(tl.int64) * paging.row_stride, keys.index.to(tl.uint32) // V.page_size
-    pages = tl.load(row + nth.to(tl.int64) * paging.entry_stride, keys.is_real, other=0)
+    row, nth = paging.table + batch.to(tl.int64) * paging.row_stride, index.to(tl.uint32) // V.page_size
+    pages = tl.load(row + nth.to(tl.int64) * paging.entry_stride, is_real, other=0)
     return pages.to(tl.uint64 if pages.dtype == tl.int64 else tl.uint32)
 
 
 @triton.jit
-def _in_page(keys: Tokens, pages: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return (pages.to(tl.uint32) * V.page_size + keys.index.to(tl.uint32) % V.page_size).to(tl.int32)
+def _in_page(index: tl.tensor, pages: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return (pages.to(tl.uint32) * V.page_size + index.to(tl.uint32) % V.page_size).to(tl.int32)
 
 
 @triton.jit
@@ -62,8 +62,8 @@ def as_stored(keys: Tokens, paging: Paging, batch: tl.tensor, head: tl.tensor, V
     if V.page_size == 1:
         index = slots_of(paging.table, paging.row_stride, paging.slot_heads, head, keys)
     elif V.page_size > 1:
-        pages = _pages_of(keys, paging, batch, V)
-        index, is_real = _in_page(keys, pages, V), is_real & (pages < paging.pages)
+        pages = _pages_at(index, is_real, paging, batch, V)
+        index, is_real = _in_page(index, pages, V), is_real & (pages < paging.pages)
     return Tokens(keys.first_slot, index, is_real, keys.position)
 
 
@@ -76,13 +76,49 @@ def spoil_missing(scores: tl.tensor, keys: Tokens, stored: Tokens, V: tl.constex
 
 
 @triton.jit
+def _nearest_stored(
+    index: tl.tensor, is_real: tl.tensor, paging: Paging, batch: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """In the last page, if its own is missing. And whether it is."""
+    pages = _pages_at(index, is_real, paging, batch, V)
+    existing = tl.minimum(pages, paging.pages - 1)
+    return _in_page(index, existing, V), pages != existing
+
+
+@triton.jit
+def _nearest_stored_tile(
+    first: tl.tensor, end: tl.tensor, paging: Paging, batch: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Every thread looks up all the few runs of a tile, so that they share most of their addresses' arithmetic."""
+    run: tl.constexpr = min(V.page_size & -V.page_size, V.width)
+    lanes = tl.arange(0, V.width)
+    index, is_missing = tl.zeros([V.width], tl.int32), tl.zeros([V.width], tl.int1)
+    for nth in tl.static_range(V.width // run):
+        start, lacks_page = _nearest_stored(first + nth * run, first + nth * run < end, paging, batch, V)
+        index = tl.where(lanes // run == nth, (start & -run) | (lanes % run), index)
+        is_missing |= (lanes // run == nth) & lacks_page
+    return index, is_missing
+
+
+@triton.jit
 def as_stored_for_one_query(
-    keys: Tokens, paging: Paging, batch: tl.tensor, head: tl.tensor, V: tl.constexpr
+    keys: Tokens,
+    end: tl.tensor,
+    paging: Paging,
+    batch: tl.tensor,
+    head: tl.tensor,
+    V: tl.constexpr,
+    IS_A_TILE: tl.constexpr,
 ) -> tuple[Tokens, tl.tensor]:
-    """And which keys have no page. Any of those spoils the whole result, so it may as well be read from the last."""
+    """And which keys have no page. Any of those spoils the whole result, so it may as well be read from another.
+
+    `IS_A_TILE` says that the keys' indices count up from `keys.first_slot`, a multiple of the width.
+    """
     if V.page_size > 1:
-        pages = _pages_of(keys, paging, batch, V)
-        existing = tl.minimum(pages, paging.pages - 1)
-        return Tokens(0, _in_page(keys, existing, V), keys.is_real, keys.position), pages != existing
+        if IS_A_TILE:
+            index, is_missing = _nearest_stored_tile(keys.first_slot, end, paging, batch, V)
+        else:
+            index, is_missing = _nearest_stored(keys.index, keys.is_real, paging, batch, V)
+        return Tokens(0, index, keys.is_real, keys.position), keys.is_real & is_missing
     else:  # noqa: RET505
         return as_stored(keys, paging, batch, head, V), tl.zeros([V.width], tl.int1)

@@ -81,6 +81,19 @@ def test_paged_keys(target, case, queries):
 
 
 @PAGED
+@pytest.mark.parametrize("size", [16, 48, 192])
+def test_a_step_reads_whole_and_cut_tiles_of_pages_and_misses_none_that_it_cannot_see(target, size):
+    q, k, v = target.inputs(2, 2, 1, 16, keys=384, kv_heads=1, dtype=torch.float16)
+    offsets, keys = np.array([150, 370])[:, None, None, None], np.arange(384)
+    *pages, table = in_pages(k, v, size, offsets.ravel() + 1)
+    # The second row's window begins within a tile, at key 211.
+    table[1, : 211 // size] = -1
+    options = {"q_offset": torch.tensor(offsets.ravel(), device=q.device), "backend": target.backend}
+    out = lc.attention(q, *pages, lc.window(last=160), page_table=table, **options)
+    reference.assert_accurate({"out": out}, q, k, v, (keys <= offsets) & (keys > offsets - 160))
+
+
+@PAGED
 @pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize("page", [-1, 15])
 def test_a_page_out_of_range_raises_or_spoils_the_rows_that_need_it(target, queries, page):

@@ -192,6 +192,17 @@ def test_a_step_without_a_mask_reads_nothing_from_the_device(monkeypatch):
     assert reads.count == 0
 
 
+def test_a_step_whose_mask_hides_nothing_is_still_checked():
+    model, (ids,) = streaming_llama(), texts(13)
+    model(ids[None, :12], **(options := cached(model)))
+    step, ones = ids[None, 12:], torch.ones(1, 13, dtype=torch.int64)
+    with pytest.raises(ValueError, match="attention_mask"):
+        model(step, attention_mask=ones * torch.arange(1, 14), **options)
+    with pytest.raises(NotImplementedError, match="position_ids"):
+        model(step, attention_mask=ones, position_ids=torch.tensor([[11]]), **options)
+    assert_same(model(step, attention_mask=ones, **options).logits, model(ids[None]).logits[:, 12:])
+
+
 def test_a_refused_pass_leaves_the_cache_as_it_was():
     model, inputs = streaming_llama(), padded(texts(24, 20), "left")
     ids, mask = inputs["input_ids"], inputs["attention_mask"]

@@ -69,7 +69,7 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     # The tiles of a bias take shared memory too.
     buffers = 1 if call.given.bias else settings.buffers
     variant |= {"owns_keys": False, "height": settings.height, "width": width, "has_splits": splits > 1}
-    variant |= {"has_full": True} | _stages(buffers, tables.walk_orders is not None, paging is not None)
+    variant |= {"has_full": True} | _stages(buffers, call, tables.walk_orders is not None)
     scoring, functions = scoring_arguments(call, target)
     arguments: dict[str, Any] = {
         **tensors,
@@ -101,9 +101,11 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _stages(buffers: int, is_ordered: bool, is_paged: bool) -> dict[str, int]:
-    """Triton shares its stages among a chain of vector loads. A partial tile's mask is loaded beside its order."""
-    chains = {"full_stages": is_ordered + is_paged + 1, "partial_stages": 1 + is_paged + 1}
+def _stages(buffers: int, call: Call, is_ordered: bool) -> dict[str, int]:
+    """Triton shares its stages among a chain of loads. A partial tile's mask is loaded beside its order or pages."""
+    is_paged = call.stored is not None
+    looks_up_each_key = is_paged and (is_ordered or call.given.starts is not None)
+    chains = {"full_stages": is_ordered + is_paged + 1, "partial_stages": 1 + looks_up_each_key + 1}
     return {name: 1 + buffers * loads for name, loads in chains.items()}
 
 
