@@ -1,7 +1,5 @@
 """Sizes at which indices, launch grids and memory run out."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -108,9 +106,7 @@ def test_peak_memory_is_within_that_of_fused_dense_attention(target, name):
     tensors = randn(target, 2, 8, 8192, 64, count=4, dtype=torch.bfloat16)
     pattern = lc.load(SUITE / f"{name}.yaml")
     sparse = peak_tensor_bytes(lambda: run(target, pattern, *tensors), "cuda")
-    run_dense = partial(reference.differentiate, scaled_dot_product_attention, *tensors)
-    run_dense()  # Whatever the first compile still holds would be freed within the measure, and lower it.
-    dense = peak_tensor_bytes(run_dense, "cuda")
+    dense = peak_tensor_bytes(lambda: reference.differentiate(scaled_dot_product_attention, *tensors), "cuda")
     assert 0 < sparse <= 1.05 * dense
 
 

@@ -75,7 +75,7 @@ def test_strided_tensors_take_no_more_memory_than_contiguous_ones(target, name):
         )
 
     peak(contiguous)  # The first call also uploads the tables.
-    assert peak(VIEWS[name](*contiguous)) < peak(contiguous) + q.nbytes / 2
+    assert 0 < peak(VIEWS[name](*contiguous)) < peak(contiguous) + q.nbytes / 2
 
 
 def test_three_dimensional_inputs_have_one_head(target):
