@@ -6,7 +6,8 @@ namesakes by their modules' addresses. A callee's own hash covers its constants,
 
 from __future__ import annotations
 
-import ast
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 
@@ -14,10 +15,16 @@ def hash_callees_first(function: Any) -> None:
     """Does nothing for what is no jitted function, or is hashed."""
     if getattr(function, "hash", "") is not None:
         return
-    scope = function.fn.__globals__
-    for node in ast.walk(function.parse()):
-        callee = scope.get(node.id) if isinstance(node, ast.Name) else None
-        if callee is not None and callee is not function and getattr(callee, "hash", "") is None:
+    for callee in map(function.fn.__globals__.get, _names_in(function.fn.__code__)):
+        if callee is not function and getattr(callee, "hash", "") is None:
             hash_callees_first(callee)
             callee.used_global_vals = {}
     hash(function)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Before Python 3.12, a comprehension has code of its own."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
