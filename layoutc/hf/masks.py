@@ -13,7 +13,6 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from layoutc.hf.overlays import Overlays, split_overlays
 from layoutc.hf.passes import Pass, Span
-from layoutc.runtime.tables import is_capturing
 
 _OVERLAY = (
     "layoutc cannot serve a mask with an or_mask_function or and_mask_function of the model's own. "
@@ -106,8 +105,8 @@ def outline_mask(
 
 
 def _hides_nothing(attention_mask: Tensor, batch_size: int, span: Span) -> bool:
-    """Asking spares a decoding step two dozen launches. One that may be compiled or captured cannot ask."""
-    if torch.compiler.is_compiling() or isinstance(span.q_offset, Tensor) or is_capturing(attention_mask.device):
+    """Asking spares a decoding step two dozen launches."""
+    if not span.may_read(1, attention_mask.device):
         return False
     is_exact = attention_mask.shape == (batch_size, span.q_offset + 1) == (batch_size, span.kv_offset + span.keys)
     return is_exact and bool(attention_mask.all())

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+from layoutc.runtime.tables import is_capturing
 
 
 class Rows(NamedTuple):
@@ -25,6 +28,11 @@ class Span(NamedTuple):
     keys: int
     q_offset: int | Tensor
     kv_offset: int
+
+    def may_read(self, queries: int, device: torch.device) -> bool:
+        """Whether the host may wait for values. A step on a static cache must warm up as it will be captured."""
+        is_static_step = queries == 1 and isinstance(self.q_offset, Tensor)
+        return not (torch.compiler.is_compiling() or is_static_step or is_capturing(device))
 
 
 @dataclass(eq=False)

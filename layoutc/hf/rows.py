@@ -13,7 +13,6 @@ from torch.nn.functional import pad
 
 from layoutc.hf.masks import MaskOutline
 from layoutc.hf.passes import Pass, Rows
-from layoutc.runtime.tables import is_capturing
 
 _UNCLEAR_MASK = (
     "attention_mask must hold 1 for real tokens and 0 for padding. It cannot be additive, "
@@ -74,15 +73,15 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
         faults[_UNCLEAR_BOUNDARIES] = _are_unclear(cu_seqlens, options.get("cu_seq_lens_k"), batch, queries)
         cu_seqlens = cu_seqlens.to(device)
         facts["documents"], facts["longest"] = (cu_seqlens.diff() > 0).sum(), cu_seqlens.diff().max()
-    elif positions is not None and queries == 1 and mask.padding is None and has_past and isinstance(q_offset, int):
-        faults[_PACKED_CACHE] = positions.min() < q_offset
+    elif positions is not None and queries == 1:
+        # One token has no other to follow, which spares a decoding step a dozen launches.
+        if has_past:
+            faults[_PACKED_CACHE] = _begins_in_the_cache(positions.to(device), mask, query)
     elif positions is not None:
         positions, real = positions.to(device), _real_queries(mask, query)
         restarts, faults[_UNCLEAR_POSITIONS] = find_restarts(positions, real)
         if has_past:
-            cached = q_offset if mask.cached is None else mask.cached
-            is_behind = positions[:, 0] < (cached.to(device) if isinstance(cached, Tensor) else cached)
-            faults[_PACKED_CACHE] = restarts.any() | (is_behind & real[:, 0]).any()
+            faults[_PACKED_CACHE] = restarts.any() | _begins_in_the_cache(positions, mask, query)
         elif mask.reach.is_indexed:
             faults[_PACKED_INDEXER] = restarts.any()
         else:
@@ -91,11 +90,9 @@ def _find_rows(forward: Pass, mask: MaskOutline, query: Tensor, options: dict[st
             facts["restarts"], facts["documents"] = restarts.any(), begins.sum()
             facts["longest"] = (index - (index * begins).cummax(1).values).max() + 1
 
-    # A step on a static cache may be captured as a CUDA graph, and must take the same path while it warms up.
-    # One on layoutc's own cache has nothing to learn unless there is a mask.
-    has_nothing_to_learn = forward.cache is not None and has_past and given is None and not facts
-    is_step = queries == 1 and (isinstance(q_offset, Tensor) or has_nothing_to_learn)
-    if torch.compiler.is_compiling() or is_step or is_capturing(device):
+    # A step on layoutc's own cache has nothing to learn unless there is a mask.
+    has_nothing_to_learn = forward.cache is not None and has_past and queries == 1 and given is None and not facts
+    if has_nothing_to_learn or not mask.span.may_read(queries, device):
         for message, is_wrong in faults.items():
             torch._assert_async(~is_wrong, message)
         if begins is not None:
@@ -143,11 +140,15 @@ def _real_queries(mask: MaskOutline, query: Tensor) -> Tensor:
     return ~mask.padding[:, keys].to(query.device)
 
 
+def _begins_in_the_cache(positions: Tensor, mask: MaskOutline, query: Tensor) -> Tensor:
+    """Whether some row's first query is real, and has a position that its cache already holds."""
+    cached = mask.span.q_offset if mask.cached is None else mask.cached
+    is_behind = positions[:, 0] < (cached.to(query.device) if isinstance(cached, Tensor) else cached)
+    return (is_behind if mask.padding is None else is_behind & _real_queries(mask, query)[:, 0]).any()
+
+
 def find_restarts(positions: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     """Which tokens begin another document, and whether any step is unclear. Padding may have any position."""
-    if positions.shape[1] == 1:
-        # A decoding step is spared a dozen launches.
-        return torch.zeros_like(real), real.new_zeros(())
     index = torch.arange(positions.shape[1], device=positions.device)
     previous = pad(torch.where(real, index, -1).cummax(1).values, (1, 0), value=-1)[:, :-1]
     follows = real & (previous >= 0)
