@@ -57,6 +57,15 @@ def test_a_random_layout_is_extended_alike_in_every_run():
     assert torch.equal(second.get_layout(320), longer)
 
 
+def test_every_draw_keeps_its_corner():
+    """A buffer of 4 blocks has so few draws that some equal any other."""
+    for seed in range(40):
+        random.seed(seed)
+        layer = ds.BertSparseSelfAttention(CONFIG, ds.BigBirdSparsityConfig(3), max_seq_length=64).sparse_self_attention
+        for blocks in range(5, 10):
+            assert torch.equal(layer.get_layout(16 * blocks)[:, :4, :4], layer.master_layout), (seed, blocks)
+
+
 def toy_model(name, rows):
     embeddings = SimpleNamespace(position_embeddings=nn.Embedding(rows, 2))
     layers = [SimpleNamespace(attention=SimpleNamespace(self=ds.BertSparseSelfAttention(CONFIG))) for _ in range(2)]

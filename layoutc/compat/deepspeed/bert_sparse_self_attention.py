@@ -81,7 +81,7 @@ class _ExtendingSelfAttention(SparseSelfAttention):
         if len(longer) != len(blocks):
             raise ValueError(f"master_layout has {len(blocks)} heads, but the config that extends it {len(longer)}")
         # What was drawn, loaded or edited keeps its corner.
-        if not torch.equal(as_configured.bool(), blocks):
+        if self._is_random() or not torch.equal(as_configured.bool(), blocks):
             longer[:, :rows, :columns] = blocks
         return longer
 

@@ -112,11 +112,14 @@ class SparseSelfAttention(SelfAttention):
             return self.sparsity_config.attention != parts.BIDIRECTIONAL
         return getattr(self.sparsity_config, "attention", None) == parts.UNIDIRECTIONAL
 
+    def _is_random(self) -> bool:
+        return getattr(self.sparsity_config, "num_random_blocks", 0) > 0
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        is_random = getattr(self.sparsity_config, "num_random_blocks", 0) > 0
-        if is_random and prefix and f"{prefix}master_layout" in state_dict and metadata.get("version") != self._version:
+        is_deepspeeds = f"{prefix}master_layout" in state_dict and metadata.get("version") != self._version
+        if self._is_random() and prefix and is_deepspeeds:
             warnings.warn(
                 "each layer will use the random layout that this checkpoint holds for it. DeepSpeed saved those but "
                 "ran every layer on the first one's: if it trained this model, call share_first_layout(model).",
