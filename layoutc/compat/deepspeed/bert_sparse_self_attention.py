@@ -75,13 +75,14 @@ class _ExtendingSelfAttention(SparseSelfAttention):
 
     def _extended(self, blocks: Tensor, length: int) -> Tensor:
         _, rows, columns = blocks.shape
+        covered = rows * self.sparsity_config.block
         with _fixed_seeds():
             longer = self._make_layout(length)
-            as_configured = self._make_layout(rows * self.sparsity_config.block)
+            is_as_configured = not self._is_random() and torch.equal(self._make_layout(covered).bool(), blocks)
         if len(longer) != len(blocks):
             raise ValueError(f"master_layout has {len(blocks)} heads, but the config that extends it {len(longer)}")
         # What was drawn, loaded or edited keeps its corner.
-        if self._is_random() or not torch.equal(as_configured.bool(), blocks):
+        if not is_as_configured:
             longer[:, :rows, :columns] = blocks
         return longer
 
