@@ -69,6 +69,19 @@ def anew(value: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
 
 
+@gluon.jit
+def any_in_warp(flags: gl.tensor) -> gl.tensor:
+    """Of a thread's two. Gluon takes the result for the whole warpgroup's, so what it guards must have no barrier.
+
+    Assembly that reads a tensor can only give one. So a second statement reads the vote, and closes its scope.
+    """
+    vote: gl.constexpr = (
+        "{ .reg .pred p; setp.ne.u32 p, $2, 0; setp.ne.or.u32 p, $3, 0, p; vote.sync.any.pred p, p, -1;"
+    )
+    gl.inline_asm_elementwise(vote, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, p; }", "=r", [], gl.int32, is_pure=False, pack=1) != 0
+
+
 PAIRS = gl.constexpr(summed(table.TILE))
 DOWN = gl.constexpr(gl.SliceLayout(1, PAIRS.value))
 ACROSS = gl.constexpr(gl.SliceLayout(0, PAIRS.value))

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
-from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE
+from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, any_in_warp
 from layoutc.kernels.hopper.producer import Feed
 from layoutc.kernels.hopper.rings import (
     Rings,
@@ -60,6 +60,9 @@ from layoutc.kernels.scores import kept_share
 from layoutc.kernels.tiles import Tokens, head_of
 from layoutc.kernels.work import SIZES, head_index
 
+# A row keeps its peak until a score passes it by this much, so weights reach 256, and most steps rescale nothing.
+_SLACK = gl.constexpr(8.0)
+
 
 class Arguments(NamedTuple):
     out: Strided
@@ -76,9 +79,15 @@ def _lse_addresses(work: Work, item: Item, queries: Tokens, given: Arguments) ->
 
 
 @gluon.jit
+def _by_thread(pairs: gl.tensor) -> gl.tensor:
+    """A row lies in the four threads of the third axis."""
+    return pairs.reshape([TILE, TILE // 8, 4, 2])
+
+
+@gluon.jit
 def _sum_in_threads(weights: gl.tensor) -> gl.tensor:
-    """[TILE, 4]: a row lies in four threads. Each keeps its own share of the total, and they meet only at the end."""
-    return gl.sum(gl.sum(weights.reshape([TILE, TILE // 8, 4, 2]), 3), 1)
+    """[TILE, 4]. Each thread keeps its own share of a row's total, and they meet only at the end."""
+    return gl.sum(gl.sum(_by_thread(weights), 3), 1)
 
 
 @gluon.jit
@@ -100,6 +109,18 @@ def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Argum
 
 
 @gluon.jit
+def _with_room_for(state: Softmax, scores: gl.tensor, score_scale: gl.tensor, V: gl.constexpr) -> Softmax:
+    """Raises the peaks that are too low. A row that needs no new one keeps its bits, whatever its neighbours need."""
+    late_scale, highest = score_scale if V.scales_late else 1.0, gl.max(gl.max(_by_thread(scores), 3), 1)
+    if any_in_warp(highest * late_scale - _beside(state.peak, highest) > _SLACK):
+        of_row = gl.convert_layout(gl.max(highest, 1), DOWN, assert_trivial=True) * late_scale
+        peak = gl.where(of_row - state.peak > _SLACK, of_row, state.peak)
+        decay = gl.exp2(state.peak - peak)
+        state = Softmax(state.weighted * beside_sums(decay, V), peak, state.total * _beside(decay, state.total))
+    return state
+
+
+@gluon.jit
 def _absorb(
     state: Softmax,
     products: gl.tensor,
@@ -114,14 +135,12 @@ def _absorb(
     v = walked_tile(step.ring, step.slot, 1, C)
     scores = scores_of(products, given.score_scale, given.scoring, terms, positions, step, V)
     scores = mask_tile(scores, MINUS_INFINITY, work, step, V, C)
-    peak = gl.maximum(state.peak, gl.max(scores, 1) * (given.score_scale if V.scales_late else 1.0))
-    weights = weights_of(scores, given.score_scale, peak[:, None], V)
-    decay = gl.exp2(state.peak - peak)
+    state = _with_room_for(state, scores, given.score_scale, V)
+    weights = weights_of(scores, given.score_scale, state.peak[:, None], V)
     kept = as_factor(drop(weights, given.scoring, terms, step, V), v)
-    weighted = warpgroup_mma(kept, v, state.weighted * beside_sums(decay, V), is_async=True)
-    shares = _sum_in_threads(weights)
-    total = state.total * _beside(decay, shares) + shares
-    return Softmax(warpgroup_mma_wait(0, deps=[weighted, kept])[0], peak, total)
+    weighted = warpgroup_mma(kept, v, state.weighted, is_async=True)
+    total = state.total + _sum_in_threads(weights)
+    return Softmax(warpgroup_mma_wait(0, deps=[weighted, kept])[0], state.peak, total)
 
 
 @gluon.jit

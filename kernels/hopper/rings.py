@@ -106,8 +106,9 @@ def vector_in(ring: Ring, slot: gl.tensor, NTH: gl.constexpr) -> gl.shared_memor
 def wait_for_step(ring: Ring, turn: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """The slot that its consumer releases last. `turn` counts steps."""
     if C.is_apart:
-        wait_until_full(ring, 2 * turn, C.by_tma)
-        slot = _slot_and_parity(ring, 2 * turn + 1)[0]
+        wait_until_full(ring, 2 * turn, True)
+        # A fence while a product is in flight crashes ptxas, so tiles that need one are awaited together.
+        slot = _slot_and_parity(ring, 2 * turn + 1)[0] if C.by_tma else wait_until_full(ring, 2 * turn + 1, False)
     else:
         slot = wait_until_full(ring, turn, C.by_tma)
     return slot
@@ -115,8 +116,8 @@ def wait_for_step(ring: Ring, turn: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def wait_for_late_tile(ring: Ring, turn: gl.tensor, C: gl.constexpr) -> None:
-    if C.is_apart:
-        wait_until_full(ring, 2 * turn + 1, C.by_tma)
+    if C.is_apart and C.by_tma:
+        wait_until_full(ring, 2 * turn + 1, True)
 
 
 @gluon.jit

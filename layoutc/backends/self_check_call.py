@@ -177,6 +177,8 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
     q, k, grad_out, v = (random(1, heads, tokens, dim) for dim in kind.dims for heads in (_HEADS, kv_heads))
+    if not kind.is_backward:
+        k[:, :, ::150] *= 5  # So that peaks rise in the middle of a row.
     source = _pattern(kind) if kind.is_fitted or kind.has_terms else compile(_pattern(kind), tokens, _HEADS)
     options: dict[str, Any] = {"digest": source.digest, "backend": "hopper" if kind.has_dq else "auto"}
     if kind.has_padding:

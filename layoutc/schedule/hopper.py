@@ -43,6 +43,8 @@ _BEGIN, _END = WALK_FIELDS.index("begin"), WALK_FIELDS.index("end")
 FEWEST_TILES_PER_SPLIT = 16
 # A heavy item is split once it has more tiles than this share of what each CTA computes.
 LARGEST_SHARE = 0.5
+# It can only be brought forward within its batch row, and may outlast that by this share of the whole launch.
+LARGEST_OVERHANG = 1 / 32
 # For each consumer. A dealt row reads its whole head, so it must end while the L2 cache still holds that.
 MOST_DEALT_TILES = 32
 # An item starts while the others still have this many times its own duration to run.
@@ -303,8 +305,9 @@ def _split_counts(
 
 
 def _longest_item(tiles: int, settings: HopperSettings, load: Load) -> int:
-    even_share = tiles * load.batch / (load.multiprocessors * settings.programs)
-    return max(int(even_share * LARGEST_SHARE), FEWEST_TILES_PER_SPLIT * settings.consumers)
+    of_one_row = tiles / (load.multiprocessors * settings.programs)
+    rows = min(LARGEST_SHARE * load.batch, 1 + LARGEST_OVERHANG * load.batch)
+    return max(int(of_one_row * rows), FEWEST_TILES_PER_SPLIT * settings.consumers)
 
 
 def _in_time(tiles: np.ndarray, programs: int) -> np.ndarray:

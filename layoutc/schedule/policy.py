@@ -62,11 +62,6 @@ def beside_score_function(settings: HopperSettings, kernel: Kernel, is_light: bo
     return roomy if roomy.consumer_registers > settings.consumer_registers else settings
 
 
-def without_tma(settings: HopperSettings, kernel: Kernel) -> HopperSettings:
-    """A late tile would need its fence while a product is in flight. In the forward kernel that crashes ptxas."""
-    return replace(settings, is_apart=False) if kernel == "forward" else settings
-
-
 def cheapest(
     choices: Sequence[Settings], passes: list[Pass], transposed: bool, tokens: int | None
 ) -> tuple[Settings, bool]:

@@ -124,6 +124,28 @@ def test_rings_that_wrap_several_times(target, card, dim, dtype):
     target.check(*target.inputs(1, 1, 3 * slots * TILE - 5, dim, dtype=dtype), {"window": {"last": 20}})
 
 
+def climbing(target, dim, dtype):
+    """In base-2 units, each next tile of keys scores higher by up to 12, or lower, according to the query."""
+    q, k, v = target.inputs(1, 1, TILE, dim, keys=5 * TILE, dtype=dtype)
+    q[..., 0] = torch.linspace(-2, 12, TILE) * math.log(2) * dim**0.5 / 4
+    k[..., 0] = 4 * (torch.arange(5 * TILE) // TILE - 2)
+    return q, k, v
+
+
+@EVERYWHERE
+@EACH_SLICE
+def test_peaks_that_rise_by_less_and_by_more_than_the_slack(target, card, dim, dtype):
+    target.check(*climbing(target, dim, dtype), "full", return_lse=True)
+
+
+@EVERYWHERE
+def test_a_row_s_bits_do_not_depend_on_when_its_neighbours_peak(target, card):
+    q, k, v = climbing(target, 64, torch.float16)
+    beside_climbers = target.attention(q, k, v, lc.full())
+    q[:, :, 20:] = 0
+    assert torch.equal(target.attention(q, k, v, lc.full())[:, :, :20], beside_climbers[:, :, :20])
+
+
 @EVERYWHERE
 def test_the_smallest_head_with_a_negative_scale_and_the_gradient_of_a_sum(target, card):
     q, k, v = (x.requires_grad_() for x in target.inputs(1, 2, 130, 8, dtype=torch.bfloat16))

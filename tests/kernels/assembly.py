@@ -77,6 +77,15 @@ def overwritten_factors(loop: list[Instruction]) -> set[int]:
     return overwritten
 
 
+def under_votes(code: list[Instruction]) -> list[Instruction]:
+    """What a warp skips, alone, according to a vote."""
+    places, skipped = {each.label: place for place, each in enumerate(code) if each.label}, []
+    for vote in (place for place, each in enumerate(code) if each.opcode == "VOTE.ANY" and each.operands[0] == "P"):
+        jump = next(place for place in range(vote, len(code)) if code[place].opcode == "BRA")
+        skipped += code[jump + 1 : places[re.search(r"\.L\w+", code[jump].operands)[0]]]
+    return skipped
+
+
 def arrivals_follow_barriers(ptx: str) -> list[bool]:
     """For each plain `mbarrier.arrive`: whether nothing but arithmetic lies between it and a barrier before it.
 

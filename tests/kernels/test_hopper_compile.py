@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from assembly import arrivals_follow_barriers, instructions_of, overwritten_factors, product_loops
+from assembly import arrivals_follow_barriers, instructions_of, overwritten_factors, product_loops, under_votes
 from compiler_process import run_compiling
 from layoutc.schedule import policy
 from layoutc.schedule.settings import SHARED_MEMORY, hopper_width, recorded_hopper_settings
@@ -48,6 +48,9 @@ def compile_and_check(release, kernels=tuple(KERNELS), **call):
         # One thread releases a slot of each ring, for a whole consumer.
         assert len(arrivals) >= 2 * cta.consumers and all(arrivals), name
         assert [overwritten_factors(loop) for loop in product_loops(code)] == [set()] * cta.consumers, name
+        if name == "hopper_forward":
+            rescaling = {each.opcode.split(".")[0] for each in under_votes(code)}
+            assert "FMUL" in rescaling and not rescaling & {"BAR", "HGMMA", "WARPGROUP"}, name
     return list(reports.values())
 
 

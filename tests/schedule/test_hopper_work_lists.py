@@ -168,3 +168,14 @@ def test_long_rows_are_teamed_or_dealt_out_and_then_cut(consumers, transposed, m
     (whole,), (cut,) = (check_launches(layout, allowed, 1, consumers, transposed, most) for most in (100, 3))
     assert (len(whole.combines), whole.splits) == (1, consumers)
     assert len(cut.combines) == consumers + 1 and cut.splits > 2 * len(cut.combines)
+
+
+@pytest.mark.parametrize("batch", [1, 4, 16])
+def test_no_item_outlasts_the_last_batch_row_by_much(batch):
+    contents = lc.compile(lc.window(before=128, after=128) | lc.global_(first=128), 16384, heads=16).contents
+    (owned,) = launches.launches_of([contents.plan_of(head) for head in range(16)], 1, False)
+    work = hopper.list_work(owned, contents, launches.Tiling(TILE, TILE, False, False, False, False, False, 2), False)
+    items = hopper.balance(work, HopperSettings(2, 2, 5), launches.Load(batch, 132)).items
+    longest = max(end - begin for record in items for *_, begin, end in fields_of(record, 2)[2])
+    steps_of_a_batch_row = work.tiles.sum() / 2 / 132
+    assert longest - steps_of_a_batch_row <= 0.04 * batch * steps_of_a_batch_row

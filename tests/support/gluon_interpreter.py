@@ -296,7 +296,13 @@ def _atomic_add(address, value, sem):
     return tl.atomic_add(address, value, sem=sem)
 
 
+def _vote(flags):
+    _program.running.vote = tl.max(flags)
+
+
 _PTX = {
+    "{ .reg .pred p; setp.ne.u32 p, $2, 0; setp.ne.or.u32 p, $3, 0, p; vote.sync.any.pred p, p, -1;": _vote,
+    "selp.b32 $0, 1, 0, p; }": lambda: _program.running.vote,
     "mov.b32 $0, $1;": lambda value: value,
     "neg.f32 $0, $1;": lambda value: -value,
     "fence.proxy.async.global;": lambda: None,

@@ -15,7 +15,6 @@ from layoutc.kernels.hopper.backward_q import hopper_backward_q
 from layoutc.kernels.hopper.dialect import swizzled
 from layoutc.kernels.hopper.forward import hopper_forward
 from layoutc.kernels.records import Cta, Variant, constants
-from layoutc.schedule import policy
 from layoutc.schedule.settings import (
     HopperSettings,
     Kernel,
@@ -76,8 +75,8 @@ class HopperLaunch(Launch):
     def _run_for(self, result: Result, tickets_taken: Tensor | None) -> None:
         assert isinstance(self.plan.settings, HopperSettings)
         vectors = plans.count_vectors(self.kernel, self.call)
-        settings = self.plan.settings if self._by_tma else policy.without_tma(self.plan.settings, self.kernel)
-        settings = settings.fitted(result, hopper_width(*self.call.dims), vectors, variants.count_operands(self.call))
+        width, operands = hopper_width(*self.call.dims), variants.count_operands(self.call)
+        settings = self.plan.settings.fitted(result, width, vectors, operands)
         of_call = {"vectors": vectors, "by_tma": self._by_tma, "has_runs": self.plan.tiling.inline_runs}
         # The tile that only the step's first product reads.
         of_call["early_tile"] = int(settings.is_apart and result in ("dq", "dk"))
