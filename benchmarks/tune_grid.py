@@ -30,16 +30,15 @@ _SHAPES: dict[int, list[tuple[int, int, int, int, int | None]]] = {
 }
 _FLOAT32_SHAPES = [(32, 16, 4, 2, None), (32, 32, 4, 2, None), (32, 16, 8, 2, None), (64, 16, 8, 2, None)]
 
-_WITH_DQ = partial(HopperSettings, adds_dq=True, fewest_steps=0)
-# Besides the recorded ones. Only forward and dQ at 128 can keep their own tiles in registers.
+_WITH_DQ = partial(HopperSettings, producer_registers=24, adds_dq=True, fewest_steps=0)
+# Besides the recorded ones. At 64 only dK/dV can keep its own tiles in registers.
 _CTAS: dict[int, dict[Kernel, list[HopperSettings]]] = {
     64: {
         "forward": [HopperSettings(2, 2, 5, programs=2), HopperSettings(3, 2, 8), HopperSettings(4, 2, 8)],
         "dq": [HopperSettings(consumers, 2, 5) for consumers in (2, 3)],
         "dkv": [
             *(HopperSettings(consumers, 2, 7, early_dv=early) for consumers in (2, 3) for early in (False, True)),
-            _WITH_DQ(2, 2, 5, early_dv=True, producer_registers=40),
-            _WITH_DQ(3, 1, 3, producer_registers=24),
+            *(_WITH_DQ(2, 2, 5, held, d_scores_slots=slots) for held in (False, True) for slots in (2, 3)),
         ],
     },
     128: {
@@ -51,7 +50,7 @@ _CTAS: dict[int, dict[Kernel, list[HopperSettings]]] = {
         "dq": [HopperSettings(2, 1, 4, own_in_registers=held, producer_registers=40) for held in (False, True)],
         "dkv": [
             *(HopperSettings(2, 2, 3, early_dv=early, producer_registers=40) for early in (False, True)),
-            *(_WITH_DQ(2, 1, 2, early_dv=early, producer_registers=24) for early in (False, True)),
+            _WITH_DQ(2, 1, 2, in_turn=True),
         ],
     },
 }
@@ -62,7 +61,9 @@ def ctas_to_try(kernel: Kernel, head_dim: int) -> list[HopperSettings]:
     slice_dim, vectors = hopper_width(head_dim, head_dim), STATISTICS if kernel == "dkv" else 0
     current = recorded_hopper_settings(kernel, slice_dim)
     found = [current, *_CTAS.get(slice_dim, {}).get(kernel, ()), replace(current, descriptors=False)]
-    return list(dict.fromkeys(cta.fitted(hopper_results(kernel, slice_dim)[-1], slice_dim, vectors) for cta in found))
+    return list(
+        dict.fromkeys(cta.fitted(hopper_results(kernel, slice_dim, cta)[-1], slice_dim, vectors) for cta in found)
+    )
 
 
 def settings_to_try(kernel: Kernel, head_dim: int, itemsize: int) -> list[Settings]:

@@ -153,6 +153,7 @@ class Cta(NamedTuple):
     walked_slots: tl.constexpr
     own_in_registers: tl.constexpr
     early_dv: tl.constexpr
+    in_turn: tl.constexpr
     consumer_registers: tl.constexpr
     producer_registers: tl.constexpr
     # How many vectors come with each walked tile, and whether TMA fetches the tiles.
@@ -163,6 +164,8 @@ class Cta(NamedTuple):
     # Whether a step's two tiles take a slot each, and which of them then comes first and is released first.
     is_apart: tl.constexpr
     early_tile: tl.constexpr
-    # Each consumer then has a writer, with so many registers.
+    # dK/dV also makes dQ, in a warpgroup with so many registers. Its writers take some of the producer's warps.
     adds_dq: tl.constexpr
-    writer_registers: tl.constexpr
+    dq_registers: tl.constexpr
+    d_scores_slots: tl.constexpr
+    producer_warps: tl.constexpr

@@ -1,7 +1,8 @@
 """Fused attention on Hopper, dK and dV. A consumer owns a tile of keys, as a program does in `kernels.backward_kv`.
 
-The sums of wide heads do not fit its registers together. A launch then makes one gradient, and the other is None.
-For long rows of narrower heads, the kernel can make dQ too: see `ordered_dq`.
+Where registers are short, a step makes its two tiles of products *in turn*. Where even the sums do not fit together, a
+launch makes one gradient, and the other is None. For long rows of narrower heads, the kernel can make dQ too: see
+`ordered_dq`.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from layoutc.kernels.hopper.cta import receive, run_cta
+from layoutc.kernels.hopper.cta import own_factor, renewed, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, anew
 from layoutc.kernels.hopper.gradients import (
     Gradient,
@@ -23,10 +24,11 @@ from layoutc.kernels.hopper.gradients import (
     start_both_products,
     undropped_gradient,
 )
-from layoutc.kernels.hopper.ordered_dq import Totals, dismiss_writer, make_dq, share_d_scores, wait_until_keys_are_spent
+from layoutc.kernels.hopper.ordered_dq import Totals, share_d_scores
 from layoutc.kernels.hopper.producer import Feed, Statistics
 from layoutc.kernels.hopper.rings import (
     Rings,
+    receive,
     release,
     release_early_tile,
     skip_step,
@@ -47,7 +49,7 @@ from layoutc.kernels.hopper.scores import (
     step_at,
     weights_of,
 )
-from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_products
+from layoutc.kernels.hopper.tiles import as_factor, no_sums, start_pair_products, start_products, widened
 from layoutc.kernels.hopper.work import (
     NO_ROW,
     Work,
@@ -92,6 +94,28 @@ def _negated_now(row: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _add_to_dk(
+    dk: Gradient,
+    d_scores: gl.tensor,
+    slots: Slots,
+    step: Step,
+    CONSUMER: gl.constexpr,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> Gradient:
+    """It waits for every product."""
+    if C.adds_dq:
+        q = walked_tile(step.ring, step.slot, 0, C)
+        factor = as_factor(d_scores, q)
+        started = warpgroup_mma(factor, q, dk.tile, is_async=True)
+        share_d_scores(d_scores.to(q.dtype), slots.rings, slots.turn, CONSUMER)
+        dk = Gradient(warpgroup_mma_wait(0, deps=[started, factor])[0], dk.rest)
+    else:
+        dk = add_product(dk, d_scores, step, V, C)
+    return dk
+
+
+@gluon.jit
 def _accumulate(
     dk: Gradient,
     dv: gl.tensor,
@@ -131,18 +155,17 @@ def _accumulate(
     d_scores = (weights * d_weights).to(d_out.dtype)
     if given.dv is not None and not C.early_dv:
         dv = warpgroup_mma(kept, d_out, dv, is_async=True)
-    if C.adds_dq:
-        share_d_scores(d_scores, slots.rings, slots.turn, CONSUMER)
-    dk = add_product(dk, d_scores, step, V, C)
+    dk = _add_to_dk(dk, d_scores, slots, step, CONSUMER, V, C)
     if given.dv is not None:
         dv, kept = warpgroup_mma_wait(0, deps=[dv, kept])
     return dk, dv
 
 
 @gluon.jit
-def _accumulate_dv(
-    dv: gl.tensor, own: Owned, slots: Slots, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
+def _kept_alone(
+    own: Owned, slots: Slots, work: Work, step: Step, given: Arguments, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
+    """The weights that multiply dO, with no other product in flight."""
     positions = positions_of(own.terms, work, step, V, C)
     products = start_products(own.k, slots.rings, slots.own, step.slot, V, C)
     wait_for_late_tile(step.ring, slots.turn, C)
@@ -151,53 +174,92 @@ def _accumulate_dv(
     release_early_tile(step.ring, step.slot, C)
     scores = scores_of(products, given.score_scale, given.scoring, own.terms, positions, step, V)
     weights = mask_tile(weights_of(scores, given.score_scale, lse, V), 0.0, work, step, V, C)
-    d_out = walked_tile(step.ring, step.slot, 1, C)
-    kept = as_factor(drop(weights, given.scoring, own.terms, step, V), d_out)
-    return warpgroup_mma_wait(0, deps=[warpgroup_mma(kept, d_out, dv, is_async=True), kept])[0]
+    return as_factor(drop(weights, given.scoring, own.terms, step, V), walked_tile(step.ring, step.slot, 1, C))
+
+
+@gluon.jit
+def _accumulate_in_turn(
+    dk: Gradient,
+    dv: gl.tensor,
+    own: Owned,
+    slots: Slots,
+    work: Work,
+    step: Step,
+    given: Arguments,
+    CONSUMER: gl.constexpr,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple[Gradient, gl.tensor]:
+    """dS takes the weights as they were rounded for dV, which hold half as many registers."""
+    gl.static_assert(not (V.has_dropout or V.has_score_function))
+    kept, d_out = _kept_alone(own, slots, work, step, given, V, C), walked_tile(step.ring, step.slot, 1, C)
+    d_weights = start_pair_products(own.v, d_out, _negated_now(across(step, 1)))
+    started = warpgroup_mma(kept, d_out, dv, is_async=True)
+    d_weights, dv, kept = warpgroup_mma_wait(0, deps=[d_weights, started, kept])
+    return _add_to_dk(dk, widened(kept) * d_weights, slots, step, CONSUMER, V, C), dv
+
+
+@gluon.jit
+def _take_step(
+    dk: Gradient,
+    dv: gl.tensor,
+    own: Owned,
+    slots: Slots,
+    work: Work,
+    step: Step,
+    given: Arguments,
+    CONSUMER: gl.constexpr,
+    V: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple[Gradient, gl.tensor]:
+    if given.dk is None:
+        kept, d_out = _kept_alone(own, slots, work, step, given, V, C), walked_tile(step.ring, step.slot, 1, C)
+        dv = warpgroup_mma_wait(0, deps=[warpgroup_mma(kept, d_out, dv, is_async=True), kept])[0]
+    elif C.in_turn:
+        dk, dv = _accumulate_in_turn(dk, dv, own, slots, work, step, given, CONSUMER, V, C)
+    else:
+        dk, dv = _accumulate(dk, dv, own, slots, work, step, given, CONSUMER, V, C)
+    return dk, dv
 
 
 @gluon.jit
 def _consumer(
     work: Work, rings: Rings, given: Arguments, CONSUMER: gl.constexpr, V: gl.constexpr, C: gl.constexpr
 ) -> None:
-    gl.static_assert(not C.own_in_registers)
     own_turn, turn = gl.to_tensor(CONSUMER), 0
     own_slot, ticket = receive(rings, own_turn)
     while ticket < work.batches * work.items:
         item = find_item(work, ticket, V, C)
         share = find_share(item, CONSUMER, V)
         dk, dv = no_gradient(V), no_sums(V)
+        if C.own_in_registers:
+            k, v = own_factor(rings, own_slot, 0, C, True), own_factor(rings, own_slot, 1, C, True)
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
             number, mask = walk.begin, mask_at(work, walk.begin, CONSUMER, C)
             terms = own_terms(given.scoring, work, item, walk, own_tokens(work, item, share.row, DOWN, V, C), V)
             while number < walk.end:
                 next_mask = mask_at(work, number + 1, CONSUMER, C)
+                if C.own_in_registers:
+                    k, v = renewed(k, number), renewed(v, number)
                 slot = wait_for_step(rings.walked, turn, C)
                 if takes_step(share, mask, V, C):
                     step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
-                    # Otherwise the owned tiles' sixteen descriptors are spilled.
-                    k = tile_in(rings.own, anew(own_slot), 0)
-                    own = Owned(k, None if given.dk is None else tile_in(rings.own, anew(own_slot), 1), terms)
-                    slots = Slots(rings, own_slot, slot, turn)
-                    if given.dk is None:
-                        dv = _accumulate_dv(dv, own, slots, work, step, given, V, C)
+                    if C.own_in_registers:
+                        own = Owned(k, v, terms)
                     else:
-                        dk, dv = _accumulate(dk, dv, own, slots, work, step, given, CONSUMER, V, C)
+                        # Otherwise the owned tiles' sixteen descriptors are spilled.
+                        first = tile_in(rings.own, anew(own_slot), 0)
+                        own = Owned(first, None if given.dk is None else tile_in(rings.own, anew(own_slot), 1), terms)
+                    slots = Slots(rings, own_slot, slot, turn)
+                    dk, dv = _take_step(dk, dv, own, slots, work, step, given, CONSUMER, V, C)
                 else:
                     skip_step(rings.walked, slot, turn, C)
                     if C.adds_dq:
                         share_d_scores(gl.zeros([TILE, TILE], rings.own.tiles.dtype, PAIRS), rings, turn, CONSUMER)
                 release(rings.walked, slot)
-                if C.adds_dq:  # noqa: SIM102
-                    if turn % C.consumers == CONSUMER:
-                        make_dq(
-                            work, item, walk, number, rings, anew(own_slot) - CONSUMER, turn, given.totals.tiles, V, C
-                        )
                 number, mask = advance(work, walk, number, mask, next_mask, V, C)
                 turn += 1
-        if C.adds_dq:
-            wait_until_keys_are_spent(rings, turn, C)
         if share.row != NO_ROW:
             # Reading the item again spares the loop its registers.
             item = find_item(work, ticket, V, C)
@@ -210,8 +272,6 @@ def _consumer(
         release(rings.own, own_slot)
         own_turn += C.consumers
         own_slot, ticket = receive(rings, own_turn)
-    if C.adds_dq:
-        dismiss_writer(rings, turn, CONSUMER, C)
 
 
 @gluon.jit(do_not_specialize=SIZES)

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from layoutc.kernels.backward_q import less_d_lse
 from layoutc.kernels.gradients import statistics_row, statistics_slots
-from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
+from layoutc.kernels.hopper.cta import own_factor, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, TILE, anew, left_factor, summed
 from layoutc.kernels.hopper.gradients import (
     Gradient,
@@ -24,6 +24,7 @@ from layoutc.kernels.hopper.producer import Feed, Statistics
 from layoutc.kernels.hopper.rings import (
     Ring,
     Rings,
+    receive,
     release,
     skip_step,
     tile_in,

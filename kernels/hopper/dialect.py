@@ -24,16 +24,26 @@ copy_by_tma = getattr(tma, "async_load", None) or tma.async_copy_global_to_share
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
 
 TILE = gl.constexpr(table.TILE)
-WARPGROUP_THREADS = gl.constexpr(128)
 
-# Eight threads copy 128 bytes of a token.
-COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-COPIED_ROWS = gl.constexpr(gl.SliceLayout(1, COPIED.value))
-ONE_PER_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-IN_ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 # Every warp holds the whole vector, so reducing it needs no shared memory.
 IN_EVERY_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.constexpr_function
+def copied(warps: int) -> gl.BlockedLayout:
+    """Eight threads copy 128 bytes of a token."""
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def copied_rows(warps: int) -> gl.SliceLayout:
+    return gl.SliceLayout(1, copied(warps))
+
+
+@gluon.constexpr_function
+def one_per_thread(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])
 
 
 @gluon.constexpr_function

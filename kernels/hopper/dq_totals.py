@@ -1,14 +1,33 @@
-"""What comes before and after the Hopper kernel that adds dQ up in float32. A program takes a tile of queries."""
+"""What comes before and after the Hopper kernel that adds dQ up in float32. A program takes a tile of queries.
+
+The totals are [batch * heads * tiles, slice_dim / TILE] squares of TILE x TILE, each in the order of `by_register`.
+"""
 
 import triton
 import triton.language as tl
 
+from layoutc.compiler import table
 from layoutc.kernels.backward_q import less_d_lse
 from layoutc.kernels.online_softmax import MINUS_INFINITY
 from layoutc.kernels.records import Strided
 from layoutc.kernels.tiles import Head, Tokens, head_of, load_tile, store_tile
 
 _SIZES = ("heads", "queries", "tiles")
+_TILE = tl.constexpr(table.TILE)
+
+
+@triton.jit
+def by_register(square: tl.tensor) -> tl.tensor:
+    """Of a product's result. Threads then store four registers each, side by side, and no two meet in a bank."""
+    # Warp, half of its rows and row; group of columns, thread of the row and column.
+    return square.reshape([4, 2, 8, 8, 4, 2]).permute((3, 0, 2, 4, 1, 5)).reshape([_TILE, _TILE])
+
+
+@triton.jit
+def _side_by_side(stored: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """[TILE, slice_dim], from the squares of one tile."""
+    squares = stored.reshape([V.slice_dim // _TILE, 8, 4, 8, 4, 2, 2])
+    return squares.permute((2, 5, 3, 0, 1, 4, 6)).reshape([_TILE, V.slice_dim])
 
 
 @triton.jit
@@ -58,6 +77,6 @@ def finish_dq_totals(
 ) -> None:
     """A tile that has had no result holds whatever was in its memory."""
     head, tokens = _tile_of(dq, heads, queries, tiles, V)
-    rows = tl.program_id(0).to(tl.int64) * V.height + tl.arange(0, V.height)
-    addresses = totals + rows[:, None] * V.slice_dim + tl.arange(0, V.slice_dim)[None, :]
-    store_tile(head, tokens, 0, tl.load(addresses, tl.load(counters + tl.program_id(0)) > 0, other=0.0) * scale, V)
+    addresses = totals + tl.program_id(0).to(tl.int64) * (_TILE * V.slice_dim) + tl.arange(0, _TILE * V.slice_dim)
+    stored = tl.load(addresses, tl.load(counters + tl.program_id(0)) > 0, other=0.0)
+    store_tile(head, tokens, 0, _side_by_side(stored * scale, V), V)

@@ -6,11 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from layoutc.kernels.hopper.cta import own_factor, receive, run_cta
+from layoutc.kernels.hopper.cta import own_factor, run_cta
 from layoutc.kernels.hopper.dialect import DOWN, PAIRS, TILE, any_in_warp
 from layoutc.kernels.hopper.producer import Feed
 from layoutc.kernels.hopper.rings import (
     Rings,
+    receive,
     release,
     release_early_tile,
     skip_step,

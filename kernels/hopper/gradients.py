@@ -137,7 +137,8 @@ def finish_scaled(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """dQ or dK."""
-    finish_gradient(result, scratch, gradient.tile * scale, tile_in(own, slot, 0), work, item, share, V, C)
+    """dQ or dK. Where the kernel adds up dQ, its last step may still be reading the keys."""
+    spent = tile_in(own, slot, 1 if C.adds_dq else 0)
+    finish_gradient(result, scratch, gradient.tile * scale, spent, work, item, share, V, C)
     if V.has_rest:
         finish_gradient(result, scratch, gradient.rest * scale, own.rests.index(slot), work, item, share, V.for_rest, C)

@@ -1,4 +1,4 @@
-"""The warpgroup that takes tickets and fetches all that the consumers compute on, as far ahead as the rings allow.
+"""The warps that take tickets and fetch all that the consumers compute on, as far ahead as the rings allow.
 
 Consecutive tokens come by TMA, if the launch has descriptors. Otherwise each thread copies its own share
 of a tile, which serves any token order, and puts zeros in place of padding and of what lies outside a sequence.
@@ -12,12 +12,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from layoutc.kernels.gradients import statistics_row, statistics_slots
 from layoutc.kernels.hopper.dialect import (
-    COPIED,
-    COPIED_ROWS,
-    ONE_PER_THREAD,
     TILE,
+    copied,
+    copied_rows,
     copy_async,
     copy_by_tma,
+    one_per_thread,
     sync_warpgroup,
 )
 from layoutc.kernels.hopper.rings import Ring, Rings, tile_in, vector_in, wait_until_empty
@@ -90,7 +90,7 @@ def produce(work: Work, rings: Rings, feed: Feed, V: gl.constexpr, C: gl.constex
 
 @gluon.jit
 def _hand_over(rings: Rings, slot: gl.tensor, ticket: gl.tensor) -> None:
-    rings.tickets.index(slot).store(gl.full([1], ticket, gl.int32, ONE_PER_THREAD))
+    rings.tickets.index(slot).store(gl.full([1], ticket, gl.int32, one_per_thread(gl.num_warps())))
     sync_warpgroup()
     mbarrier.arrive(rings.own.full.index(slot))
     async_copy.mbarrier_arrive(rings.own.full.index(slot), increment_count=False)
@@ -100,13 +100,13 @@ def _hand_over(rings: Rings, slot: gl.tensor, ticket: gl.tensor) -> None:
 def _fetch_own(
     work: Work, item: Item, row: gl.tensor, ring: Ring, slot: gl.tensor, feed: Feed, V: gl.constexpr, C: gl.constexpr
 ) -> None:
-    tokens = own_tokens(work, item, row, COPIED_ROWS, V, C)
+    tokens = own_tokens(work, item, row, copied_rows(gl.num_warps()), V, C)
     for nth in gl.static_range(len(feed.own)):
         _copy_tile(tile_in(ring, slot, nth), feed.own[nth], item.batch, item.head, tokens, V.for_values if nth else V)
     if V.has_rest:
         _copy_tile(ring.rests.index(slot), feed.own[0], item.batch, item.head, tokens, V.for_rest)
     if feed.own_lse is not None:
-        queries = own_tokens(work, item, row, ONE_PER_THREAD, V, C)
+        queries = own_tokens(work, item, row, one_per_thread(gl.num_warps()), V, C)
         first = feed.own_lse + head_index(item.batch, item.head, work.heads) * work.own_length
         copy_async(vector_in(ring, slot, 0), first + queries.index, queries.is_real)
 
@@ -120,7 +120,7 @@ def _copy_tile(
     tokens: Tokens,
     V: gl.constexpr,
 ) -> None:
-    addresses, exists = addresses_of(head_of(tensor, batch, head, V), tokens, COPIED, V)
+    addresses, exists = addresses_of(head_of(tensor, batch, head, V), tokens, copied(gl.num_warps()), V)
     copy_async(tile, addresses, exists)
 
 
@@ -158,7 +158,7 @@ def _fill_slot(
 ) -> None:
     """With the walked tensors' tiles from the `FIRST` on."""
     tiles: gl.constexpr = 1 if C.is_apart else 2
-    tokens = walked_tokens(work, walk, column, COPIED_ROWS, V)
+    tokens = walked_tokens(work, walk, column, copied_rows(gl.num_warps()), V)
     slot = wait_until_empty(ring, turn)
     if feed.descriptors[0] is None:
         for nth in gl.static_range(FIRST, FIRST + tiles):
@@ -193,10 +193,10 @@ def _copy_vectors(
     V: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    tokens, statistics = walked_tokens(work, walk, column, ONE_PER_THREAD, V), feed.walked_statistics
+    tokens, statistics = walked_tokens(work, walk, column, one_per_thread(gl.num_warps()), V), feed.walked_statistics
     if statistics is not None:
         lse_row = statistics_row(item.batch, walk.head, walk.nth_pass, work.heads, statistics.passes, V)
-        slots = statistics_slots(tokens, gl.arange(0, TILE, ONE_PER_THREAD), V)
+        slots = statistics_slots(tokens, gl.arange(0, TILE, one_per_thread(gl.num_warps())), V)
         for nth in gl.static_range(STATISTICS):
             row = statistics.pointer + (lse_row + nth) * statistics.stride
             copy_async(vector_in(ring, slot, nth), row + slots, tokens.is_real if V.has_sequences else None)

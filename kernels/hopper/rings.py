@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from layoutc.kernels.hopper.dialect import TILE, UNSWIZZLED, swizzled
+from layoutc.kernels.hopper.dialect import IN_EVERY_WARP, TILE, UNSWIZZLED, swizzled
 
 
 class Ring(NamedTuple):
@@ -85,6 +85,13 @@ def wait_until_empty(ring: Ring, turn: gl.tensor) -> gl.tensor:
     # A new barrier counts as having ended the odd lap before its first.
     mbarrier.wait(ring.empty.index(slot), parity ^ 1)
     return slot
+
+
+@gluon.jit
+def receive(rings: Rings, own_turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The slot of a consumer's next owned tiles, and their ticket. After the last item comes one that is too high."""
+    slot = wait_until_full(rings.own, own_turn, False)
+    return slot, gl.max(rings.tickets.index(slot).load(IN_EVERY_WARP), 0)
 
 
 @gluon.jit

@@ -5,11 +5,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from layoutc.kernels.hopper.dialect import (
-    COPIED,
-    COPIED_ROWS,
     DOWN,
     PAIRS,
     TILE,
+    copied,
+    copied_rows,
     left_factor,
     stored,
     summed,
@@ -57,11 +57,11 @@ def store_sums(
         addresses, exists = addresses_of(head, written_tokens(work, item, share, DOWN, V, C), layout, V)
         gl.store(addresses, gl.convert_layout(sums.to(dtype), layout), exists)
     else:
-        tokens = written_tokens(work, item, share, COPIED_ROWS, V, C)
+        tokens = written_tokens(work, item, share, copied_rows(4), V, C)
         spent.store(sums.to(dtype))
         sync_warpgroup()
-        addresses, exists = addresses_of(head, tokens, COPIED, V)
-        gl.store(addresses, spent.load(COPIED), exists)
+        addresses, exists = addresses_of(head, tokens, copied(4), V)
+        gl.store(addresses, spent.load(copied(4)), exists)
 
 
 @gluon.jit
@@ -109,3 +109,13 @@ def start_products(
 def as_factor(pairs: gl.tensor, walked: gl.shared_memory_descriptor) -> gl.tensor:
     """A tile of pairs, ready to multiply `walked`. It must stay among the `deps` of the wait for that product."""
     return gl.convert_layout(pairs.to(walked.dtype), left_factor(walked.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def widened(factor: gl.tensor) -> gl.tensor:
+    """Undoes `as_factor`. Given a plain conversion, LLVM would hold every element in a register of its own."""
+    of_bfloat16: gl.constexpr = "{ .reg .b32 w; mov.b32 w, $2; shl.b32 $0, w, 16; and.b32 $1, w, 0xffff0000; }"
+    of_float16: gl.constexpr = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
+    ptx: gl.constexpr = of_bfloat16 if factor.dtype == gl.bfloat16 else of_float16
+    pairs = gl.convert_layout(factor, PAIRS, assert_trivial=True)
+    return gl.inline_asm_elementwise(ptx, "=r,=r,r", [pairs], gl.float32, is_pure=False, pack=2)

@@ -33,8 +33,26 @@ def runs_on_hopper(workload: Workload, census: Census) -> bool:
     return workload.kernels.family == "hopper" and policy.can_list_for_hopper(listed.tiles_outside_runs)
 
 
+def adds_dq(workload: Workload, census: Census) -> bool:
+    """Whether dK/dV's kernel makes dQ too."""
+    if census.classes or not runs_on_hopper(workload, census) or not policy.may_add_up_dq(workload.dims):
+        return False
+    if any(len(plan) != 1 or (plan[0].query_order, plan[0].key_order) != (None, None) for plan in census.plans):
+        return False
+    cta = settings.recorded_hopper_settings("dqkv", settings.hopper_width(*workload.dims))
+    counts, load = Counter(part for (part,) in census.plans), Load.of(workload.batch, _MULTIPROCESSORS)
+    heads = [(part.tiles.per_column, count) for part, count in counts.items()]
+
+    def count_steps() -> float:
+        return sum(part.tiles.cta_steps(cta.consumers, True) for part in counts)
+
+    return hopper.suits_adding_dq(heads, count_steps, workload.kernels.group, cta, load)
+
+
 def cta_for(kernel: Kernel, workload: Workload, census: Census) -> HopperSettings | None:
     """None where the call takes the portable kernel."""
+    if kernel == "dkv" and adds_dq(workload, census):
+        return settings.recorded_hopper_settings("dqkv", settings.hopper_width(*workload.dims))
     if runs_on_hopper(workload, census) and policy.hopper_is_quicker(kernel, max(workload.dims)):
         return settings.recorded_hopper_settings(kernel, settings.hopper_width(*workload.dims))
     return None
@@ -85,7 +103,8 @@ class Launches:
         for launch in self.each:
             passes = _passes(launch)
             mask_ids = 0 if self.cta else sum(each.copies * part.work.partial_tiles for part, each in passes.items())
-            size += (self._steps(launch) * (1 + self.consumers if self.cta else 1) + mask_ids) * _INDEX
+            step_fields = 1 + self.consumers + self.cta.adds_dq if self.cta else 1
+            size += (self._steps(launch) * step_fields + mask_ids) * _INDEX
             size += sum(each.copies * part.masks for part, each in passes.items()) * TILE * TILE / 8
             query_orders = {part.query_order: each.request.seq_len for part, each in passes.items()}
             key_orders = {part.key_order: each.request.kv_len for part, each in passes.items()}
@@ -133,7 +152,7 @@ class Launches:
         steps = in_runs = runs = 0.0
         for part, each in passes.items():
             steps += each.copies * part.tiles.cta_steps(self.consumers, self.owns_keys)
-            if tiles >= hopper.FEWEST_TILES_FOR_RUNS and not is_sorted[part]:
+            if tiles >= hopper.FEWEST_TILES_FOR_RUNS and not (is_sorted[part] or self.cta.adds_dq):
                 longest = max(part.tiles.columns // hopper.RUNS_PER_ROW, hopper.SHORTEST_CUT)
                 shared, pieces = part.tiles.cta_runs(self.consumers, longest)
                 in_runs, runs = in_runs + each.copies * shared, runs + each.copies * pieces

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from layoutc.compiler.cost import MOST_ROUNDINGS
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
-from layoutc.estimator.launches import Launches, list_bytes, table_bytes
+from layoutc.estimator.launches import Launches, adds_dq, list_bytes, table_bytes
 from layoutc.estimator.workload import Workload
 from layoutc.schedule.fitting import rounded_up
 from layoutc.schedule.settings import TALLEST_TILE
@@ -33,6 +33,11 @@ def fused(workload: Workload, census: Census) -> Items:
     if not workload.training:
         tables = table_bytes(forward) + list_bytes(forward)
         return _peak(held | {"tables": tables, "scratch": scratch(forward, out_bytes)})
+    if adds_dq(workload, census):
+        # The statistics of the backward pass are gone when dQ is allocated.
+        slots = workload.batch * workload.heads * -(-workload.seq_len // TILE) * TILE
+        held |= {"tables": table_bytes(forward, Launches.of("dkv", workload, census)), "gradients": inputs + out_bytes}
+        return _peak(held | {"scratch": slots * workload.head_dim * _FLOAT32})
     dq, dkv, passes = Launches.of("dq", workload, census), Launches.of("dkv", workload, census), len(forward.each)
     # dQ leaves its statistics in each pass's order of the queries, or by position if the call is fitted.
     orders, slots = 1, rounded_up(workload.seq_len)

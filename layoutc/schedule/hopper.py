@@ -15,6 +15,8 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -55,6 +57,8 @@ RUNS_PER_ROW, SHORTEST_CUT = 16, 8
 FEWEST_TILES_FOR_RUNS = 1 << 17
 # Where dK/dV adds to dQ, consumers must take this share of the steps.
 LEAST_SHARING = 0.9
+# Its longest item may start last, and must take no more than this share of the launch.
+LONGEST_TAIL = 1 / 6
 _TYPICAL_CONSUMERS = 3
 _MOST_STEP_FIELDS = np.iinfo(np.int32).max
 
@@ -171,17 +175,38 @@ def _order_adds(
     return starting, places
 
 
-def suits_adding_dq(passes: list[Pass], settings: HopperSettings) -> bool:
-    """Its consumers keep in step, so neighbouring rows must share their tiles. No row may need splits."""
-    if settings.fewest_steps == math.inf or any(order is not None for part in passes for order in part.orders()):
+def plans_suit_adding_dq(plans: list[tuple[Pass, ...]], group: int, settings: HopperSettings, load: Load) -> bool:
+    """Given each head's passes."""
+    if any(len(plan) != 1 or any(order is not None for order in plan[0].orders()) for plan in plans):
         return False
-    tiles = np.concatenate([tiles_per_row(part, True) for part in passes])
-    if not 0 < tiles.sum() <= policy.MOST_LISTED_TILES or tiles.mean() < settings.fewest_steps:
+    counts = Counter(part for (part,) in plans)
+
+    def count_steps() -> int:
+        return sum(_count_steps(part.tiles(TILE, TILE, True), settings.consumers) for part in counts)
+
+    heads = [(tiles_per_row(part, True), count) for part, count in counts.items()]
+    return suits_adding_dq(heads, count_steps, group, settings, load)
+
+
+def suits_adding_dq(
+    heads: list[tuple[np.ndarray, int]],
+    count_steps: Callable[[], float],
+    group: int,
+    settings: HopperSettings,
+    load: Load,
+) -> bool:
+    """Given the tiles of the rows of each kind of head, and how many heads are of it.
+
+    No row may need splits. The consumers keep in step, so neighbouring rows must share their tiles.
+    """
+    rows = np.concatenate([tiles for tiles, _ in heads])
+    if not 0 < rows.sum() <= policy.MOST_LISTED_TILES or rows.max() > launches.HEAVY * rows.mean():
         return False
-    steps = sum(_count_steps(part.tiles(TILE, TILE, True), settings.consumers) for part in passes)
-    return bool(
-        tiles.max() <= launches.HEAVY * tiles.mean() and tiles.sum() >= LEAST_SHARING * settings.consumers * steps
-    )
+    steps = load.batch * sum(tiles.sum() * count for tiles, count in heads) / settings.consumers
+    has_short_tail = rows.max() * group <= LONGEST_TAIL * steps / load.multiprocessors
+    if settings.fewest_steps and not (rows.mean() >= settings.fewest_steps and has_short_tail):
+        return False
+    return bool(rows.sum() >= LEAST_SHARING * settings.consumers * count_steps())
 
 
 def _count_steps(table: TileTable, consumers: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from layoutc.layout.passes import Pass
-from layoutc.schedule.settings import HopperSettings, Kernel, Settings
+from layoutc.schedule.settings import WIDEST_FOR_BOTH, HopperSettings, Kernel, Settings, hopper_width
 
 # Up to this length launching takes longer than computing, so a kernel of its own is not worth compiling.
 LONGEST_UNSPECIALISED = 1024
@@ -37,6 +37,11 @@ def prefers_hopper(dims: tuple[int, int], itemsize: int, tokens: int) -> bool:
     is_served = itemsize == 2 and all(map(hopper_takes_head, dims))
     is_quicker = hopper_is_quicker("forward", max(dims)) and tokens > LONGEST_UNSPECIALISED
     return is_served and is_quicker
+
+
+def may_add_up_dq(dims: tuple[int, int]) -> bool:
+    """The float32 totals of a padded head would take more memory than dense attention's."""
+    return dims[0] == hopper_width(*dims) <= WIDEST_FOR_BOTH
 
 
 def can_list_for_hopper(tiles_outside_runs: float) -> bool:

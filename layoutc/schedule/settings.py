@@ -29,8 +29,10 @@ _RESERVED, _BOOKKEEPING = 1024, 768
 _OPERAND_BYTES = 8
 # The vectors that dK/dV needs of the walked queries: lse and delta.
 STATISTICS = 2
-# Up to this head size a Hopper consumer holds dK and dV.
+# Up to this head size a Hopper consumer holds dK, dV and two tiles of products.
 WIDEST_FOR_BOTH = 128
+# The warps that add dQ to its totals.
+WRITERS = 2
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class HopperSettings:
     own_in_registers: bool = False
     # dK/dV starts on dV before the scores' gradients are ready, which takes more registers.
     early_dv: bool = False
+    # dK/dV holds one tile of products at a time. That rules out dropout and score functions.
+    in_turn: bool = False
     # How many CTAs share a multiprocessor.
     programs: int = 1
     descriptors: bool = True
@@ -75,13 +79,14 @@ class HopperSettings:
     always_has_runs: bool = False
     # A step's two tiles take a walked slot each.
     is_apart: bool = False
-    # dK/dV also makes dQ. A call takes that kernel if its items have so many steps on average.
+    # dK/dV also makes dQ. A call takes that kernel if its rows have so many tiles on average, or with 0 if it can.
     adds_dq: bool = False
     fewest_steps: float = math.inf
+    d_scores_slots: int = 2
 
     height: ClassVar[int] = TILE
     width: ClassVar[int] = TILE
-    writer_registers: ClassVar[int] = 24
+    dq_registers: ClassVar[int] = 72
 
     @property
     def own_slots(self) -> int:
@@ -89,8 +94,12 @@ class HopperSettings:
 
     @property
     def warpgroups(self) -> int:
-        """The writers' warps take the registers of a whole one."""
         return self.consumers + 1 + self.adds_dq
+
+    @property
+    def producer_warps(self) -> int:
+        """The writers are the rest of its warpgroup."""
+        return 4 - self.adds_dq * WRITERS
 
     @property
     def starting_registers(self) -> int:
@@ -99,7 +108,7 @@ class HopperSettings:
 
     @property
     def consumer_registers(self) -> int:
-        others = self.producer_registers + self.adds_dq * self.writer_registers
+        others = self.producer_registers + self.adds_dq * self.dq_registers
         return (self.starting_registers * self.warpgroups - others) // self.consumers // 8 * 8
 
     def fitted(self, result: Result, width: int, vectors: int, operands: int = 0) -> HopperSettings:
@@ -112,7 +121,7 @@ class HopperSettings:
         of_dq = (1 + (width <= WIDEST_FOR_BOTH)) * value + vector
         own_slot = key + {"forward": 0, "dv": 0, "dk": value, "dkv": value, "dq": of_dq}[result]
         room = (SHARED_MEMORY[90] + _RESERVED) // self.programs - _RESERVED - _BOOKKEEPING - self.own_slots * own_slot
-        room -= self.adds_dq * self.consumers * (self.consumers * TILE * TILE * 2 + TILE * width * 4)
+        room -= self.adds_dq * (self.d_scores_slots * self.consumers * TILE * TILE * 2 + WRITERS * TILE * width * 4)
         room -= operands * _OPERAND_BYTES
         walked_slot = key + (not self.is_apart) * value + vectors * vector
         return replace(self, walked_slots=min(self.walked_slots, room // walked_slot))
@@ -159,9 +168,9 @@ def hopper_slicing(width: int) -> Slicing:
     return Slicing(slice_dim_for(width, 2), hopper_slice_dim(width))
 
 
-def hopper_results(kernel: Kernel, width: int) -> tuple[Result, ...]:
+def hopper_results(kernel: Kernel, width: int, settings: HopperSettings) -> tuple[Result, ...]:
     """One for each launch of a plan."""
-    return ("dk", "dv") if kernel == "dkv" and width > WIDEST_FOR_BOTH else (kernel,)
+    return ("dk", "dv") if kernel == "dkv" and width > WIDEST_FOR_BOTH and not settings.in_turn else (kernel,)
 
 
 def decoding_settings(capability: int, head_dim: int, itemsize: int) -> Settings:
@@ -188,18 +197,18 @@ _HOPPER: dict[int, dict[HopperKernel, HopperSettings]] = {
         "forward": HopperSettings(2, 2, 5, programs=2),
         "dq": HopperSettings(3, 2, 5),
         "dkv": HopperSettings(3, 2, 7),
-        "dqkv": HopperSettings(2, 2, 5, early_dv=True, producer_registers=40, adds_dq=True),
+        "dqkv": HopperSettings(2, 2, 5, own_in_registers=True, producer_registers=24, adds_dq=True, fewest_steps=32),
     },
     128: {
         "forward": HopperSettings(3, 1, 5, own_in_registers=True),
         "dq": HopperSettings(2, 1, 4, own_in_registers=True, producer_registers=40),
         "dkv": HopperSettings(2, 2, 3, early_dv=True, producer_registers=40),
-        "dqkv": HopperSettings(2, 1, 2, early_dv=True, producer_registers=24, adds_dq=True),
+        "dqkv": HopperSettings(2, 1, 2, in_turn=True, producer_registers=24, adds_dq=True, fewest_steps=32),
     },
     192: {
         "forward": HopperSettings(3, 1, 3, own_in_registers=True),
         "dq": HopperSettings(2, 1, 3, producer_registers=40),
-        "dkv": HopperSettings(2, 1, 4, producer_registers=40),
+        "dkv": HopperSettings(2, 1, 4, in_turn=True, producer_registers=24),
     },
     256: {
         "forward": HopperSettings(2, 1, 5, producer_registers=40, is_apart=True),

@@ -10,7 +10,6 @@ import torch
 import layoutc as lc
 import reference
 from random_specs import to_pattern
-from sweeps import sweep
 from targets import HOPPER_CUDA, HOPPER_INTERPRETED, only_on
 
 pytest.importorskip("triton")
@@ -58,7 +57,7 @@ def check(target, spec, q, k, v, q_offset=None, **options):
 
 
 @EVERYWHERE
-@pytest.mark.parametrize("dim", sweep([128, 64, 72]))
+@pytest.mark.parametrize("dim", [128, 64])
 def test_a_causal_call_with_an_odd_number_of_key_tiles(target, card, dim):
     check(target, "causal", *target.inputs(1, 1, 300, dim, dtype=torch.bfloat16), return_lse=True)
 
@@ -81,9 +80,20 @@ def test_empty_rows_unseen_keys_and_narrower_values(target, card):
 
 @pytest.mark.long
 @EVERYWHERE
-def test_dropout_and_a_key_bias(target, card):
-    q, k, v = target.inputs(1, 2, 260, 128)
-    check(target, BAND, q, k, v, dropout_p=0.25, bias=[reference.random_like(q[:, :, None, :, 0])])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_key_bias_and_a_negative_scale(target, card, dim):
+    q, k, v = target.inputs(1, 2, 260, dim)
+    check(target, BAND, q, k, v, scale=-0.1, bias=[reference.random_like(q[:, :, None, :, 0])])
+
+
+@pytest.mark.long
+@EVERYWHERE
+@pytest.mark.parametrize("dim", [64, 128])
+def test_items_without_a_step_between_others_and_queries_that_tma_cannot_fetch(target, card, dim):
+    card["multiprocessors"] = 1
+    card["hopper_settings"] = lambda *asked: replace(from_steps(0)(*asked), descriptors=False)
+    spec = {"heads": [{"all": [BAND, {"not": {"columns": {"at": list(range(128, 384))}}}]}, BAND]}
+    check(target, spec, *target.inputs(2, 2, 520, dim))
 
 
 @only_on(HOPPER_CUDA)
@@ -109,23 +119,28 @@ def test_two_streams_give_the_same_bits_a_thousand_times(target, card, dim, mult
     assert [int(count) for count in differing] == [0, 0]
 
 
-H100 = Target(90, 132, hopper_settings=from_steps(16))
+H100 = Target(90, 132)
 
 
-def call_of(pattern, tokens=4096, heads=1, kv_heads=None, **options):
-    q, k = (torch.empty(1, each, tokens, 128, dtype=torch.float16) for each in (heads, kv_heads or heads))
+def call_of(pattern, tokens=4096, batch=64, heads=1, kv_heads=None, dim=128, **options):
+    shapes = ((batch, each, tokens, dim) for each in (heads, kv_heads or heads))
+    q, k = (torch.empty(dim, dtype=torch.float16).expand(shape) for shape in shapes)
     return Call(Arguments(q, k, k, **options), lc.compile(pattern, tokens, heads))
 
 
-def test_only_long_rows_that_share_their_tiles_take_five_products():
+def test_only_many_long_rows_that_share_their_tiles_take_five_products():
     assert plans.adds_dq(call_of(lc.causal()), H100)
-    assert plans.adds_dq(call_of(lc.block(128, lc.random(12))), H100)
+    assert plans.adds_dq(call_of(lc.block(128, lc.random(18))), H100)
     for call in (
         call_of(lc.window(last=512)),
-        call_of(lc.block(64, lc.random(24))),
+        call_of(lc.block(64, lc.random(36))),
+        call_of(lc.causal(), batch=16),
+        call_of(lc.causal(), batch=16, heads=4, kv_heads=1),
+        call_of(lc.causal(), dropout_p=0.1),
+        call_of(lc.causal(), dim=96),
         call_of(lc.stride(2)),
-        call_of(lc.window(last=1200) | lc.columns(first=64), tokens=16384),
-        call_of(lc.causal(), key_padding_mask=torch.zeros(1, 4096, dtype=torch.bool)),
+        call_of(lc.window(last=2400) | lc.columns(first=64), tokens=16384),
+        call_of(lc.causal(), key_padding_mask=torch.zeros(64, 4096, dtype=torch.bool)),
         call_of(lc.causal(), softcap=5.0),
     ):
         assert not plans.adds_dq(call, H100)

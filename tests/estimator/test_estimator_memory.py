@@ -79,6 +79,7 @@ FUSED = {
     "lists that outweigh one small head": (lc.causal(), {"tokens": 32000, "heads": 1, "head_dim": 40}),
     "two passes": (lc.load("strided"), {"tokens": 8192, "head_dim": 32}),
     "three passes, summed in float32": (THREE_PASSES, {"tokens": 16384, "heads": 2}),
+    "five products": (lc.causal(), {"tokens": 8100, "batch": 8, "head_dim": 128, "value_dim": 72}),
     "a mask for each tile": (lc.random(40), {"tokens": 4096, "heads": 1}),
     "grouped heads with their own key orders": (lc.load("fixed_per_head"), {"tokens": 4096, "kv_heads": 1}),
     "float32": (lc.causal(), {"tokens": 2048, "dtype": "float32", "head_dim": 16}),
@@ -100,9 +101,17 @@ def test_fused(name, mode, without_launches):
         assert items["scratch"] > 0.02 * measured
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_five_products_take_no_more_than_dense_attention(head_dim, without_launches):
+    sizes = {"tokens": 8192, "batch": 2, "heads": 16, "head_dim": head_dim}
+    measured, items = measured_and_predicted("fused", by_default, lc.causal(), "training", **sizes)
+    dense = lc.estimate(lc.causal(), 8192, batch=2, heads=16, head_dim=head_dim).memory["training"]["dense_fused"]
+    assert items["scratch"] == dense["scratch"] and measured <= sum(dense.values())
+
+
 @pytest.mark.long
 @EACH_MODE
-@pytest.mark.parametrize("name", ["window", "random128", "phi3", "longformer", "bigbird", "fixed", "strided"])
+@pytest.mark.parametrize("name", ["causal", "window", "random128", "phi3", "longformer", "bigbird", "fixed", "strided"])
 def test_the_suite(name, mode, without_launches):
     case = SUITE[name]
     sizes = {"tokens": case.tokens, "batch": case.batch, "head_dim": case.head_dim}

@@ -47,7 +47,9 @@ def compile_and_check(release, kernels=tuple(KERNELS), **call):
         assert opcodes["WARPGROUP.DEPBAR.LE"] == report["source waits"], name
         # One thread releases a slot of each ring, for a whole consumer.
         assert len(arrivals) >= 2 * cta.consumers and all(arrivals), name
-        assert [overwritten_factors(loop) for loop in product_loops(code)] == [set()] * cta.consumers, name
+        assert [overwritten_factors(loop) for loop in product_loops(code)] == [set()] * (cta.consumers + cta.adds_dq), (
+            name
+        )
         if name == "hopper_forward":
             rescaling = {each.opcode.split(".")[0] for each in under_votes(code)}
             assert "FMUL" in rescaling and not rescaling & {"BAR", "HGMMA", "WARPGROUP"}, name
@@ -81,13 +83,14 @@ class TestEachRelease:
     def test_wide_heads_compile(self, release, head_dim, value_dim):
         call = {"dtype": "bfloat16", "head_dim": head_dim, "value_dim": value_dim}
         compile_and_check(release, layout="window", **call)
-        compile_and_check(release, ["hopper_forward"], layout="window", features=["packed"], **call)
+        compile_and_check(release, layout="window", features=["packed"], **call)
         compile_and_check(release, layout="passes", padded=True, features=["dropout", "key bias", "packed"], **call)
 
     @pytest.mark.long
     @pytest.mark.parametrize("head_dim", [64, 128])
-    def test_five_products_compile(self, release, head_dim):
-        call = {"layout": "causal", "dtype": "bfloat16", "head_dim": head_dim, "features": ["adds dq"]}
+    @pytest.mark.parametrize(("dtype", "features"), [("bfloat16", []), ("float16", ["key bias"])], ids=str)
+    def test_five_products_compile(self, release, head_dim, dtype, features):
+        call = {"layout": "causal", "dtype": dtype, "head_dim": head_dim, "features": ["adds dq", *features]}
         (report,) = compile_and_check(release, ["hopper_backward_kv"], **call)
         assert report["opcodes"]["UTMAREDG.2D.ADD"]
 

@@ -26,7 +26,6 @@ from layoutc.backends import availability
 # Decides who runs when. Tests seed it.
 schedule = random.Random(0)
 
-_THREADS = 128
 # Repeated, it is NaN in every floating type, and an integer too large to be an index.
 _POISON = 0x7FFF
 _AS_IN_TRITON = (
@@ -65,6 +64,9 @@ class _Shared:
         if not 0 <= int(nth) < len(self.data):
             raise Fault(f"index {int(nth)} is outside shared memory of shape {self.shape}")
         return _Shared(self.data[int(nth)], self.dtype)
+
+    def slice(self, start, length, dim):
+        return _Shared(self.data[(slice(None),) * dim + (slice(int(start), int(start + length)),)], self.dtype)
 
     def permute(self, order):
         return _Shared(self.data.transpose(order), self.dtype)
@@ -126,9 +128,9 @@ class _Barrier:
 
 
 class _Partition:
-    def __init__(self, number):
+    def __init__(self, number, warps=4):
         self.number, self.turn, self.awaited, self.copies, self.products = number, threading.Semaphore(0), None, [], []
-        self.stores, self.looks = [], 0
+        self.warps, self.stores, self.looks = warps, [], 0
 
     def can_run(self):
         return self.awaited is None or self.awaited[0].phase % 2 != self.awaited[1]
@@ -149,7 +151,7 @@ class _Program:
 
     def specialize(self, functions, worker_warps, worker_registers):
         assert len(worker_warps) == len(worker_registers) == len(functions) - 1
-        first, self.partitions = self.running, [_Partition(number) for number in range(len(functions))]
+        first, self.partitions = self.running, [_Partition(*each) for each in enumerate([4, *worker_warps])]
         all_partitions = self.partitions[:]
         pairs = zip(self.partitions, functions, strict=True)
         threads = [threading.Thread(target=self._play, args=(each, *call), daemon=True) for each, call in pairs]
@@ -239,7 +241,7 @@ def _arrive_after_copies(memory, increment_count):
     partition = _program.running
     partition.copies = [copy for copy in partition.copies if copy in _program.in_flight]
     barrier = _program.barriers[memory.address]
-    _program.signals["threads"].append(partial(barrier.update, _THREADS, 0, partition.copies[:]))
+    _program.signals["threads"].append(partial(barrier.update, 32 * partition.warps, 0, partition.copies[:]))
     _program.pause()
 
 
@@ -300,10 +302,23 @@ def _vote(flags):
     _program.running.vote = tl.max(flags)
 
 
+def _renewed(factor, not_negative):
+    assert int(not_negative) >= 0
+    return factor
+
+
+def _as_float32(dtype, pairs):
+    assert pairs.dtype == dtype
+    return pairs.to(tl.float32)
+
+
 _PTX = {
     "{ .reg .pred p; setp.ne.u32 p, $2, 0; setp.ne.or.u32 p, $3, 0, p; vote.sync.any.pred p, p, -1;": _vote,
     "selp.b32 $0, 1, 0, p; }": lambda: _program.running.vote,
     "mov.b32 $0, $1;": lambda value: value,
+    "{ .reg .b32 zero; shr.u32 zero, $2, 31; xor.b32 $0, $1, zero; }": _renewed,
+    "{ .reg .b32 w; mov.b32 w, $2; shl.b32 $0, w, 16; and.b32 $1, w, 0xffff0000; }": partial(_as_float32, tl.bfloat16),
+    "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }": partial(_as_float32, tl.float16),
     "neg.f32 $0, $1;": lambda value: -value,
     "fence.proxy.async.global;": lambda: None,
     "cp.async.bulk.wait_group.read 0;": partial(_wait_for_stores, False),
@@ -435,6 +450,7 @@ def install():
     late = {name: partial(lambda name, *a, **k: getattr(tl, name)(*a, **k), name) for name in _AS_IN_TRITON.split()}
     _replace(gl, **late, atomic_add=_atomic_add, to_tensor=_assigned, full=_full, allocate_shared_memory=_allocate)
     _replace(gl, barrier=lambda: _program.pause(), thread_barrier=lambda: _program.pause())
+    gl.num_warps = lambda: _program.running.warps
     gl.zeros = lambda shape, dtype, layout=None: _full(shape, 0, dtype)
     gl.arange = lambda start, end, layout=None: tl.arange(start, end)
     gl.convert_layout = lambda value, layout, assert_trivial=False: value

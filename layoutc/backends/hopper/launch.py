@@ -67,7 +67,8 @@ class HopperLaunch(Launch):
         return dict.fromkeys((*walked, "rest")) | described
 
     def run(self) -> None:
-        for nth, result in enumerate(hopper_results(self.kernel, hopper_width(*self.call.dims))):
+        assert isinstance(self.plan.settings, HopperSettings)
+        for nth, result in enumerate(hopper_results(self.kernel, hopper_width(*self.call.dims), self.plan.settings)):
             # A fitted list brings a counter for one launch.
             has_counter = not nth and (self.call.sequences is not None or self.plan.term is not None)
             self._run_for(result, None if has_counter else self.target.make(Tensor.new_zeros, self.tables.steps, ()))

@@ -16,8 +16,8 @@ from layoutc.backends.scoring import scoring_of
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
 from layoutc.schedule import policy
-from layoutc.schedule.hopper import count_tiles, suits_adding_dq
-from layoutc.schedule.settings import STATISTICS, WIDEST_FOR_BOTH, HopperSettings, Kernel, hopper_width
+from layoutc.schedule.hopper import count_tiles, plans_suit_adding_dq
+from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_width
 
 
 def unserved(call: Call) -> str | None:
@@ -77,9 +77,16 @@ def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = Fa
     is_short_of_registers = triton.__version__.startswith("3.8.") if for_term else call.regions is not None
     if kernel == "forward" and is_short_of_registers:
         settings = replace(settings, own_in_registers=False)
+    if settings.in_turn and not _has_plain_weights(call):
+        settings = replace(settings, in_turn=False, producer_registers=40)
     if scoring := scoring_of(call):
         settings = policy.beside_score_function(settings, kernel, scoring.is_light, scoring.only_adds)
     return settings
+
+
+def _has_plain_weights(call: Call) -> bool:
+    """dV and the scores' gradients then take the same ones, which spares dK/dV a tile of registers."""
+    return not (call.given.dropout_p or scoring_of(call))
 
 
 def ordered_settings(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> HopperSettings:
@@ -89,18 +96,15 @@ def ordered_settings(kernel: Kernel, call: Call, target: Target, for_term: bool 
 def adds_dq(call: Call, target: Target) -> bool:
     """Whether the backward pass takes five products, not seven. The order of its adds needs an exact layout."""
     is_exact = call.sequences is None and call.terms is None and call.given.key_padding_mask is None
-    if not is_exact or call.widest_dim > WIDEST_FOR_BOTH:
+    if not (is_exact and _has_plain_weights(call) and policy.may_add_up_dq(call.dims)):
         return False
-    if scoring_of(call):
-        return False  # Under a soft cap, ptxas's code for it fails the check for overwritten factors.
-    settings, plans = ordered_settings("dkv", call, target), call.layout.contents.plans
+    settings, contents, load = ordered_settings("dkv", call, target), call.layout.contents, load_of(call, target)
+    heads, group = call.q.shape[1], call.q.shape[1] // call.k.shape[1]
 
     def suits() -> np.bool_:
-        return np.bool_(
-            all(len(plan) == 1 for plan in plans) and suits_adding_dq([part for (part,) in plans], settings)
-        )
+        return np.bool_(plans_suit_adding_dq(list(map(contents.plan_of, range(heads))), group, settings, load))
 
-    return bool(call.layout.derived(("adds dq", settings), suits))
+    return bool(call.layout.derived(("adds dq", settings, heads, group, load), suits))
 
 
 def plans_of(call: Call, target: Target, is_backward: bool) -> list[LaunchPlan]:
