@@ -25,7 +25,7 @@ from layoutc.compiler.arrays import expand_ranges
 from layoutc.compiler.table import HOLE, TILE, TileTable
 from layoutc.layout.contents import Contents
 from layoutc.layout.passes import Pass
-from layoutc.schedule import launches, policy
+from layoutc.schedule import launches
 from layoutc.schedule.fitting import Format, sort_steps
 from layoutc.schedule.launches import Load, OwnedHead, Schedule, Tiling, WorkList
 from layoutc.schedule.lookups import join_masks
@@ -59,6 +59,8 @@ FEWEST_TILES_FOR_RUNS = 1 << 17
 LEAST_SHARING = 0.9
 # Its longest item may start last, and must take no more than this share of the launch.
 LONGEST_TAIL = 1 / 6
+# Its list has no runs. This many tiles take half a second to list.
+MOST_ORDERED_TILES = 1 << 20
 _TYPICAL_CONSUMERS = 3
 _MOST_STEP_FIELDS = np.iinfo(np.int32).max
 
@@ -200,7 +202,7 @@ def suits_adding_dq(
     No row may need splits. The consumers keep in step, so neighbouring rows must share their tiles.
     """
     rows = np.concatenate([tiles for tiles, _ in heads])
-    if not 0 < rows.sum() <= policy.MOST_LISTED_TILES or rows.max() > launches.HEAVY * rows.mean():
+    if not 0 < rows.sum() <= MOST_ORDERED_TILES or rows.max() > launches.HEAVY * rows.mean():
         return False
     steps = load.batch * sum(tiles.sum() * count for tiles, count in heads) / settings.consumers
     has_short_tail = rows.max() * group <= LONGEST_TAIL * steps / load.multiprocessors
