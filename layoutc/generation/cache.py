@@ -110,32 +110,44 @@ class KVCache:
                 while a row has had no real token.
             key_padding_mask, bias: their axis of keys covers all the tokens so far, or `max_tokens`.
         """
-        # The checks put the bias and the function in the forms of their fields.
-        given = Arguments(
-            q, k, v, bias, None, None, None, key_padding_mask, alibi_slopes, starts=starts,  # type: ignore[arg-type]
-            digest=self._pattern.digest, scale=scale, softcap=softcap, backend=backend,
-            score_mod=score_mod,  # type: ignore[arg-type]
-        )  # fmt: skip
+        optional, numbers = (starts, key_padding_mask, bias, alibi_slopes, score_mod), (scale, softcap, backend)
         if not is_traced():
-            return self._attend(given, return_lse)
+            return self._attend(q, k, v, optional, numbers, return_lse)
         if not torch.compiler.is_compiling():
             raise NotImplementedError("layoutc's KVCache changes with each call, so it cannot be traced or transformed")
-        return torch.compiler.disable(self._attend)(given, return_lse)
+        return torch.compiler.disable(self._attend)(q, k, v, optional, numbers, return_lse)
 
-    def _attend(self, given: Arguments, return_lse: bool) -> Any:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, optional: tuple[Any, ...], numbers: tuple[Any, ...], return_lse: bool
+    ) -> Any:
         if not isinstance(return_lse, bool):
             raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
-        key, step, pool = key_of_step(given), self._latest_step, self._pool
-        if step is not None and pool is not None and step.serves(key):
-            after = self._tokens_with(given.q)
-            step.append.run(pool.appended(given.k, given.v, pool.starts))
-            try:
-                results = step.attend.run((given.q, *step.stored))
-            except BaseException:
-                self._take_back(pool, given.q)
-                raise
-            self._count(after, is_capturing(given.q.device))
+        starts, padding, bias, slopes, score_mod = optional
+        key = key_of_step(q, k, v, numbers) if starts is padding is bias is slopes is score_mod is None else None
+        if (step := self._latest_step) is not None and step.serves(key):
+            results = self._repeat(step, q, k, v)
             return with_natural_log(results) if return_lse else results[0]
+        scale, softcap, backend = numbers
+        # The checks put the bias and the function in the forms of their fields.
+        given = Arguments(
+            q, k, v, bias, key_padding_mask=padding, alibi_slopes=slopes, starts=starts,
+            digest=self._pattern.digest, scale=scale, softcap=softcap, backend=backend, score_mod=score_mod,
+        )  # fmt: skip
+        return self._check_and_attend(given, return_lse, key)
+
+    def _repeat(self, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        after, pool = self._tokens_with(q), self._pool
+        assert pool is not None
+        step.append.run(pool.appended(k, v, pool.starts))
+        try:
+            results = step.attend.run((q, *step.stored))
+        except BaseException:
+            self._take_back(pool, q)
+            raise
+        self._count(after, is_capturing(q.device))
+        return results
+
+    def _check_and_attend(self, given: Arguments, return_lse: bool, key: Key | None) -> Any:
         if given.backend == "staged":
             raise NotImplementedError("backend='staged' does not serve a KVCache. The other backends do.")
         q, k, v = self._checked(*given[:3])

@@ -16,14 +16,11 @@ if TYPE_CHECKING:
     from layoutc.runtime.recording import Replay
 
 
-def key_of_step(given: Arguments) -> replay.Key | None:
-    """Of unchecked arguments. None if they have other tensors than q, k and v, or need a gradient or a conversion."""
-    if given.score_mod is not None:
+def key_of_step(q: Tensor, k: Tensor, v: Tensor, numbers: tuple[object, ...]) -> replay.Key | None:
+    """Of the unchecked arguments of a call without other tensors. None if they need a gradient or a conversion."""
+    if (key := replay.key_of((*map(type, numbers), numbers), (q, k, v))) is None or is_autocast(q):
         return None
-    signature, tensors = split(given)
-    if len(tensors) != 3 or (key := replay.key_of(signature, tensors)) is None or is_autocast(tensors[0]):
-        return None
-    return None if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors) else key
+    return None if torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v) else key
 
 
 class Step(NamedTuple):
