@@ -124,6 +124,12 @@ def test_terms_compile_with_the_fullest_shared_memory_and_sorted_queries(inputs,
     compile_and_check("3.6.0", inputs=inputs, head_dim=head_dim)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("inputs", ["blocks", "flags"])
+def test_terms_compile_beside_both_gradients_of_a_latent_head(inputs):
+    assert len(compile_and_check("3.6.0", ["hopper_backward_kv"], inputs=inputs, head_dim=192, value_dim=128)) == 1
+
+
 LOOP = """
 .L_x_0:
         /*0000*/       LDSM.16.M88.4 R24, [R2] ;

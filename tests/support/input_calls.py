@@ -64,10 +64,11 @@ def _calls(tokens):
 NAMES = list(_calls(128))
 
 
-def launches_of(name, backend, head_dim=64, dtype="bfloat16", tokens=TOKENS, capability=90, **changes):
+def launches_of(name, backend, head_dim=64, dtype="bfloat16", tokens=TOKENS, capability=90, value_dim=None, **changes):
     pattern, inputs, heads, kv_heads, options = _calls(tokens)[name]
     q, k = (torch.empty(1, each, tokens, head_dim, dtype=getattr(torch, dtype)) for each in (heads, kv_heads))
-    given = checked(Arguments(q, k, k, digest=pattern.digest, backend=backend, **options), pattern, inputs)
+    v = k.new_empty((*k.shape[:3], value_dim or head_dim))
+    given = checked(Arguments(q, k, v, digest=pattern.digest, backend=backend, **options), pattern, inputs)
     launches, call = [], prepare(given, may_decode=False, is_fused=True)
     target = Target(capability, 132, launch=lambda *launch: launches.append(Launch(*launch, capability)), **changes)
     out, lse = dispatch.fused_forward(call, target)
