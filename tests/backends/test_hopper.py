@@ -100,7 +100,7 @@ def test_views_of_grouped_heads_with_unequal_lengths_and_empty_rows(target, card
 @pytest.mark.long
 @EVERYWHERE
 @pytest.mark.parametrize("dims", [(192, 128), (136, 40), (256, 256), (200, 192)], ids=str)
-@pytest.mark.parametrize("call", ["rings that wrap", "splits", "passes", "packed"])
+@pytest.mark.parametrize("call", ["rings that wrap", "splits", "passes", "packed", "dropout"])
 def test_wide_heads(target, card, dims, call):
     """Neighbouring rows of a narrow window skip each other's steps."""
     card.multiprocessors, tokens = 1, {"rings that wrap": 9 * TILE - 5, "splits": 3500}.get(call, TWO_PARTS.queries)
@@ -109,9 +109,13 @@ def test_wide_heads(target, card, dims, call):
         target.check(q, k, v, TWO_PARTS.spec, layout=forced_layout(TWO_PARTS, passes=2), return_lse=True)
     elif call == "packed":
         check_packed(target, SINKS, [0, 70, 70, 180], q, k, v)
+    elif call == "dropout":
+        target.check(q, k, v, USUAL, dropout_p=0.25)
     else:
         target.check(q, k, v, {"any": [{"window": {"last": 20}}, *[{"global": {"first": 2}}] * (call == "splits")]})
     assert card.kernels_with(lambda launch: launch["V"].has_splits) == (set(KERNELS) if call == "splits" else set())
+    makes_both = all(None not in (launch["dk"], launch["dv"]) for launch in card.launches["dkv"])
+    assert makes_both == (dims[1] <= 128 and call != "dropout")
 
 
 @pytest.mark.long
