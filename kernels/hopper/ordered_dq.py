@@ -38,7 +38,7 @@ from layoutc.kernels.hopper.rings import (
     wait_until_empty,
     wait_until_full,
 )
-from layoutc.kernels.hopper.work import Work, column_at, find_item, find_walk
+from layoutc.kernels.hopper.work import SKIPPED, Work, column_at, find_item, find_walk, mask_at
 from layoutc.schedule import settings
 
 WRITERS = gl.constexpr(settings.WRITERS)
@@ -83,13 +83,22 @@ def _hand_to_writer(ring: Ring, slot: gl.tensor, tile: gl.tensor, place: gl.tens
 
 
 @gluon.jit
-def _multiply_step(rings: Rings, first_own_slot: gl.tensor, turn: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> None:
+def _owners_of_keys(work: Work, step: gl.tensor, C: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """For each consumer's dS. One that skips the step leaves zeros, which must not meet NaN in its own keys."""
+    gl.static_assert(C.consumers == 2)
+    return (mask_at(work, step, 0, C) == SKIPPED).to(gl.int32), (mask_at(work, step, 1, C) != SKIPPED).to(gl.int32)
+
+
+@gluon.jit
+def _multiply_step(
+    rings: Rings, first_own_slot: gl.tensor, owners: gl.tuple, turn: gl.tensor, V: gl.constexpr, C: gl.constexpr
+) -> None:
     """TILE columns of dQ at a time, which is all that the consumers leave registers for."""
     slot = turn % C.d_scores_slots
     for part in gl.static_range(V.slice_dim // TILE):
         dq = gl.zeros([TILE, TILE], gl.float32, PAIRS)
         for nth in gl.static_range(C.consumers):
-            k = tile_in(rings.own, first_own_slot + nth, 0).slice(part * TILE, TILE, 1)
+            k = tile_in(rings.own, first_own_slot + owners[nth], 0).slice(part * TILE, TILE, 1)
             dq = warpgroup_mma(
                 tile_in(rings.d_scores, slot, nth).permute((1, 0)), k, dq, use_acc=nth > 0, is_async=True
             )
@@ -111,13 +120,15 @@ def multiply(work: Work, rings: Rings, totals: Totals, V: gl.constexpr, C: gl.co
         for nth in range(work.walks):
             walk = find_walk(work, item, nth, V, C)
             first_tile = (item.batch * work.heads + walk.head) * totals.tiles
+            owners = _owners_of_keys(work, walk.begin, C)
             for step in range(walk.begin, walk.end):
                 wait_until_full(rings.d_scores, turn, False)
                 # After the fence, which would wait for these.
                 column, place = column_at(work, step, C), gl.load(work.tables.places + step)
-                _multiply_step(rings, own_slot, turn, V, C)
+                next_owners = _owners_of_keys(work, step + 1, C)
+                _multiply_step(rings, own_slot, owners, turn, V, C)
                 _hand_to_writer(rings.results, turn % WRITERS, first_tile + column, place)
-                turn += 1
+                owners, turn = next_owners, turn + 1
         for consumer in gl.static_range(C.consumers):
             release(rings.own, wait_until_full(rings.own, own_turn + consumer, True))
         own_turn += C.consumers

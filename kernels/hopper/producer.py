@@ -76,8 +76,7 @@ def produce(work: Work, rings: Rings, feed: Feed, V: gl.constexpr, C: gl.constex
         for consumer in range(C.consumers):
             row = find_share(item, consumer, V).row
             slot = wait_until_empty(rings.own, own_turn + consumer)
-            # dQ multiplies the keys of a consumer without a row too, which then come as zeros.
-            if True if C.adds_dq else row != NO_ROW:
+            if row != NO_ROW:
                 _fetch_own(work, item, row, rings.own, slot, feed, V, C)
             _hand_over(rings, slot, ticket)
         own_turn += C.consumers

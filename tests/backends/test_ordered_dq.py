@@ -78,6 +78,14 @@ def test_empty_rows_unseen_keys_and_narrower_values(target, card):
     check(target, spec, q, k, v, q_offset=30)
 
 
+@EVERYWHERE
+@pytest.mark.parametrize("first", [0, 64], ids=["the first consumer's", "the second's"])
+def test_a_tile_of_keys_that_no_query_sees_may_hold_nan(target, card, first):
+    q, k, v = target.inputs(1, 1, 100, 64, keys=192)
+    k[:, :, first : first + 64] = v[:, :, first : first + 64] = math.nan
+    check(target, {"not": {"columns": {"at": list(range(first, first + 64))}}}, q, k, v)
+
+
 @pytest.mark.long
 @EVERYWHERE
 @pytest.mark.parametrize("dim", [64, 128])

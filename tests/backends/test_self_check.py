@@ -35,6 +35,7 @@ REORDERED, SPLIT = PLAIN._replace(is_reordered=True), PLAIN._replace(has_splits=
 TERMS = PLAIN._replace(has_terms=True)
 KINDS = [FORWARD, PLAIN, EVERYTHING, FITTED, PACKED, REGIONS, REORDERED, SPLIT, TERMS, PACKED._replace(has_terms=True)]
 KINDS.append(SPLIT._replace(is_reordered=True, dims=(128, 128)))
+KINDS += [PLAIN._replace(adds_dq=True, dims=dims) for dims in ((64, 64), (128, 128))]
 WINDOW = lc.window(last=512)
 
 
