@@ -61,8 +61,8 @@ from layoutc.kernels.scores import kept_share
 from layoutc.kernels.tiles import Tokens, head_of
 from layoutc.kernels.work import SIZES, head_index
 
-# A row keeps its peak until a score passes it by this much, so weights reach 256, and most steps rescale nothing.
-_SLACK = gl.constexpr(8.0)
+# Far within float16's range.
+_LARGEST_WEIGHT = gl.constexpr(256.0)
 
 
 class Arguments(NamedTuple):
@@ -111,11 +111,16 @@ def _initial(work: Work, item: Item, share: Share, queries: Tokens, given: Argum
 
 @gluon.jit
 def _with_room_for(state: Softmax, scores: gl.tensor, score_scale: gl.tensor, V: gl.constexpr) -> Softmax:
-    """Raises the peaks that are too low. A row that needs no new one keeps its bits, whatever its neighbours need."""
+    """Raises a peak only for a key that would outweigh those that its thread has met, so most steps rescale nothing.
+
+    A key that dominates its row then still gets a weight of 1, which no rounding changes.
+    """
     late_scale, highest = score_scale if V.scales_late else 1.0, gl.max(gl.max(_by_thread(scores), 3), 1)
-    if any_in_warp(highest * late_scale - _beside(state.peak, highest) > _SLACK):
-        of_row = gl.convert_layout(gl.max(highest, 1), DOWN, assert_trivial=True) * late_scale
-        peak = gl.where(of_row - state.peak > _SLACK, of_row, state.peak)
+    weight = weights_of(highest, score_scale, _beside(state.peak, highest), V)
+    is_too_high = weight > gl.minimum(gl.maximum(state.total, 1.0), _LARGEST_WEIGHT)
+    if any_in_warp(is_too_high):
+        of_row = gl.convert_layout(gl.max(gl.where(is_too_high, highest, MINUS_INFINITY), 1), DOWN, assert_trivial=True)
+        peak = gl.maximum(state.peak, of_row * late_scale)
         decay = gl.exp2(state.peak - peak)
         state = Softmax(state.weighted * beside_sums(decay, V), peak, state.total * _beside(decay, state.total))
     return state

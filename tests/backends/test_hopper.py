@@ -138,8 +138,18 @@ def climbing(target, dim, dtype):
 
 @EVERYWHERE
 @EACH_SLICE
-def test_peaks_that_rise_by_less_and_by_more_than_the_slack(target, card, dim, dtype):
+def test_peaks_that_rise_slowly_and_quickly(target, card, dim, dtype):
     target.check(*climbing(target, dim, dtype), "full", return_lse=True)
+
+
+@EVERYWHERE
+def test_a_late_key_that_dominates_its_row_is_weighed_without_rounding(target, card):
+    """Equal values then give themselves. Just below 2, a rounding of that weight would show."""
+    q, k, v = (torch.zeros_like(x) for x in target.inputs(1, 1, TILE, 64, keys=2 * TILE, dtype=torch.bfloat16))
+    q[..., 0], k[:, :, 1:, 0] = torch.linspace(16, 40, TILE), -10
+    k[:, :, TILE, 0] = 1
+    out = target.attention(q, k, v + 255 / 128, lc.full())
+    assert (out == 255 / 128).all()
 
 
 @EVERYWHERE
