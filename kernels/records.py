@@ -73,6 +73,7 @@ KEY_AXIS = tl.constexpr(2)
 # In place of the axes of a term's gradient: there is none, or each pair has an element to itself.
 NO_GRADIENT = tl.constexpr(-1)
 ONE_TO_ONE = tl.constexpr(7)
+NO_MATRIX = tl.constexpr(-1)
 
 
 class Variant(NamedTuple):
@@ -107,6 +108,8 @@ class Variant(NamedTuple):
     measures: tl.constexpr = False
     # See `kernels.paging`. It is 0 for keys that lie in order.
     page_size: tl.constexpr = 0
+    # Which term of the bias has a value for each pair, for the Hopper kernels.
+    matrix_term: tl.constexpr = NO_MATRIX.value
     skips_sole_keys: tl.constexpr = False
     # What `codegen.scores` makes of a soft cap, a `score_mod` and ALiBi. `new_score` adds the bias too.
     has_score_function: tl.constexpr = False

@@ -244,7 +244,7 @@ def _consumer(
                     k, v = renewed(k, number), renewed(v, number)
                 slot = wait_for_step(rings.walked, turn, C)
                 if takes_step(share, mask, V, C):
-                    step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
+                    step = step_at(rings, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
                     if C.own_in_registers:
                         own = Owned(k, v, terms)
                     else:

@@ -153,7 +153,7 @@ def _consumer(
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_for_step(rings.walked, turn, C)
             if takes_step(share, mask, V, C):
-                step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
+                step = step_at(rings, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
                 if V.has_rest or C.is_apart:
                     # Otherwise the owned tiles' many descriptors are spilled.
                     wide = tile_in(rings.own, anew(own_slot), 0), tile_in(rings.own, anew(own_slot), 1)

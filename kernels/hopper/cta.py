@@ -8,12 +8,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from layoutc.kernels.hopper.bias_matrix import make_matrices
 from layoutc.kernels.hopper.dialect import TILE, UNSWIZZLED, left_factor
 from layoutc.kernels.hopper.ordered_dq import WRITERS, make_rings, multiply, write
 from layoutc.kernels.hopper.producer import Feed, produce
 from layoutc.kernels.hopper.rings import Rings, make_ring, tile_in
 from layoutc.kernels.hopper.work import Work
-from layoutc.kernels.records import Cta
+from layoutc.kernels.records import NO_MATRIX, Cta
 
 
 @gluon.jit
@@ -28,13 +29,11 @@ def run_cta(
     copiers: gl.constexpr = 32 * C.producer_warps
     fillers: gl.constexpr = C.by_tma + (0 if C.by_tma and C.vectors == 0 else copiers)
     adding = make_rings(dtype, V, C) if C.adds_dq else (None, None)
-    rings = Rings(
-        make_ring(dtype, C.own_slots, len(feed.own), feed.own_lse is not None, copiers + 1, 1 + C.adds_dq, V),
-        gl.allocate_shared_memory(gl.int32, [C.own_slots, 1], UNSWIZZLED),
-        make_ring(dtype, C.walked_slots, 1 if C.is_apart else 2, C.vectors, fillers, C.consumers, V),
-        adding[0],
-        adding[1],
-    )
+    own = make_ring(dtype, C.own_slots, len(feed.own), feed.own_lse is not None, copiers + 1, 1 + C.adds_dq, V)
+    tickets = gl.allocate_shared_memory(gl.int32, [C.own_slots, 1], UNSWIZZLED)
+    walked = make_ring(dtype, C.walked_slots, 1 if C.is_apart else 2, C.vectors, fillers, C.consumers, V)
+    matrices = walked.tiles if V.matrix_term == NO_MATRIX else make_matrices(feed.scoring, V, C)
+    rings = Rings(own, tickets, walked, matrices, adding[0], adding[1])
     fence_async_shared()
     partitions: gl.constexpr = C.consumers + 1 + C.adds_dq * (1 + WRITERS)
     gl.warp_specialize(

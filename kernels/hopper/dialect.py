@@ -31,9 +31,9 @@ UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
-def copied(warps: int) -> gl.BlockedLayout:
+def copied(warps: int, bits: int = 16) -> gl.BlockedLayout:
     """Eight threads copy 128 bytes of a token."""
-    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
+    return gl.BlockedLayout([1, 128 // bits], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.constexpr_function

@@ -194,7 +194,7 @@ def _consumer(
             next_mask = mask_at(work, number + 1, CONSUMER, C)
             slot = wait_for_step(rings.walked, turn, C)
             if takes_step(share, mask, V, C):
-                step = step_at(rings.walked, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
+                step = step_at(rings, slot, work, walk, number, mask, share.row, CONSUMER, V, C)
                 positions = positions_of(terms, work, step, V, C)
                 products = start_products(q, rings, own_slot, slot, V, C)
                 wait_for_late_tile(rings.walked, turn, C)

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from layoutc.kernels.gradients import statistics_row, statistics_slots
+from layoutc.kernels.hopper.bias_matrix import fetch_matrices
 from layoutc.kernels.hopper.dialect import (
     TILE,
     copied,
@@ -37,7 +38,7 @@ from layoutc.kernels.hopper.work import (
     own_tokens,
     walked_tokens,
 )
-from layoutc.kernels.records import Strided
+from layoutc.kernels.records import NO_MATRIX, Strided
 from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, QUERY_WORDS
 from layoutc.kernels.tiles import Tokens, head_of
 from layoutc.kernels.work import head_index
@@ -81,7 +82,7 @@ def produce(work: Work, rings: Rings, feed: Feed, V: gl.constexpr, C: gl.constex
             _hand_over(rings, slot, ticket)
         own_turn += C.consumers
         for nth in range(work.walks):
-            turn = _fetch_walk(work, item, find_walk(work, item, nth, V, C), rings.walked, turn, feed, V, C)
+            turn = _fetch_walk(work, item, find_walk(work, item, nth, V, C), rings, turn, feed, V, C)
         ticket = first_untaken + gl.atomic_add(work.tickets_taken, 1, sem="relaxed")
     for consumer in range(C.consumers):
         _hand_over(rings, wait_until_empty(rings.own, own_turn + consumer), ticket)
@@ -125,17 +126,17 @@ def _copy_tile(
 
 @gluon.jit
 def _fetch_walk(
-    work: Work, item: Item, walk: Walk, ring: Ring, turn: gl.tensor, feed: Feed, V: gl.constexpr, C: gl.constexpr
+    work: Work, item: Item, walk: Walk, rings: Rings, turn: gl.tensor, feed: Feed, V: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     step, column, mask = walk.begin, column_at(work, walk.begin, C), mask_at(work, walk.begin, 0, C)
     while step < walk.end:
         # The lookups go ahead of the wait, which hides them.
         next_column, next_mask = column_at(work, step + 1, C), mask_at(work, step + 1, 0, C)
         if C.is_apart:
-            _fill_slot(work, item, walk, column, ring, 2 * turn, feed, C.early_tile, V, C)
-            _fill_slot(work, item, walk, column, ring, 2 * turn + 1, feed, 1 - C.early_tile, V, C)
+            _fill_slot(work, item, walk, step, column, rings, 2 * turn, feed, C.early_tile, V, C)
+            _fill_slot(work, item, walk, step, column, rings, 2 * turn + 1, feed, 1 - C.early_tile, V, C)
         else:
-            _fill_slot(work, item, walk, column, ring, turn, feed, 0, V, C)
+            _fill_slot(work, item, walk, step, column, rings, turn, feed, 0, V, C)
         next_step, mask = advance(work, walk, step, mask, next_mask, V, C)
         column = gl.where(next_step == step, column + 1, next_column) if C.has_runs else next_column
         step, turn = next_step, turn + 1
@@ -147,8 +148,9 @@ def _fill_slot(
     work: Work,
     item: Item,
     walk: Walk,
+    step: gl.tensor,
     column: gl.tensor,
-    ring: Ring,
+    rings: Rings,
     turn: gl.tensor,
     feed: Feed,
     FIRST: gl.constexpr,
@@ -157,7 +159,7 @@ def _fill_slot(
 ) -> None:
     """With the walked tensors' tiles from the `FIRST` on."""
     tiles: gl.constexpr = 1 if C.is_apart else 2
-    tokens = walked_tokens(work, walk, column, copied_rows(gl.num_warps()), V)
+    ring, tokens = rings.walked, walked_tokens(work, walk, column, copied_rows(gl.num_warps()), V)
     slot = wait_until_empty(ring, turn)
     if feed.descriptors[0] is None:
         for nth in gl.static_range(FIRST, FIRST + tiles):
@@ -176,6 +178,8 @@ def _fill_slot(
             copy_by_tma(feed.descriptors[2], [item.batch, walk.head, tokens.first_slot, V.slice_dim], full, rest)
     if not C.is_apart or C.early_tile != FIRST:
         _copy_vectors(work, item, walk, column, ring, slot, feed, V, C)
+    if V.matrix_term != NO_MATRIX:
+        fetch_matrices(work, item, walk, step, column, rings.matrices, slot, feed.scoring, V, C)
     if feed.descriptors[0] is None or C.vectors > 0:
         async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
 
@@ -201,8 +205,9 @@ def _copy_vectors(
             copy_async(vector_in(ring, slot, nth), row + slots, tokens.is_real if V.has_sequences else None)
     else:
         for nth in gl.static_range(V.bias_terms):
-            bias = term_addresses(feed.scoring, BIAS + FIELDS_PER_BIAS * nth, item, walk, tokens, V)
-            copy_async(vector_in(ring, slot, nth), bias, tokens.is_real)
+            if nth != V.matrix_term:
+                bias = term_addresses(feed.scoring, BIAS + FIELDS_PER_BIAS * nth, item, walk, tokens, V)
+                copy_async(vector_in(ring, slot, nth), bias, tokens.is_real)
     if V.has_dropout:
         words = term_addresses(feed.scoring, QUERY_WORDS if V.owns_keys else KEY_WORDS, item, walk, tokens, V)
         vector = vector_in(ring, slot, C.vectors - 1)

@@ -33,6 +33,8 @@ class Rings(NamedTuple):
     own: Ring
     tickets: gl.shared_memory_descriptor
     walked: Ring
+    # For `bias_matrix`. Without one, other memory stands in.
+    matrices: gl.shared_memory_descriptor
     # For `ordered_dq`, or None.
     d_scores: gl.tuple
     results: gl.tuple

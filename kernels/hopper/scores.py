@@ -1,4 +1,4 @@
-"""From a tile of products to its weights, as in `kernels.scores`: a generated function, key bias, masks and dropout.
+"""From a tile of products to its weights, as in `kernels.scores`: a generated function, bias, masks and dropout.
 
 The producer stages the walked tokens' terms in their slot: the bias terms or the statistics, then the dropout words.
 """
@@ -8,10 +8,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from layoutc.kernels.hopper.bias_matrix import load_matrix
 from layoutc.kernels.hopper.dialect import ACROSS, DOWN, IN_EVERY_WARP, TILE, anew, sync_warpgroup
-from layoutc.kernels.hopper.rings import Ring, vector_in
+from layoutc.kernels.hopper.rings import Ring, Rings, vector_in
 from layoutc.kernels.hopper.work import FULL, Item, Walk, Work, column_at, tile_at, walked_tokens
 from layoutc.kernels.masks import where_bit_set
+from layoutc.kernels.records import NO_MATRIX
 from layoutc.kernels.score_operations import multiply_add
 from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS, KEY_WORDS, LOG2_E, QUERY_WORDS, where_kept
 from layoutc.kernels.terms import EVALUATED, FIRST_MASK, Q_OFFSET, header_of, write_bitmask
@@ -29,6 +31,8 @@ class Step(NamedTuple):
     walk: Walk
     number: gl.tensor
     mask: gl.tensor
+    # The consumer's tile of a bias matrix, if the call has one.
+    matrix: gl.shared_memory_descriptor
 
 
 class OwnTerms(NamedTuple):
@@ -57,8 +61,9 @@ def term_addresses(
 def own_terms(scoring: gl.tuple, work: Work, item: Item, walk: Walk, tokens: Tokens, V: gl.constexpr) -> OwnTerms:
     bias, words = gl.zeros([TILE], gl.float32, DOWN), gl.zeros([TILE], gl.int32, DOWN)
     for nth in gl.static_range(V.bias_terms if V.owns_keys else 0):
-        addresses = term_addresses(scoring, BIAS + FIELDS_PER_BIAS * nth, item, walk, tokens, V)
-        bias += gl.load(addresses, tokens.is_real, other=0.0).to(gl.float32)
+        if nth != V.matrix_term:
+            addresses = term_addresses(scoring, BIAS + FIELDS_PER_BIAS * nth, item, walk, tokens, V)
+            bias += gl.load(addresses, tokens.is_real, other=0.0).to(gl.float32)
     if V.has_dropout:
         addresses = term_addresses(scoring, KEY_WORDS if V.owns_keys else QUERY_WORDS, item, walk, tokens, V)
         words = gl.load(addresses, tokens.is_real, other=0)
@@ -86,6 +91,19 @@ def across(step: Step, NTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _bias_of(own: OwnTerms, step: Step, V: gl.constexpr) -> gl.tensor:
+    if not V.owns_keys:
+        bias = load_matrix(step.matrix, V) if V.matrix_term == 0 else across(step, 0)
+        for nth in gl.static_range(1, V.bias_terms):
+            bias += load_matrix(step.matrix, V) if nth == V.matrix_term else across(step, nth)
+    elif V.matrix_term == NO_MATRIX:
+        bias = own.bias
+    else:
+        bias = load_matrix(step.matrix, V) if V.bias_terms == 1 else load_matrix(step.matrix, V) + own.bias
+    return bias
+
+
+@gluon.jit
 def scores_of(
     products: gl.tensor,
     score_scale: gl.tensor,
@@ -98,9 +116,7 @@ def scores_of(
     """In base-2 units, once multiplied by `score_scale` if `V.scales_late`."""
     scores = products
     if V.bias_terms > 0:
-        bias = own.bias if V.owns_keys else across(step, 0)
-        for nth in gl.static_range(1, 1 if V.owns_keys else V.bias_terms):
-            bias += across(step, nth)
+        bias = _bias_of(own, step, V)
     if V.has_score_function:
         scores = V.new_score(products, bias * LOG2_E if V.bias_terms > 0 else None, *positions, scoring, V)
     elif V.bias_terms > 0:
@@ -112,7 +128,7 @@ def scores_of(
 
 @gluon.jit
 def step_at(
-    ring: Ring,
+    rings: Rings,
     slot: gl.tensor,
     work: Work,
     walk: Walk,
@@ -136,7 +152,8 @@ def step_at(
             sync_warpgroup()
             write_bitmask(work.tables, header, mask, *tile, *lanes, V.allowed, V.owns_keys)
             sync_warpgroup()
-    return Step(ring, slot, walk, number, mask)
+    matrix = rings.matrices if V.matrix_term == NO_MATRIX else rings.matrices.index(slot * C.consumers + CONSUMER)
+    return Step(rings.walked, slot, walk, number, mask, matrix)
 
 
 @gluon.jit

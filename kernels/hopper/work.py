@@ -108,8 +108,8 @@ def column_at(work: Work, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def mask_at(work: Work, step: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    return gl.load(work.tables.steps + step * (1 + C.consumers) + (1 + CONSUMER))
+def mask_at(work: Work, step: gl.tensor, consumer: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return gl.load(work.tables.steps + step * (1 + C.consumers) + (1 + consumer))
 
 
 @gluon.jit

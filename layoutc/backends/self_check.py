@@ -19,6 +19,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from layoutc.backends import self_check_call
 from layoutc.backends.call import Call
 from layoutc.backends.hopper import plans as hopper_plans
+from layoutc.backends.portable.variants import matrix_terms
 from layoutc.backends.scoring import scoring_of
 from layoutc.backends.self_check_call import Kind
 from layoutc.layout import cache
@@ -63,9 +64,7 @@ def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
         has_dq=is_backward and hopper_plans.runs_dq(call),
         adds_dq=any(plan.tiling.adds_dq for plan in plans),
         is_grouped=call.q.shape[1] > call.k.shape[1],
-        is_reordered=any(
-            order is not None for plan in call.layout.contents.plans for part in plan for order in part.orders()
-        ),
+        is_reordered=hopper_plans.is_reordered(call),
         has_passes=any(len(plan) > 1 for plan in call.layout.contents.plans),
         has_splits=any(plan.splits for plan in plans),
         has_runs=any(plan.tiling.inline_runs for plan in plans),
@@ -77,6 +76,7 @@ def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
         has_score_function=scoring_of(call) is not None,
         has_dropout=given.dropout_p > 0,
         bias_terms=len(given.bias),
+        matrix_dtype=next((term.dtype for term in matrix_terms(call).values()), None),
     )
 
 

@@ -15,6 +15,8 @@ MOST_DECODING_QUERIES = 8
 # The Hopper kernels take head sizes that are multiples of the second, up to the first.
 LARGEST_HOPPER_HEAD, HOPPER_VECTOR = 256, 8
 HOPPER_SCORING = ("bias", "dropout_p", "softcap", "score_mod", "alibi_slopes")
+# Wider heads leave shared memory no room for the tiles of a bias matrix.
+WIDEST_BESIDE_MATRIX = 192
 # A score function's numbers, sizes and strides. So many cost the rings one slot at most.
 MOST_HOPPER_OPERANDS = 512
 # Their lists of the tiles outside runs take several times as long to make as the portable ones. This many take seconds.
@@ -65,6 +67,12 @@ def beside_score_function(settings: HopperSettings, kernel: Kernel, is_light: bo
         return settings
     roomy = replace(settings, consumers=2, programs=1, producer_registers=40)
     return roomy if roomy.consumer_registers > settings.consumer_registers else settings
+
+
+def beside_matrix(settings: HopperSettings, width: int) -> HopperSettings:
+    """With the registers for a tile of bias, and the shared memory for two steps' tiles of it."""
+    own_buffers = settings.own_buffers if width < WIDEST_FOR_BOTH else 1
+    return replace(settings, consumers=2, programs=1, producer_registers=40, own_buffers=own_buffers)
 
 
 def cheapest(

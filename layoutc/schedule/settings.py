@@ -111,10 +111,12 @@ class HopperSettings:
         others = self.producer_registers + self.adds_dq * self.dq_registers
         return (self.starting_registers * self.warpgroups - others) // self.consumers // 8 * 8
 
-    def fitted(self, result: Result, width: int, vectors: int, operands: int = 0) -> HopperSettings:
+    def fitted(
+        self, result: Result, width: int, vectors: int, operands: int = 0, matrix_itemsize: int = 0
+    ) -> HopperSettings:
         """With no more walked slots than fit, given how many vectors come with each.
 
-        The `operands` of a score function reach the consumers through shared memory too.
+        The `operands` of a score function reach the consumers through shared memory too, as do a bias matrix's tiles.
         """
         key, value, vector = TILE * width * 2, TILE * hopper_slice_dim(width) * 2, TILE * 4
         # dQ has the output's tile too, unless heads are wide.
@@ -124,6 +126,7 @@ class HopperSettings:
         room -= self.adds_dq * (self.d_scores_slots * self.consumers * TILE * TILE * 2 + WRITERS * TILE * width * 4)
         room -= operands * _OPERAND_BYTES
         walked_slot = key + (not self.is_apart) * value + vectors * vector
+        walked_slot += self.consumers * TILE * TILE * matrix_itemsize
         return replace(self, walked_slots=min(self.walked_slots, room // walked_slot))
 
 

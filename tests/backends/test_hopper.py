@@ -176,6 +176,53 @@ def test_key_bias_and_dropout_beside_tma_with_a_head_of_80(target, card):
     target.check(q, k, v, USUAL, bias=key_bias(q, k), dropout_p=0.25)
 
 
+BAND = {"window": {"before": 70, "after": 9}}
+
+
+def bias_matrix(q, *shape, dtype=None):
+    """A view of longer rows, which are NaN beyond it. It forbids a few pairs."""
+    *leading, keys = shape
+    rows = reference.random_like(q.new_empty(*leading, keys + 8, dtype=dtype), seed=6)
+    rows[..., 3::7, 5::11], rows[..., keys:] = -math.inf, math.nan
+    return rows[..., :keys]
+
+
+@EVERYWHERE
+def test_a_bias_matrix_beside_a_key_bias_on_grouped_heads_of_unequal_lengths(target, card):
+    q, k, v = target.inputs(1, 2, 70, 64, keys=104, kv_heads=1)
+    target.check(q, k, v, BAND, bias=[key_bias(q, k)[0], bias_matrix(q, 2, 70, 104)], return_lse=True)
+    assert card.kernels_with(lambda launch: launch["V"].matrix_term == 1) == set(KERNELS)
+
+
+@pytest.mark.long
+@EVERYWHERE
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128)], ids=str)
+@pytest.mark.parametrize("call", ["rings that wrap", "splits", "every option"])
+def test_a_bias_matrix(target, card, dims, call):
+    """The last key that a query sees cuts a vector, and what lies beyond it is NaN."""
+    card.multiprocessors, keys = 1, {"rings that wrap": 9 * TILE - 8, "splits": 3504}.get(call, 200)
+    q, k, v = target.inputs(1 + (call == "every option"), 1, keys - 13, dims[0], keys=keys, value_dim=dims[1])
+    matrix = bias_matrix(q, len(q), 1, keys - 13, keys, dtype=torch.float32 if call == "every option" else None)
+    spec, options = {"window": {"last": 20}}, {"bias": [matrix], "q_offset": 0}
+    if call == "splits":
+        spec = {"any": [spec, {"global": {"first": 2}}]}
+    else:
+        matrix[..., keys - 13 :] = math.nan
+    if call == "every option":
+        k, v, padding = padded(k, v, torch.stack([torch.arange(keys) % 3 == 1, torch.arange(keys) >= 50]))
+        options |= {"bias": [matrix, *key_bias(q, k)], "key_padding_mask": padding, "dropout_p": 0.25, "softcap": 3.0}
+    target.check(q, k, v, spec, **options)
+    assert card.kernels_with(lambda launch: launch["V"].has_splits) == (set(KERNELS) if call == "splits" else set())
+
+
+@pytest.mark.long
+@EVERYWHERE
+def test_a_learnt_bias_takes_the_portable_dq(target, card):
+    q, k, v = target.inputs(1, 2, 136, 128)
+    target.check(q, k, v, BAND, bias=[x.requires_grad_() for x in (bias_matrix(q, 136, 136), key_bias(q, k)[0])])
+    assert card.kernels_with() == {"forward", "dkv"}
+
+
 def check_two_passes(target):
     """The reference drops the pairs that the other backends drop."""
     q, k, v = target.inputs(2, 1, TWO_PARTS.queries, 64)

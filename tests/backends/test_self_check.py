@@ -13,7 +13,7 @@ from targets import HOPPER_CUDA, HOPPER_INTERPRETED, only_on
 
 pytest.importorskip("triton")
 
-from ahead_of_time import hopper_kernels_of
+from ahead_of_time import adding_dq, hopper_kernels_of
 from layoutc.backends import availability, dispatch, self_check, self_check_call
 from layoutc.backends.call import Arguments, Call, Upstream
 from layoutc.backends.hopper import attention as hopper
@@ -36,6 +36,7 @@ TERMS = PLAIN._replace(has_terms=True)
 KINDS = [FORWARD, PLAIN, EVERYTHING, FITTED, PACKED, REGIONS, REORDERED, SPLIT, TERMS, PACKED._replace(has_terms=True)]
 KINDS.append(SPLIT._replace(is_reordered=True, dims=(128, 128)))
 KINDS += [PLAIN._replace(adds_dq=True, dims=dims) for dims in ((64, 64), (128, 128))]
+KINDS.append(SPLIT._replace(bias_terms=2, matrix_dtype=torch.float16))
 WINDOW = lc.window(last=512)
 
 
@@ -92,6 +93,7 @@ def changed(call, **arguments):
 
 def _unserved():
     plain, pairs = call_for(), torch.empty(1, 1, 2048, 1)
+    matrix, bounds = torch.empty(1, 1, 2048, 2048), torch.tensor([0, 2048])
     shifted = torch.empty(1, 1, 2048, 136, dtype=torch.float16)[..., 4:132]
     return {
         "float32": call_for(dtype=torch.float32),
@@ -99,16 +101,28 @@ def _unserved():
         "a head size of 100": call_for(head_dim=100),
         "tensors whose tokens are not": changed(plain, k=shifted),
         "tensors whose tokens": changed(plain, q=plain.q.as_strided(plain.q.shape, (1, 1, 0, 1))),
-        "a bias that varies along the queries": changed(plain, bias_0=pairs),
-        "a bias that needs a gradient": changed(plain, bias_0=pairs.mT.clone().requires_grad_()),
+        "a bias that varies along the queries alone": changed(plain, bias_0=pairs),
+        "several bias matrices": changed(plain, bias_0=matrix, bias_1=matrix),
+        "a bias matrix of float64": changed(plain, bias_0=matrix.double()),
+        "a bias matrix whose rows are not contiguous": changed(plain, bias_0=matrix.mT),
+        "a bias matrix whose rows are not": changed(call_for(tokens=2044), bias_0=matrix[..., :2044, :2044]),
+        "a bias matrix beside heads": changed(call_for(head_dim=256), bias_0=matrix),
+        "a bias matrix beside cu_seqlens": changed(plain, bias_0=matrix, cu_seqlens=bounds),
+        "a bias matrix under a pattern that reorders": changed(call_for(lc.stride(4)), bias_0=matrix),
     }
 
 
 def test_what_the_hopper_kernels_do_not_serve_is_portable_or_refused_by_name():
     for feature, call in _unserved().items():
-        assert on_hopper(call) == ({"forward"} if "gradient" in feature else set())
+        assert not on_hopper(call)
         with pytest.raises(NotImplementedError, match=f"backend='hopper' does not take {feature}"):
             on_hopper(changed(call, backend="hopper"))
+
+
+def test_a_learnt_bias_leaves_only_dq_to_the_portable_kernels():
+    learnt = changed(call_for(lc.causal(), tokens=4096), bias_0=torch.empty(1, 1, 1, 4096, requires_grad=True))
+    for target in (VALIDATED, adding_dq(VALIDATED)):
+        assert on_hopper(learnt, target) == on_hopper(changed(learnt, backend="hopper"), target) == {"forward", "dkv"}
 
 
 def test_each_kind_of_call_is_compared_once_and_remembered_on_disk(comparisons):

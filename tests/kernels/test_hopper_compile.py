@@ -94,6 +94,17 @@ class TestEachRelease:
         (report,) = compile_and_check(release, ["hopper_backward_kv"], **call)
         assert report["opcodes"]["UTMAREDG.2D.ADD"]
 
+    @pytest.mark.long
+    @pytest.mark.parametrize(
+        ("dims", "features"),
+        [((64, 64), ["key bias", "float32 matrix"]), ((128, 128), ["full bias"]), ((192, 128), ["matrix", "dropout"])],
+        ids=str,
+    )
+    def test_a_bias_matrix_is_copied_in_whole_vectors(self, release, dims, features):
+        call = {"layout": "window", "dtype": "bfloat16", "head_dim": dims[0], "value_dim": dims[1]}
+        for report in compile_and_check(release, features=features, **call):
+            assert not report["opcodes"]["LDGSTS.E.64"] and report["opcodes"]["LDGSTS.E"] <= 3
+
     def test_every_feature_compiles_together(self, release):
         features = {"kv_heads": 2, "padded": True, "features": ["dropout", "key bias"]}
         for report in compile_and_check(release, layout="passes", dtype="float16", head_dim=64, **features):

@@ -117,8 +117,13 @@ def _scoring(q, k, features):
         "key bias": (batch, 1, 1, keys),
         "matrix": (1, 1, queries, keys),
         "full bias": (batch, heads, queries, keys),
+        "float32 matrix": (1, 1, queries, keys),
     }
-    bias = [torch.empty(shapes[name], dtype=torch.float16) for name in features if name in shapes]
+    bias = [
+        torch.empty(shapes[name], dtype=torch.float32 if "float32" in name else torch.float16)
+        for name in features
+        if name in shapes
+    ]
     options = {f"bias_{nth}": term for nth, term in enumerate(bias)}
     options["wanted_bias"] = (1 << len(bias)) - 1 if "learned" in features else 0
     for function in (FUNCTIONS[name] for name in features if name in FUNCTIONS):

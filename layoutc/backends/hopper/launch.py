@@ -14,7 +14,7 @@ from layoutc.kernels.hopper.backward_kv import hopper_backward_kv
 from layoutc.kernels.hopper.backward_q import hopper_backward_q
 from layoutc.kernels.hopper.dialect import swizzled
 from layoutc.kernels.hopper.forward import hopper_forward
-from layoutc.kernels.records import Cta, Variant, constants
+from layoutc.kernels.records import NO_MATRIX, Cta, Variant, constants
 from layoutc.schedule.settings import (
     HopperSettings,
     Kernel,
@@ -39,7 +39,7 @@ class HopperLaunch(Launch):
     choices = staticmethod(plans.settings_for)
 
     def _family_constants(self) -> dict[str, Any]:
-        return {}
+        return {"matrix_term": next(iter(variants.matrix_terms(self.call)), NO_MATRIX.value)}
 
     def _slicing(self) -> Slicing:
         return hopper_slicing(hopper_width(*self.call.dims))
@@ -77,7 +77,8 @@ class HopperLaunch(Launch):
         assert isinstance(self.plan.settings, HopperSettings)
         vectors = plans.count_vectors(self.kernel, self.call)
         width, operands = hopper_width(*self.call.dims), variants.count_operands(self.call)
-        settings = self.plan.settings.fitted(result, width, vectors, operands)
+        matrix_itemsize = sum(term.element_size() for term in variants.matrix_terms(self.call).values())
+        settings = self.plan.settings.fitted(result, width, vectors, operands, matrix_itemsize)
         of_call = {"vectors": vectors, "by_tma": self._by_tma, "has_runs": self.plan.tiling.inline_runs}
         # The tile that only the step's first product reads.
         of_call["early_tile"] = int(settings.is_apart and result in ("dq", "dk"))

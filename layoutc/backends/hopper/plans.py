@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layoutc.backends.call import Call
 from layoutc.backends.portable.plans import LaunchPlan, launch_plans, load_of
-from layoutc.backends.portable.variants import VECTOR_BYTES, count_operands
+from layoutc.backends.portable.variants import VECTOR_BYTES, count_operands, matrix_terms
 from layoutc.backends.scoring import scoring_of
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
@@ -30,13 +30,37 @@ def unserved(call: Call) -> str | None:
         return "a page_table, or the slots of a KVCache, for over 8 queries"
     if not all(map(has_aligned_vectors, (call.q, call.k, call.v))):
         return f"tensors whose tokens are not contiguous and aligned to {VECTOR_BYTES} bytes"
-    if any(strided_of(term).token_stride for term in call.given.bias):
-        return "a bias that varies along the queries"
-    if any(gradient is not None for gradient in call.bias_gradients):
-        return "a bias that needs a gradient"
+    if bias := _unserved_bias(call):
+        return bias
     if count_operands(call) > policy.MOST_HOPPER_OPERANDS:
         return f"a score_mod with over {policy.MOST_HOPPER_OPERANDS} numbers, sizes and strides"
     return next((name for name in call.scoring_options if name not in policy.HOPPER_SCORING), None)
+
+
+def _unserved_bias(call: Call) -> str | None:
+    matrices = list(matrix_terms(call).values())
+    if sum(strided_of(term).token_stride != 0 for term in call.given.bias) > len(matrices):
+        return "a bias that varies along the queries alone"
+    if not matrices:
+        return None
+    (matrix, *others), given = matrices, call.given
+    if others:
+        return "several bias matrices"
+    if matrix.element_size() > 4:
+        return "a bias matrix of float64"
+    if not has_aligned_vectors(matrix) or matrix.shape[3] % policy.HOPPER_VECTOR:
+        return f"a bias matrix whose rows are not contiguous, aligned multiples of {policy.HOPPER_VECTOR} values"
+    if hopper_width(*call.dims) > policy.WIDEST_BESIDE_MATRIX:
+        return "a bias matrix beside heads that are padded to 256"
+    if given.cu_seqlens is not None or given.starts is not None:
+        return "a bias matrix beside cu_seqlens or starts"
+    if call.terms is not None or call.regions is not None or is_reordered(call):
+        return "a bias matrix under a pattern that reorders tokens, has inputs or counts from the end"
+    return None
+
+
+def is_reordered(call: Call) -> bool:
+    return any(order is not None for plan in call.layout.contents.plans for part in plan for order in part.orders())
 
 
 def has_aligned_vectors(tensor: Tensor) -> bool:
@@ -54,16 +78,20 @@ def is_preferred(call: Call) -> bool:
     def count_listed() -> np.integer:
         return np.sum([count_tiles(part, False, is_fitted)[1] for plan in call.layout.contents.plans for part in plan])
 
-    is_quicker = policy.prefers_hopper(call.dims, 2, tokens)
+    is_quicker = policy.prefers_hopper(call.dims, 2, tokens) and not matrix_terms(call)
     return is_quicker and policy.can_list_for_hopper(int(call.layout.derived(("listed", is_fitted), count_listed)))
 
 
 def runs_dq(call: Call) -> bool:
     """Otherwise this family's backward pass takes the portable dQ kernel."""
-    if call.learns_captured:
+    if _learns_terms(call):
         return False  # Summing their gradients takes shared memory, which the rings have filled.
     has_late_masks = call.given.key_padding_mask is not None or call.terms is not None
     return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.widest_dim, has_late_masks)
+
+
+def _learns_terms(call: Call) -> bool:
+    return call.learns_captured or any(gradient is not None for gradient in call.bias_gradients)
 
 
 def count_vectors(kernel: Kernel, call: Call) -> int:
@@ -79,14 +107,16 @@ def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = Fa
         settings = replace(settings, own_in_registers=False)
     if settings.in_turn and not _has_plain_weights(call):
         settings = replace(settings, in_turn=False, producer_registers=40)
+    if matrix_terms(call):
+        settings = policy.beside_matrix(settings, hopper_width(*call.dims))
     if scoring := scoring_of(call):
         settings = policy.beside_score_function(settings, kernel, scoring.is_light, scoring.only_adds)
     return settings
 
 
 def _has_plain_weights(call: Call) -> bool:
-    """dV and the scores' gradients then take the same ones, which spares dK/dV a tile of registers."""
-    return not (call.given.dropout_p or scoring_of(call))
+    """They take no other tile to make, and serve both dV and the scores' gradients. That spares dK/dV registers."""
+    return not (call.given.dropout_p or scoring_of(call) or matrix_terms(call))
 
 
 def ordered_settings(kernel: Kernel, call: Call, target: Target, for_term: bool = False) -> HopperSettings:
@@ -96,7 +126,7 @@ def ordered_settings(kernel: Kernel, call: Call, target: Target, for_term: bool 
 def adds_dq(call: Call, target: Target) -> bool:
     """Whether the backward pass takes five products, not seven. The order of its adds needs an exact layout."""
     is_exact = call.sequences is None and call.terms is None and call.given.key_padding_mask is None
-    if not (is_exact and _has_plain_weights(call) and policy.may_add_up_dq(call.dims)):
+    if _learns_terms(call) or not (is_exact and _has_plain_weights(call) and policy.may_add_up_dq(call.dims)):
         return False
     settings, contents, load = ordered_settings("dkv", call, target), call.layout.contents, load_of(call, target)
     heads, group = call.q.shape[1], call.q.shape[1] // call.k.shape[1]

@@ -126,7 +126,7 @@ class Launch:
             "has_full": not self.plan.tiling.masks_every_tile,
             "full_stages": 1 + (settings.buffers - 1) * (1 + full_lookups + paged),
             "partial_stages": 1 + (settings.buffers - 1) * (1 + partial_lookups + paged),
-            "own_all_real": owns_real_keys and has_whole_tiles and variants.count_matrices(call) > 0,
+            "own_all_real": owns_real_keys and has_whole_tiles and bool(variants.matrix_terms(call)),
         }
 
     def _descriptors(self, walked: dict[str, Tensor]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from layoutc.backends.call import Call
-from layoutc.backends.portable.variants import count_matrices
+from layoutc.backends.portable.variants import matrix_terms
 from layoutc.kernels.records import Tables
 from layoutc.layout.capacity import size_classes
 from layoutc.layout.layout import Layout
@@ -95,7 +95,7 @@ def portable_choices(kernel: Kernel, call: Call, target: Target, for_term: bool 
     )
     # A term has the bounds of sequences, and a predicate.
     options = len(call.scoring_options) + sum(other is not None for other in others) + 2 * for_term
-    matrices = count_matrices(call) + (kernel == "dq" and call.learns_captured)
+    matrices = len(matrix_terms(call)) + (kernel == "dq" and call.learns_captured)
     return (policy.beside_options(choices, options, matrices),)
 
 

@@ -214,9 +214,9 @@ def count_operands(call: Call) -> int:
     return len(generate(scoring, (False,) * len(scoring.tensors)).fields)
 
 
-def count_matrices(call: Call) -> int:
-    """The bias terms that have a value for each pair of a tile."""
-    return sum(_is_matrix(term) for term in call.given.bias)
+def matrix_terms(call: Call) -> dict[int, Tensor]:
+    """The bias terms that have a value for each pair of a tile, by their numbers."""
+    return {nth: term for nth, term in enumerate(call.given.bias) if _is_matrix(term)}
 
 
 def _is_matrix(term: Tensor) -> bool:
