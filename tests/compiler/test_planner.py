@@ -1,6 +1,7 @@
 """The planner finds orders that pack a pattern. The measure is pairs in visited tiles over allowed pairs."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -86,6 +87,22 @@ UNLIKE = {
 @pytest.mark.parametrize(("pattern", "tokens", "most", "natural"), UNLIKE.values(), ids=UNLIKE)
 def test_patterns_unlike_the_benchmarks(pattern, tokens, most, natural):
     assert_packed(lc.compile(pattern, tokens), most, natural)
+
+
+@pytest.mark.parametrize(
+    ("grid", "size", "most", "natural"),
+    [((12, 36, 40), (5, 7, 7), 4.1, 7), ((21, 30, 52), (7, 11, 11), 2.8, 4), ((6, 7, 8, 9, 5), (3,) * 5, 5.1, 7)],
+    ids=["windows that move at the border", "sides that divide the grid", "five axes"],
+)
+def test_boxes_take_the_shape_that_suits_the_grid(grid, size, most, natural):
+    assert_packed(lc.compile(lc.neighborhood(grid, size), math.prod(grid)), most, natural)
+
+
+def test_an_expression_gets_the_boxes_of_its_neighborhood():
+    axes = (("// 1440", 12, 2), ("// 40 % 36", 36, 3), ("% 40", 40, 3))
+    near = (f"abs(min(max(i {of}, {reach}), {length - 1 - reach}) - j {of}) <= {reach}" for of, length, reach in axes)
+    written, node = lc.where(" and ".join(near)), lc.neighborhood((12, 36, 40), (5, 7, 7))
+    assert visited_per_allowed(lc.compile(written, 17_280)) == visited_per_allowed(lc.compile(node, 17_280))
 
 
 def test_fewer_queries_than_keys():

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from layoutc.compiler.ordering.boxes import likely_boxes
 from layoutc.compiler.predicate import (
     UNBOUNDED,
     And,
@@ -43,18 +44,6 @@ class Arrangement:
 
 
 NATURAL = Arrangement()
-
-
-@dataclass(frozen=True)
-class _Box:
-    """Which box along one axis of a grid a token is in."""
-
-    coordinate: Feature
-    side: int
-    shift: int
-
-    def __call__(self, positions: np.ndarray) -> np.ndarray:
-        return (self.coordinate(positions) + self.shift) // self.side
 
 
 @dataclass(frozen=True)
@@ -108,7 +97,7 @@ def packing_arrangements(term: Predicate) -> tuple[Arrangement, ...]:
     if chunks and residues and chunks[0].divisor % (TILE * math.prod(band.key.modulus or 1 for band in residues)):
         found.append(by_residue.then(Arrangement((chunks[0],), (chunks[0],), padded=True)))
     if len(axes) > 1:
-        found += [by_residue.then(boxes) for boxes in _box_arrangements(axes[:_MOST_GRID_AXES])]
+        found += [by_residue.then(Arrangement(*boxes)) for boxes in likely_boxes(axes)]
     return tuple(found)
 
 
@@ -117,51 +106,6 @@ def _is_worth_sorting(band: Band) -> bool:
     if band.key.modulus is not None or band.key.lookup is None:
         return band.key.modulus is not None
     return band.low == band.high or bool((np.diff(band.key.lookup.values) < 0).any())
-
-
-_MOST_GRID_AXES = 8
-_BOX_SHAPES_TRIED = 2
-
-
-def _box_arrangements(axes: list[Band]) -> list[Arrangement]:
-    """Boxes of one tile, or of one cell of a coarser grid.
-
-    The key boxes are also tried shifted, to begin where a query box's window begins.
-    """
-
-    def reach(axis: Band, side: int, shift: int) -> tuple[float, float]:
-        """How many boxes the axis has, and how many key boxes a query box meets."""
-        assert axis.grid_length is not None
-        met = (side - 1 - axis.low + shift) // side - (shift - axis.high) // side + 1
-        key_boxes = -(-(axis.grid_length + shift) // side)
-        return (-(-axis.grid_length // side) + key_boxes) / 2, min(met, key_boxes)
-
-    def best_shift(axis: Band, side: int) -> int:
-        return min((0, axis.high % side), key=lambda shift: math.prod(reach(axis, side, shift)))
-
-    def tiles(sides: tuple[int, ...]) -> float:
-        return math.prod(
-            math.prod(reach(axis, side, best_shift(axis, side))) for axis, side in zip(axes, sides, strict=True)
-        )
-
-    def boxes(sides: tuple[int, ...], shifts: Iterable[int]) -> tuple[SortKey, ...]:
-        return tuple(_Box(axis.key, side, shift) for axis, side, shift in zip(axes, sides, shifts, strict=True))
-
-    cells = max(TILE // math.prod(axis.grid_step for axis in axes), 1)
-    doublings = itertools.combinations_with_replacement(range(len(axes)), cells.bit_length() - 1)
-    shapes = [tuple(1 << doubled.count(axis) for axis in range(len(axes))) for doubled in doublings]
-    found = []
-    for sides in sorted(shapes, key=lambda sides: (tiles(sides), sum(sides)))[:_BOX_SHAPES_TRIED]:
-        shifts = [best_shift(axis, side) for axis, side in zip(axes, sides, strict=True)]
-        query_boxes = boxes(sides, [0] * len(axes))
-        found.append(Arrangement(query_boxes, boxes(sides, shifts), padded=True))
-        if cells == 1:
-            return [*found, Arrangement(query_boxes, query_boxes)]
-        # Half a tile is half a box along its outermost divided axis, so a shift within that half serves narrow steps.
-        outer = next(index for index, side in enumerate(sides) if side > 1)
-        shifts[outer] = axes[outer].high % (sides[outer] // 2)
-        found.append(Arrangement(query_boxes, boxes(sides, shifts), padded=True))
-    return found
 
 
 def selecting_arrangement(terms: list[Predicate], merged: bool) -> Arrangement:
