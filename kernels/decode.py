@@ -85,7 +85,6 @@ def _attend(
     scoring: tl.tuple,
     V: tl.constexpr,
     PARTIAL: tl.constexpr,
-    IN_TILES: tl.constexpr,
 ) -> Softmax:
     loop = find_loop(reach.loops, PARTIAL)
     share = tl.cdiv(loop.end - loop.begin, reach.splits_per_pass)
@@ -96,7 +95,7 @@ def _attend(
     ):
         keys = _allowed_keys(reach, query.batch, column_at(reach.tables, loop, step, None, PARTIAL), step, V, PARTIAL)
         pairs = Pairs(query.batch, query.heads.index[:, None], query.side, side_of(keys, 0, 0, False))
-        stored, is_missing = as_stored_for_one_query(keys, reach.length, paging, query.batch, k.head, V, IN_TILES)
+        stored, is_missing = as_stored_for_one_query(keys, reach.length, paging, query.batch, k.head, V)
         missing += is_missing.to(tl.int32)
         k_tile = load_tile(k, stored, query.first_dim, V)
         products = pair_products(query.q_tile, query.q, query.heads, k_tile, k, stored, V)
@@ -183,9 +182,8 @@ def attention_decode(
     query = Query(batch, own, side, q_heads, load_tile(q_heads, own, first_dim, V), first_dim)
     k_head, v_head = stored_head(k, batch, first_head // group, V), stored_head(v, batch, first_head // group, V)
     state = begun(V)
-    in_tiles: tl.constexpr = tables.walk_orders is None and bounds.starts is None
     for partial in tl.static_range(2):
-        state = _attend(state, query, k_head, v_head, paging, reach, score_scale, scoring, V, partial, in_tiles)
+        state = _attend(state, query, k_head, v_head, paging, reach, score_scale, scoring, V, partial)
 
     # A kernel cannot raise, so bad bounds make the results NaN.
     out_tile, lse_tile = finished(Softmax(state.weighted, state.peak, tl.where(is_bad, float("nan"), state.total)))

@@ -102,20 +102,11 @@ def _nearest_stored_tile(
 
 @triton.jit
 def as_stored_for_one_query(
-    keys: Tokens,
-    end: tl.tensor,
-    paging: Paging,
-    batch: tl.tensor,
-    head: tl.tensor,
-    V: tl.constexpr,
-    IS_A_TILE: tl.constexpr,
+    keys: Tokens, end: tl.tensor, paging: Paging, batch: tl.tensor, head: tl.tensor, V: tl.constexpr
 ) -> tuple[Tokens, tl.tensor]:
-    """And which keys have no page. Any of those spoils the whole result, so it may as well be read from another.
-
-    `IS_A_TILE` says that the keys' indices count up from `keys.first_slot`, a multiple of the width.
-    """
+    """And which keys have no page. Any of those spoils the whole result, so it may as well be read from another."""
     if V.page_size > 1:
-        if IS_A_TILE:
+        if V.keys_in_tiles:
             index, is_missing = _nearest_stored_tile(keys.first_slot, end, paging, batch, V)
         else:
             index, is_missing = _nearest_stored(keys.index, keys.is_real, paging, batch, V)

@@ -110,6 +110,8 @@ class Variant(NamedTuple):
     page_size: tl.constexpr = 0
     # Which term of the bias has a value for each pair, for the Hopper kernels.
     matrix_term: tl.constexpr = NO_MATRIX.value
+    # While decoding, a step's keys count up from a multiple of the width, so their few pages can be looked up together.
+    keys_in_tiles: tl.constexpr = False
     skips_sole_keys: tl.constexpr = False
     # What `codegen.scores` makes of a soft cap, a `score_mod` and ALiBi. `new_score` adds the bias too.
     has_score_function: tl.constexpr = False

@@ -34,11 +34,8 @@ _FEWEST_KEYS_PER_SPLIT = 16 * TILE
 def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     """For a few queries of unpacked sequences. Reads only the keys that they may see."""
     assert call.sequences is not None
-    (batch, heads, queries, _), contents, padding = (
-        call.q.shape,
-        call.layout.contents,
-        call.given.key_padding_mask,
-    )
+    batch, heads, queries, _ = call.q.shape
+    contents, padding = call.layout.contents, call.given.key_padding_mask
     settings = decoding_settings(target.capability, call.widest_dim, call.q.element_size())
     group, width = heads // call.k.shape[1], settings.width
     slicing = slicing_for("forward", *call.dims, call.q.element_size())
@@ -69,7 +66,7 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     # The tiles of a bias take shared memory too.
     buffers = 1 if call.given.bias else settings.buffers
     variant |= {"owns_keys": False, "height": settings.height, "width": width, "has_splits": splits > 1}
-    variant |= {"has_full": True} | _stages(buffers, call, tables.walk_orders is not None)
+    variant |= {"has_full": True} | _loop_constants(buffers, call, tables.walk_orders is not None)
     scoring, functions = scoring_arguments(call, target)
     arguments: dict[str, Any] = {
         **tensors,
@@ -101,12 +98,12 @@ def decode(call: Call, target: Target) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _stages(buffers: int, call: Call, is_ordered: bool) -> dict[str, int]:
+def _loop_constants(buffers: int, call: Call, is_ordered: bool) -> dict[str, int]:
     """Triton shares its stages among a chain of loads. A partial tile's mask is loaded beside its order or pages."""
     is_paged = call.stored is not None
-    looks_up_each_key = is_paged and (is_ordered or call.given.starts is not None)
-    chains = {"full_stages": is_ordered + is_paged + 1, "partial_stages": 1 + looks_up_each_key + 1}
-    return {name: 1 + buffers * loads for name, loads in chains.items()}
+    in_tiles = is_paged and not is_ordered and call.given.starts is None
+    chains = {"full_stages": is_ordered + is_paged + 1, "partial_stages": 1 + (is_paged and not in_tiles) + 1}
+    return {name: 1 + buffers * loads for name, loads in chains.items()} | {"keys_in_tiles": in_tiles}
 
 
 def _as_bytes_by_key(padding: Tensor) -> Tensor:
