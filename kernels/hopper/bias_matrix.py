@@ -1,6 +1,6 @@
 """A term of the bias that has a value for each pair. Every walked slot has a [queries, keys] tile of it per consumer.
 
-The producer copies whole vectors, so the keys must lie in natural order from a row's start.
+The producer copies whole vectors, so rows must be contiguous and aligned, and keys in natural order from their start.
 """
 
 from triton.experimental import gluon
@@ -11,6 +11,9 @@ from layoutc.kernels.hopper.work import Item, Walk, Work, find_share, mask_at, o
 from layoutc.kernels.records import Strided
 from layoutc.kernels.scores import BIAS, FIELDS_PER_BIAS
 from layoutc.kernels.tiles import head_of, token_offsets
+from layoutc.schedule.policy import HOPPER_VECTOR
+
+_VECTOR = gl.constexpr(HOPPER_VECTOR)
 
 
 @gluon.jit
@@ -48,7 +51,7 @@ def fetch_matrices(
                 queries = own_tokens(work, item, share.row, gl.SliceLayout(1, layout), V, C)
                 keys, length = column * TILE + lanes, work.walk_length
             # A vector that the last key cuts is still within the term, and its further pairs are masked.
-            exists = queries.is_real[:, None] & (keys // V.alignment * V.alignment < length)[None, :]
+            exists = queries.is_real[:, None] & (keys // _VECTOR * _VECTOR < length)[None, :]
             rows = head.pointer + token_offsets(head, queries.index, V)
             copy_async(matrices.index(slot * C.consumers + consumer), rows[:, None] + keys[None, :], exists)
 

@@ -76,7 +76,7 @@ def kind_of(call: Call, target: Target, is_backward: bool) -> Kind:
         has_score_function=scoring_of(call) is not None,
         has_dropout=given.dropout_p > 0,
         bias_terms=len(given.bias),
-        matrix_dtype=next((term.dtype for term in matrix_terms(call).values()), None),
+        matrices=tuple((nth, term.dtype) for nth, term in matrix_terms(call).items()),
     )
 
 

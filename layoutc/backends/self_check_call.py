@@ -55,7 +55,8 @@ class Kind(NamedTuple):
     bias_terms: int = 0
     adds_dq: bool = False
     has_score_function: bool = False
-    matrix_dtype: torch.dtype | None = None
+    # The number and dtype of each term of the bias that is a matrix.
+    matrices: tuple[tuple[int, torch.dtype], ...] = ()
 
     def __str__(self) -> str:
         features = {
@@ -75,7 +76,7 @@ class Kind(NamedTuple):
             "a score function": self.has_score_function,
             "dropout": self.has_dropout,
             f"bias terms: {self.bias_terms}": self.bias_terms,
-            f"a bias matrix of {self.matrix_dtype}": self.matrix_dtype,
+            **{f"term {nth} a matrix of {dtype}": True for nth, dtype in self.matrices},
         }
         basics = (
             str(self.dtype).removeprefix("torch."),
@@ -200,8 +201,7 @@ def made_up_call(kind: Kind, device: torch.device) -> tuple[Call, Tensor]:
     if kind.has_score_function:
         options |= {"softcap": 3.0, "alibi_slopes": random(1, _HEADS, 1, 1, dtype=torch.float32).abs() / tokens * 4}
     options |= {f"bias_{nth}": random(1, 1, 1, tokens, dtype=torch.float32) for nth in range(kind.bias_terms)}
-    if kind.matrix_dtype is not None:
-        options["bias_0"] = random(1, 1, tokens, tokens, dtype=kind.matrix_dtype)
+    options |= {f"bias_{nth}": random(1, 1, tokens, tokens, dtype=dtype) for nth, dtype in kind.matrices}
     call = prepare(Arguments(q, k, v, **options), may_decode=False, is_fused=True)
     assert call is not None
     return call, grad_out

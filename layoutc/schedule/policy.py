@@ -70,7 +70,7 @@ def beside_score_function(settings: HopperSettings, kernel: Kernel, is_light: bo
 
 
 def beside_matrix(settings: HopperSettings, width: int) -> HopperSettings:
-    """With the registers for a tile of bias, and the shared memory for two steps' tiles of it."""
+    """With the registers for a tile of bias, and as much shared memory for the walked ring as can be had."""
     own_buffers = settings.own_buffers if width < WIDEST_FOR_BOTH else 1
     return replace(settings, consumers=2, programs=1, producer_registers=40, own_buffers=own_buffers)
 

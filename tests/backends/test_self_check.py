@@ -36,7 +36,7 @@ TERMS = PLAIN._replace(has_terms=True)
 KINDS = [FORWARD, PLAIN, EVERYTHING, FITTED, PACKED, REGIONS, REORDERED, SPLIT, TERMS, PACKED._replace(has_terms=True)]
 KINDS.append(SPLIT._replace(is_reordered=True, dims=(128, 128)))
 KINDS += [PLAIN._replace(adds_dq=True, dims=dims) for dims in ((64, 64), (128, 128))]
-KINDS.append(SPLIT._replace(bias_terms=2, matrix_dtype=torch.float16))
+KINDS.append(SPLIT._replace(bias_terms=2, matrices=((1, torch.float16),)))
 WINDOW = lc.window(last=512)
 
 

@@ -78,6 +78,7 @@ def is_preferred(call: Call) -> bool:
     def count_listed() -> np.integer:
         return np.sum([count_tiles(part, False, is_fitted)[1] for plan in call.layout.contents.plans for part in plan])
 
+    # No timing yet shows these kernels ahead on a bias matrix.
     is_quicker = policy.prefers_hopper(call.dims, 2, tokens) and not matrix_terms(call)
     return is_quicker and policy.can_list_for_hopper(int(call.layout.derived(("listed", is_fitted), count_listed)))
 
@@ -95,7 +96,7 @@ def _learns_terms(call: Call) -> bool:
 
 
 def count_vectors(kernel: Kernel, call: Call) -> int:
-    """That come with each walked tile."""
+    """That come with each walked tile. A matrix must count too: only with vectors does a slot wait for `cp.async`."""
     return (STATISTICS if kernel == "dkv" else len(call.given.bias)) + (call.given.dropout_p > 0)
 
 
@@ -115,7 +116,7 @@ def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = Fa
 
 
 def _has_plain_weights(call: Call) -> bool:
-    """They take no other tile to make, and serve both dV and the scores' gradients. That spares dK/dV registers."""
+    """Whether dK/dV makes one tile of weights from the products alone, for dV and dS both. That spares registers."""
     return not (call.given.dropout_p or scoring_of(call) or matrix_terms(call))
 
 

@@ -49,7 +49,10 @@ class _Cuts(NamedTuple):
 
 
 def likely_boxes(axes: Sequence[Band]) -> Iterator[Boxes]:
-    """Of the cells of a grid, which may each fill a tile. Key boxes are shifted to begin where a box's window does."""
+    """Key boxes may be shifted, to begin where a query box's window does.
+
+    Where a coordinate stands for several tokens, a box has so many fewer cells.
+    """
     axes = axes[:_MOST_AXES]
     cells = max(TILE // math.prod(axis.grid_step for axis in axes), 1)
     cuts = [_cuts(axis, cells) for axis in axes]
@@ -87,7 +90,7 @@ def _best_shapes(cuts: list[_Cuts], cells: int) -> list[tuple[int, ...]]:
 
 
 def _cuts(axis: Band, cells: int) -> _Cuts:
-    length = len(centres := _centres(axis)[:_LONGEST_AXIS])
+    length = len(centres := _centres(axis))
     sides = np.arange(1, min(cells, 1 << (length - 1).bit_length()) + 1)
     query_boxes = -(-length // sides)
     nth, box = expand_ranges(np.zeros_like(sides), query_boxes)
@@ -106,7 +109,7 @@ def _cuts(axis: Band, cells: int) -> _Cuts:
 def _centres(axis: Band) -> np.ndarray:
     """Where the window of a query at each coordinate lies. Near the border it may be moved inwards."""
     assert axis.grid_length is not None
-    centres, query, key = np.arange(axis.grid_length), axis.query, axis.key
+    centres, query, key = np.arange(min(axis.grid_length, _LONGEST_AXIS)), axis.query, axis.key
     span = key.period or key.divisor * (len(centres) if key.lookup is None else len(key.lookup.values))
     positions = np.arange(0, span, key.divisor)
     coordinates = key(positions)

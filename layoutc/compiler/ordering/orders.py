@@ -97,7 +97,7 @@ def packing_arrangements(term: Predicate) -> tuple[Arrangement, ...]:
     if chunks and residues and chunks[0].divisor % (TILE * math.prod(band.key.modulus or 1 for band in residues)):
         found.append(by_residue.then(Arrangement((chunks[0],), (chunks[0],), padded=True)))
     if len(axes) > 1:
-        found += [by_residue.then(Arrangement(*boxes)) for boxes in likely_boxes(axes)]
+        found += [by_residue.then(Arrangement(*boxes)) for boxes in dict.fromkeys(likely_boxes(axes))]
     return tuple(found)
 
 
