@@ -195,8 +195,10 @@ def _accumulate_in_turn(
     kept, d_out = _kept_alone(own, slots, work, step, given, V, C), walked_tile(step.ring, step.slot, 1, C)
     d_weights = start_pair_products(own.v, d_out, _negated_now(across(step, 1)))
     started = warpgroup_mma(kept, d_out, dv, is_async=True)
-    d_weights, dv, kept = warpgroup_mma_wait(0, deps=[d_weights, started, kept])
-    return _add_to_dk(dk, widened(kept) * d_weights, slots, step, CONSUMER, V, C), dv
+    # dS is made while the tensor cores work on dV.
+    d_weights = warpgroup_mma_wait(1, deps=[d_weights])
+    dk = _add_to_dk(dk, widened(kept) * d_weights, slots, step, CONSUMER, V, C)
+    return dk, warpgroup_mma_wait(0, deps=[started, kept])[0]
 
 
 @gluon.jit
