@@ -1,7 +1,7 @@
 """Times attention beyond the bare call, and checks every result. Exits with 1 if any part fails.
 
 dropout     forward + backward with dropout against none
-options     the same with ALiBi, softcap, key_padding_mask and a bias on the keys
+options     the same with ALiBi, softcap, key_padding_mask, a bias on the keys and a bias matrix
 decoding    one step under the `streaming` preset at a short and a long cache, against SDPA on all of it
 generation  the same on a growing cache, a KVCache and pages, against SDPA on just the keys needed
 host        the time that a call takes at 512 tokens, against compiled FlexAttention and SDPA

@@ -56,6 +56,11 @@ def _key_bias(case: Case, inputs: Inputs, allowed: MaskMod) -> Feature:
     return Feature({"bias": bias}, allowed, Extras(lambda x, b, h, i, j: x + bias[b, 0, 0][j]))
 
 
+def _bias_matrix(case: Case, inputs: Inputs, allowed: MaskMod) -> Feature:
+    bias = torch.randn(case.tokens, case.tokens, dtype=inputs.q.dtype, device=inputs.q.device)
+    return Feature({"bias": bias}, allowed, Extras(lambda x, b, h, i, j: x + bias[i, j]))
+
+
 def _dropout(case: Case, inputs: Inputs, allowed: MaskMod) -> Feature:
     kept = _recover_dropout_mask(case, inputs)
     pairs = token_mask(allowed, case.tokens, inputs.q.device, heads=1).count_nonzero().item() * len(kept)
@@ -89,6 +94,7 @@ FEATURES = {
     "softcap": _softcap,
     "key_padding_mask": _padding,
     "bias on keys": _key_bias,
+    "bias matrix": _bias_matrix,
 }
 
 

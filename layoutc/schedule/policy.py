@@ -27,11 +27,11 @@ def hopper_takes_head(head_dim: int) -> bool:
     return head_dim <= LARGEST_HOPPER_HEAD and not head_dim % HOPPER_VECTOR
 
 
-def hopper_is_quicker(kernel: Kernel, head_dim: int, has_late_masks: bool = False) -> bool:
-    """Than the portable kernel, at the wider head size. Late masks are padding, and those of inputs."""
+def hopper_is_quicker(kernel: Kernel, head_dim: int, loads_more: bool = False) -> bool:
+    """Than the portable kernel, at the wider head size. A step loads more with padding, inputs or a bias matrix."""
     if head_dim <= 32:
         return False  # Half of each product would be zeros.
-    return head_dim > 64 or kernel != "dq" or has_late_masks
+    return head_dim > 64 or kernel != "dq" or loads_more
 
 
 def prefers_hopper(dims: tuple[int, int], itemsize: int, tokens: int) -> bool:

@@ -75,6 +75,7 @@ def test_auto_chooses_kernel_by_kernel():
     assert on_hopper(call_for()) == set(KERNELS)
     assert on_hopper(call_for(head_dim=64)) == {"forward", "dkv"}
     assert on_hopper(changed(call_for(head_dim=64), key_padding_mask=torch.zeros(1, 2048).bool())) == set(KERNELS)
+    assert on_hopper(changed(call_for(head_dim=64), bias_0=torch.empty(1, 1, 2048, 2048))) == set(KERNELS)
     assert not on_hopper(call_for(head_dim=32))
     assert not on_hopper(call_for(tokens=1024))
     assert not on_hopper(call_for(), Target(80, 108))

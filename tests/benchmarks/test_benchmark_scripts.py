@@ -154,7 +154,7 @@ def test_training_notices_lost_sinks(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("part", "rows"), [("dropout", 3), ("options", 8), ("decoding", 2), ("generation", 6), ("host", 2)]
+    ("part", "rows"), [("dropout", 3), ("options", 10), ("decoding", 2), ("generation", 6), ("host", 2)]
 )
 def test_each_part_of_the_features_runs(part, rows, capsys):
     assert features.main([part, "--toy", "--rounds=1"]) == 0

@@ -78,8 +78,7 @@ def is_preferred(call: Call) -> bool:
     def count_listed() -> np.integer:
         return np.sum([count_tiles(part, False, is_fitted)[1] for plan in call.layout.contents.plans for part in plan])
 
-    # No timing yet shows these kernels ahead on a bias matrix.
-    is_quicker = policy.prefers_hopper(call.dims, 2, tokens) and not matrix_terms(call)
+    is_quicker = policy.prefers_hopper(call.dims, 2, tokens)
     return is_quicker and policy.can_list_for_hopper(int(call.layout.derived(("listed", is_fitted), count_listed)))
 
 
@@ -87,8 +86,8 @@ def runs_dq(call: Call) -> bool:
     """Otherwise this family's backward pass takes the portable dQ kernel."""
     if _learns_terms(call):
         return False  # Summing their gradients takes shared memory, which the rings have filled.
-    has_late_masks = call.given.key_padding_mask is not None or call.terms is not None
-    return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.widest_dim, has_late_masks)
+    loads_more = call.given.key_padding_mask is not None or call.terms is not None or bool(matrix_terms(call))
+    return call.given.backend == "hopper" or policy.hopper_is_quicker("dq", call.widest_dim, loads_more)
 
 
 def _learns_terms(call: Call) -> bool:
