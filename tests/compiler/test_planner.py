@@ -98,6 +98,19 @@ def test_boxes_take_the_shape_that_suits_the_grid(grid, size, most, natural):
     assert_packed(lc.compile(lc.neighborhood(grid, size), math.prod(grid)), most, natural)
 
 
+@pytest.mark.parametrize(
+    ("grid", "size", "most"),
+    [((128, 128), (13, 13), 0.61), ((96, 160), (25, 7), 0.63), ((32, 32, 32), (11, 5, 5), 0.59)],
+    ids=["two shapes tie", "a tall window", "a long window in time"],
+)
+def test_consecutive_boxes_share_their_tiles(grid, size, most):
+    """Two rows that shared every tile would load 0.5 for each that they visit."""
+    layout = compile_for(Kernels("hopper"), lc.neighborhood(grid, size), math.prod(grid), 1)
+    table = layout.contents.plans[0][0].tiles(64, 64)
+    rows, columns = np.hstack([table.full_tiles(), table.partials[:, :2].T])
+    assert len(set(zip(rows // 2, columns, strict=True))) <= most * len(rows)
+
+
 def test_an_expression_gets_the_boxes_of_its_neighborhood():
     axes = (("// 1440", 12, 2), ("// 40 % 36", 36, 3), ("% 40", 40, 3))
     near = (f"abs(min(max(i {of}, {reach}), {length - 1 - reach}) - j {of}) <= {reach}" for of, length, reach in axes)

@@ -43,6 +43,8 @@ class _Cuts(NamedTuple):
     """Of one axis, at index `side - 1`. `met` counts the pairs of a query box and a key box that it sees."""
 
     shift: np.ndarray
+    # The same, if each two query boxes were one.
+    met_by_two: np.ndarray
     met: np.ndarray
     query_boxes: np.ndarray
     key_boxes: np.ndarray
@@ -58,7 +60,7 @@ def likely_boxes(axes: Sequence[Band]) -> Iterator[Boxes]:
     cuts = [_cuts(axis, cells) for axis in axes]
 
     def boxes(sides: Sequence[int], shifts: Sequence[int]) -> tuple[Box, ...]:
-        return tuple(Box(axis.key, side, shift) for axis, side, shift in zip(axes, sides, shifts, strict=True))
+        return tuple(Box(axes[nth].key, sides[nth], shifts[nth]) for nth in _slowest_first(cuts, sides))
 
     for sides in _best_shapes(cuts, cells):
         shifts = [int(cut.shift[side - 1]) for cut, side in zip(cuts, sides, strict=True)]
@@ -73,6 +75,12 @@ def likely_boxes(axes: Sequence[Band]) -> Iterator[Boxes]:
             yield Boxes(queries, boxes(sides, shifts))
 
 
+def _slowest_first(cuts: list[_Cuts], sides: Sequence[int]) -> list[int]:
+    """Consecutive boxes load the tiles that they share once, so they follow the axis along which they share most."""
+    loaded = [cut.met_by_two[side - 1] / cut.met[side - 1] for cut, side in zip(cuts, sides, strict=True)]
+    return sorted(range(len(cuts)), key=lambda nth: -loaded[nth])
+
+
 def _best_shapes(cuts: list[_Cuts], cells: int) -> list[tuple[int, ...]]:
     """The best of all, and the best whose sides are powers of two: only those have halves that kernels can skip."""
     shapes = np.ones((1, 0), np.int64)
@@ -82,9 +90,12 @@ def _best_shapes(cuts: list[_Cuts], cells: int) -> list[tuple[int, ...]]:
         shapes = np.c_[shapes[shape], side]
     # Smaller boxes would share a tile.
     shapes = shapes[2 * shapes.prod(1) > shapes.prod(1).max()]
-    counts = [np.stack(cut[1:])[:, sides - 1] for cut, sides in zip(cuts, shapes.T, strict=True)]
+    counts = [
+        np.stack([cut.met, cut.query_boxes, cut.key_boxes])[:, sides - 1]
+        for cut, sides in zip(cuts, shapes.T, strict=True)
+    ]
     met, query_boxes, key_boxes = np.prod(counts, 0, float)
-    shapes = shapes[np.lexsort((shapes.sum(1), met + _TILES_PER_BOX * (query_boxes + key_boxes)))]
+    shapes = shapes[np.lexsort((shapes[:, -1], shapes.sum(1), met + _TILES_PER_BOX * (query_boxes + key_boxes)))]
     whole = shapes[(np.bitwise_count(shapes) == 1).all(1)][:_WHOLE_SHAPES_TRIED]
     return list(dict.fromkeys(tuple(map(int, sides)) for sides in (shapes[0], *whole)))
 
@@ -92,18 +103,18 @@ def _best_shapes(cuts: list[_Cuts], cells: int) -> list[tuple[int, ...]]:
 def _cuts(axis: Band, cells: int) -> _Cuts:
     length = len(centres := _centres(axis))
     sides = np.arange(1, min(cells, 1 << (length - 1).bit_length()) + 1)
-    query_boxes = -(-length // sides)
-    nth, box = expand_ranges(np.zeros_like(sides), query_boxes)
-    side = sides[nth]
-    lowest = np.clip(centres[box * side] - axis.high, 0, length - 1)
-    highest = np.clip(centres[np.minimum((box + 1) * side, length) - 1] - axis.low, 0, length - 1)
 
-    def count_met(shift: np.ndarray) -> np.ndarray:
-        return np.bincount(nth, np.abs((highest + shift[nth]) // side - (lowest + shift[nth]) // side) + 1)
+    def count_met(shift: np.ndarray, query_sides: np.ndarray = sides) -> np.ndarray:
+        nth, box = expand_ranges(np.zeros_like(sides), -(-length // query_sides))
+        first, last = box * query_sides[nth], np.minimum((box + 1) * query_sides[nth], length) - 1
+        seen = np.clip([centres[first] - axis.high, centres[last] - axis.low], 0, length - 1)
+        lowest, highest = (seen + shift[nth]) // sides[nth]
+        return np.bincount(nth, np.abs(highest - lowest) + 1)
 
     shift = axis.high % sides
     shift *= count_met(shift) < count_met(shift * 0)
-    return _Cuts(shift, count_met(shift), query_boxes, -(-(length + shift) // sides))
+    query_boxes, key_boxes = -(-length // sides), -(-(length + shift) // sides)
+    return _Cuts(shift, count_met(shift, 2 * sides), count_met(shift), query_boxes, key_boxes)
 
 
 def _centres(axis: Band) -> np.ndarray:
