@@ -16,7 +16,7 @@ MARGIN = 1.1
 TRIVIAL_BYTES = 16 << 20
 # A call from Python takes about this long to launch, whatever it computes.
 TRIVIAL_SECONDS = 2e-4
-# A pattern that leaves this share of dense attention's tiles to be visited saves nothing.
+# A pattern that leaves this share of dense attention's tiles to be visited saves nothing, unless it is quicker.
 _NEARLY_ALL = 0.95
 # Below this share of allowed pairs in its visited tiles, a pattern is scattered rather than dense.
 _WELL_FILLED = 0.5
@@ -57,8 +57,12 @@ def memory_warning(path: str, workload: Workload, census: Census, on_gpu: bool =
 def speed_warning(path: str, workload: Workload, census: Census) -> SparseSpeedWarning | None:
     """On a GPU, whatever the size. The kernels' work is compared, without the time to launch them."""
     ours = speed.SPARSE[path](workload, census, None)
-    saves_nothing = path == "fused" and _nearly_all(census)
-    if not (saves_nothing or _loses(census, lambda share: ours > MARGIN * speed.dense_fused(workload, census, share))):
+
+    def takes_over(times: float) -> bool:
+        return _loses(census, lambda share: ours > times * speed.dense_fused(workload, census, share))
+
+    saves_nothing = path == "fused" and _nearly_all(census) and takes_over(1 / MARGIN)
+    if not (saves_nothing or takes_over(MARGIN)):
         return None
     ours += speed.launch_seconds(path, workload, census)
     dense = speed.dense_fused(workload, census, census.dense_share)

@@ -13,7 +13,7 @@ from statistics import fmean
 from layoutc.compiler.cost import Kernels
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census
-from layoutc.estimator.launches import Launches, runs_on_hopper
+from layoutc.estimator.launches import Launches, adds_dq, runs_on_hopper
 from layoutc.estimator.workload import Workload
 from layoutc.schedule.settings import Kernel, hopper_slice_dim, hopper_width, slice_dim_for
 
@@ -39,6 +39,8 @@ class _Rate:
 _PORTABLE = _Rate(0.12, 0.0070), _Rate(0.40, 0.0260)
 # Where forward is a Hopper kernel. At head sizes up to 64, the sum includes the portable dQ.
 _HOPPER = _Rate(0.21, 0.0042), _Rate(0.66, 0.0177)
+# Forward and backward together, where that takes five products.
+_ADDING_DQ = _Rate(0.61, 0.0154)
 _DENSE = _Rate(0.26, 0.0039), _Rate(0.75, 0.0168)
 # In tiles: the start and end of one of its rows.
 _DENSE_ROW = 3.5
@@ -63,7 +65,8 @@ def fused(workload: Workload, census: Census, tile_density: float | None = None)
         rates, dimensions = _PORTABLE, fmean(_sliced_dimensions(dim, workload.itemsize) for dim in workload.dims)
     if tile_density is not None:
         all_work += tile_density * census.heads * census.grid_tiles * (steps / census.tiles if steps else 1) - steps
-    per_pair = rates[workload.training].seconds_per_pair(dimensions, workload.itemsize)
+    rate = _ADDING_DQ if workload.training and adds_dq(workload, census) else rates[workload.training]
+    per_pair = rate.seconds_per_pair(dimensions, workload.itemsize)
     return max(
         workload.batch * all_work * TILE * TILE * per_pair,
         _one_pass_over_tensors(workload, _share_of_keys(census)),

@@ -105,7 +105,6 @@ def test_a_random_tenth_of_the_pairs_fills_every_tile_and_saves_nothing():
 # SDPA's cuDNN backend on an H100 with torch 2.11: peak bytes in training, and forward + backward milliseconds.
 # Last, the milliseconds of the three kernels that `auto` takes there, each timed alone.
 MEASURED = {
-    "causal": (674_235_392, 6.49, 1.699 + 2.132 + 2.923),
     "window": (1_346_373_120, 12.82, 0.499 + 0.649 + 0.843),
     "phi3": (674_235_392, 6.47, 0.425 + 0.536 + 0.790),
     "longformer": (1_350_567_424, 31.46, 0.486 + 0.598 + 0.716),
@@ -123,7 +122,18 @@ def test_predictions_follow_an_h100(name):
     assert report.peak_bytes["dense_fused"] == pytest.approx(peak, rel=0.005)
     assert report.seconds["dense_fused"] * 1e3 == pytest.approx(milliseconds, rel=0.05)
     assert report.speedup["fused"] == pytest.approx(speedup, rel=0.15)
-    assert [type(warning) for warning in report.warnings] == [lc.SparseSpeedWarning] * (speedup < 1)
+    assert not report.warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "peak", "speedup"), [("causal", 672_762_368, 6.42 / 5.80), ("flash_causal64", 674_044_928, 8.32 / 7.17)]
+)
+def test_five_products_follow_an_h200(name, peak, speedup):
+    case = CASES[name]
+    report = lc.estimate(case.pattern(), case.tokens, case.batch, case.heads, case.head_dim)
+    assert report.peak_bytes["fused"] == pytest.approx(peak, rel=0.005)
+    assert report.speedup["fused"] == pytest.approx(speedup, rel=0.05)
+    assert not report.warnings
 
 
 @pytest.mark.parametrize(("head_dim", "family"), [(32, "portable"), (128, "hopper")])

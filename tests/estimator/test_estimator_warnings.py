@@ -49,8 +49,10 @@ def test_the_staged_path_is_told_that_it_saves_no_memory():
     assert all(part in str(warning.message) for part in (*figures, "stores the scores", "Use the default backend"))
 
 
-def test_plain_causal_attention_is_sent_to_sdpa():
-    (warning,) = said(lc.compile(lc.causal(), 8192))
+def test_plain_causal_attention_is_sent_to_sdpa_unless_five_products_are_quicker():
+    layout = lc.compile(lc.causal(), 16384)
+    assert not said(layout)
+    (warning,) = said(layout, training=False)
     assert warning.category is lc.SparseSpeedWarning
     assert str(warning.message).count(" ms ") == 2 and "is_causal=True" in str(warning.message)
 
@@ -110,5 +112,5 @@ def test_the_warning_skips_the_frames_of_layoutc_and_torch():
     module = torch.nn.Module()
     module.forward = inner["forward"]
     with pytest.warns(lc.SparseSpeedWarning) as caught:
-        module(lc.compile(lc.causal(), 8192), "fused", **SIZES, training=True, on_gpu=True)
+        module(lc.compile(lc.causal(), 8192), "fused", **SIZES, training=False, on_gpu=True)
     assert [warning.filename for warning in caught] == [__file__]
