@@ -43,9 +43,9 @@ class _Cuts(NamedTuple):
     """Of one axis, at index `side - 1`. `met` counts the pairs of a query box and a key box that it sees."""
 
     shift: np.ndarray
+    met: np.ndarray
     # The same, if each two query boxes were one.
     met_by_two: np.ndarray
-    met: np.ndarray
     query_boxes: np.ndarray
     key_boxes: np.ndarray
 
@@ -114,7 +114,7 @@ def _cuts(axis: Band, cells: int) -> _Cuts:
     shift = axis.high % sides
     shift *= count_met(shift) < count_met(shift * 0)
     query_boxes, key_boxes = -(-length // sides), -(-(length + shift) // sides)
-    return _Cuts(shift, count_met(shift, 2 * sides), count_met(shift), query_boxes, key_boxes)
+    return _Cuts(shift, count_met(shift), count_met(shift, 2 * sides), query_boxes, key_boxes)
 
 
 def _centres(axis: Band) -> np.ndarray:
