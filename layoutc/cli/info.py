@@ -123,7 +123,7 @@ def _hopper_calls() -> str:
         f"float16 and bfloat16 calls of over {policy.LONGEST_UNSPECIALISED:,} tokens and at most "
         f"{policy.MOST_LISTED_TILES:,} tiles outside runs, at head sizes {smallest_head('forward')} to "
         f"{policy.LARGEST_HOPPER_HEAD} in steps of {policy.HOPPER_VECTOR} (dQ from {smallest_head('dq')}, or with "
-        "key_padding_mask or a bias matrix), on aligned tensors. Not for decoding, or for every bias"
+        "key_padding_mask or a bias matrix), on aligned tensors. Not for decoding, or for some kinds of bias"
     )
 
 
