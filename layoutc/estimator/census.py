@@ -48,9 +48,13 @@ class CountedPass:
     # None for a layout's.
     planned: PlannedPass | None = field(default=None, kw_only=True)
 
+    @property
+    def is_gathered(self) -> bool:
+        return self.query_order is not None or self.key_order is not None
+
     @cached_property
     def work(self) -> TileCounts:
-        return self.tiles.work(is_gathered=self.query_order is not None or self.key_order is not None)
+        return self.tiles.work(self.is_gathered)
 
     @cached_property
     def masks(self) -> float:
@@ -161,7 +165,7 @@ class Census:
         natural: Counter[Tiles] = Counter()
         for predicate, heads in heads_of.items():
             first, *others = self.plans[self._predicates.index(predicate)]
-            is_natural = not others and not first.work.is_gathered
+            is_natural = not others and not first.is_gathered
             natural[first.tiles if is_natural else self._note(self._count_naturally(predicate))] += heads
         return natural
 

@@ -6,13 +6,14 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census, CountedPass
 from layoutc.estimator.workload import Workload
-from layoutc.schedule import fitting, hopper, policy, portable, settings
+from layoutc.schedule import fitting, hopper, ordered_dq, policy, portable, settings
 from layoutc.schedule.launches import Load, launches_of
 from layoutc.schedule.lookups import INLINE_RUNS
 from layoutc.schedule.settings import HopperSettings, Kernel, Settings
@@ -37,16 +38,10 @@ def adds_dq(workload: Workload, census: Census) -> bool:
     """Whether dK/dV's kernel makes dQ too."""
     if census.classes or not runs_on_hopper(workload, census) or not policy.may_add_up_dq(workload.dims):
         return False
-    if any(len(plan) != 1 or (plan[0].query_order, plan[0].key_order) != (None, None) for plan in census.plans):
-        return False
     cta = settings.recorded_hopper_settings("dqkv", settings.hopper_width(*workload.dims))
-    counts, load = Counter(part for (part,) in census.plans), Load.of(workload.batch, _MULTIPROCESSORS)
-    heads = [(part.tiles.per_column, count) for part, count in counts.items()]
-
-    def count_steps() -> float:
-        return sum(part.tiles.cta_steps(cta.consumers, True) for part in counts)
-
-    return hopper.suits_adding_dq(heads, count_steps, workload.kernels.group, cta, load)
+    lengths, spans = attrgetter("tiles.per_column"), attrgetter("tiles.spans_of_columns")
+    load = Load.of(workload.batch, _MULTIPROCESSORS)
+    return ordered_dq.suits(census.plans, lengths, spans, workload.kernels.group, cta, load)
 
 
 def cta_for(kernel: Kernel, workload: Workload, census: Census) -> HopperSettings | None:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from layoutc.compiler.arrays import coverage, distinct_rows
+from layoutc.compiler.arrays import coverage, distinct_rows, expand_ranges
 from layoutc.compiler.axis import Axis
 from layoutc.compiler.cost import TileCounts
 from layoutc.compiler.predicate import Predicate, atoms
@@ -103,6 +103,13 @@ class Tiles:
         row, begin, end = self.runs.T
         begun, ended = (np.bincount(edge, self.row_weights[row], self.columns + 1) for edge in (begin, end))
         return (begun - ended).cumsum()[:-1] + np.bincount(self.column, self._weights, self.columns)
+
+    @property
+    def spans_of_columns(self) -> np.ndarray:
+        """[tiles, 3]: a tile's column, its row in the pass, and the next row."""
+        run, column = expand_ranges(self.runs[:, 1], self.runs[:, 2])
+        row = self.rows[np.r_[self.runs[run, 0], self.row]]
+        return triples(np.r_[column, self.column], row, row + 1)
 
     @cached_property
     def halves(self) -> tuple[np.ndarray, np.ndarray]:

@@ -52,7 +52,7 @@ def pictures_of(built: Built, height: int, width: int, with_passes: bool) -> lis
         whole = {0: Raster(whole[0].rows, whole[0].columns, np.asarray(together))}
     pictures = [Picture(label or "pattern", f"{percent(built.density)} of pairs", whole)]
     for nth, part in enumerate(built.passes if with_passes and built.is_reordered else ()):
-        order = "natural order" if part.query_order is None and part.key_order is None else "reordered"
+        order = "reordered" if part.is_gathered else "natural order"
         wasted = wasted_share(count_pairs(part.table), count_tiles(part.table))
         pictures.append(
             Picture(

@@ -34,6 +34,10 @@ class Pass:
         return Pass, (self.query_order, self.key_order, self.table)
 
     @property
+    def is_gathered(self) -> bool:
+        return self.query_order is not None or self.key_order is not None
+
+    @property
     def nbytes(self) -> int:
         return sum(table.nbytes for table in list(self._derived.values()))
 

@@ -8,27 +8,26 @@ for every consumer. An item's record is HEADER_FIELDS, CONSUMER_FIELDS for each 
 A long row that has no like neighbours is *dealt* out among the consumers, which each leave a split. A portable kernel
 combines those.
 
-Where dK/dV adds to dQ, nothing is dealt, split or a run. Each step then has a *place* in the order of its tile's adds.
+Where dK/dV adds to dQ, nothing is dealt, split or a run. Each step then has a *place*: see `ordered_dq`.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 
 from layoutc import limits
 from layoutc.compiler.arrays import expand_ranges
-from layoutc.compiler.table import HOLE, TILE, TileTable
+from layoutc.compiler.table import TILE, TileTable
 from layoutc.layout.contents import Contents
 from layoutc.layout.passes import Pass
 from layoutc.schedule import launches
 from layoutc.schedule.fitting import Format, sort_steps
 from layoutc.schedule.launches import Load, OwnedHead, Schedule, Tiling, WorkList
 from layoutc.schedule.lookups import join_masks
+from layoutc.schedule.ordered_dq import order_adds
 from layoutc.schedule.portable import WHOLE, list_combines
 from layoutc.schedule.settings import HopperSettings
 
@@ -55,12 +54,6 @@ _MARGIN = 1.5
 RUNS_PER_ROW, SHORTEST_CUT = 16, 8
 # Fewer take milliseconds to list one by one.
 FEWEST_TILES_FOR_RUNS = 1 << 17
-# Where dK/dV adds to dQ, consumers must take this share of the steps.
-LEAST_SHARING = 0.9
-# Its longest item may start last, and must take no more than this share of the launch.
-LONGEST_TAIL = 1 / 6
-# Its list has no runs. This many tiles take half a second to list.
-MOST_ORDERED_TILES = 1 << 20
 _TYPICAL_CONSUMERS = 3
 _MOST_STEP_FIELDS = np.iinfo(np.int32).max
 
@@ -131,7 +124,11 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
 
     # The kernels read one step ahead.
     all_steps = np.concatenate([*steps, np.zeros((1, 1 + consumers), np.int32)])
-    starting, places = _order_adds(all_steps[:, 0], first_steps) if tiling.adds_dq else ({}, None)
+    starting, places = {}, None
+    if tiling.adds_dq:
+        places = np.zeros(len(all_steps), np.int32)
+        for kind in rows:
+            starting[kind] = order_adds(all_steps[:, 0], [first_steps[kind, part] for part in set(kind)], places)
 
     fields = len(HEADER_FIELDS) + consumers * len(CONSUMER_FIELDS) + max(map(len, rows)) * len(WALK_FIELDS)
     all_items, all_tiles = [], []
@@ -154,66 +151,6 @@ def list_work(owned_heads: list[OwnedHead], contents: Contents, tiling: Tiling, 
     named = {"masks": masks, "own_orders": own_orders, "walk_orders": walk_orders, "steps": all_steps, "places": places}
     size_classes = launches.size_classes_of(owned_heads, all_items)
     return WorkList(items, np.concatenate(all_tiles), size_classes, named, tuple(reaches))
-
-
-def _order_adds(
-    columns: np.ndarray, first_steps: dict[tuple[_Kind, Pass], np.ndarray]
-) -> tuple[dict[_Kind, np.ndarray], np.ndarray]:
-    """The order in which each kind of head's CTAs start, and each step's place among those that add to its tile.
-
-    CTAs walk upwards, and those that begin highest start first. Under a band or causality, each then finds that the one
-    before it has already moved on.
-    """
-    lowest: dict[_Kind, np.ndarray] = {}
-    for (kind, _), firsts in first_steps.items():
-        own = np.where(np.diff(firsts) > 0, columns[firsts[:-1]], HOLE)
-        lowest[kind] = np.minimum(lowest.get(kind, HOLE), own)
-    starting = {kind: np.argsort(each, kind="stable")[::-1] for kind, each in lowest.items()}
-    places = np.zeros(len(columns), np.int32)
-    for (kind, _), firsts in first_steps.items():
-        _, steps = expand_ranges(firsts[:-1][starting[kind]], firsts[1:][starting[kind]])
-        steps = steps[np.argsort(columns[steps], kind="stable")]
-        places[steps] = np.arange(len(steps)) - np.searchsorted(columns[steps], columns[steps])
-    return starting, places
-
-
-def plans_suit_adding_dq(plans: list[tuple[Pass, ...]], group: int, settings: HopperSettings, load: Load) -> bool:
-    """Given each head's passes."""
-    if any(len(plan) != 1 or any(order is not None for order in plan[0].orders()) for plan in plans):
-        return False
-    counts = Counter(part for (part,) in plans)
-
-    def count_steps() -> int:
-        return sum(_count_steps(part.tiles(TILE, TILE, True), settings.consumers) for part in counts)
-
-    heads = [(tiles_per_row(part, True), count) for part, count in counts.items()]
-    return suits_adding_dq(heads, count_steps, group, settings, load)
-
-
-def suits_adding_dq(
-    heads: list[tuple[np.ndarray, int]],
-    count_steps: Callable[[], float],
-    group: int,
-    settings: HopperSettings,
-    load: Load,
-) -> bool:
-    """Given the tiles of the rows of each kind of head, and how many heads are of it.
-
-    No row may need splits. The consumers keep in step, so neighbouring rows must share their tiles.
-    """
-    rows = np.concatenate([tiles for tiles, _ in heads])
-    if not 0 < rows.sum() <= MOST_ORDERED_TILES or rows.max() > launches.HEAVY * rows.mean():
-        return False
-    steps = load.batch * sum(tiles.sum() * count for tiles, count in heads) / settings.consumers
-    has_short_tail = rows.max() * group <= LONGEST_TAIL * steps / load.multiprocessors
-    if settings.fewest_steps and not (rows.mean() >= settings.fewest_steps and has_short_tail):
-        return False
-    return bool(rows.sum() >= LEAST_SHARING * settings.consumers * count_steps())
-
-
-def _count_steps(table: TileTable, consumers: int) -> int:
-    row, column = np.hstack([table.full_tiles(), table.partials[:, :2].T])
-    return len(np.unique(row // consumers * np.int64(table.columns) + column))
 
 
 def format_of(tiling: Tiling) -> Format:

@@ -61,6 +61,11 @@ def beside_options(choices: Sequence[Settings], options: int, matrices: int) -> 
     return settings
 
 
+def beside_changed_weights(settings: HopperSettings) -> HopperSettings:
+    """For dropout, a score function or a bias matrix, with which dK/dV cannot make its products in turn."""
+    return replace(settings, in_turn=False, producer_registers=40) if settings.in_turn else settings
+
+
 def beside_score_function(settings: HopperSettings, kernel: Kernel, is_light: bool, only_adds: bool) -> HopperSettings:
     """With more registers for each consumer where it would spill. A derivative keeps another tile in them."""
     if is_light and (kernel != "dkv" or only_adds):

@@ -79,7 +79,7 @@ class HopperSettings:
     always_has_runs: bool = False
     # A step's two tiles take a walked slot each.
     is_apart: bool = False
-    # dK/dV also makes dQ. A call takes that kernel if its rows have so many tiles on average, or with 0 if it can.
+    # dK/dV also makes dQ. That needs rows of so many tiles on average. With 0, a call takes it whatever its speed.
     adds_dq: bool = False
     fewest_steps: float = math.inf
     d_scores_slots: int = 2
@@ -200,13 +200,13 @@ _HOPPER: dict[int, dict[HopperKernel, HopperSettings]] = {
         "forward": HopperSettings(2, 2, 5, programs=2),
         "dq": HopperSettings(3, 2, 5),
         "dkv": HopperSettings(3, 2, 7),
-        "dqkv": HopperSettings(2, 2, 5, own_in_registers=True, producer_registers=24, adds_dq=True, fewest_steps=32),
+        "dqkv": HopperSettings(2, 2, 5, own_in_registers=True, producer_registers=24, adds_dq=True, fewest_steps=14),
     },
     128: {
         "forward": HopperSettings(3, 1, 5, own_in_registers=True),
         "dq": HopperSettings(2, 1, 4, own_in_registers=True, producer_registers=40),
         "dkv": HopperSettings(2, 2, 3, early_dv=True, producer_registers=40),
-        "dqkv": HopperSettings(2, 1, 2, in_turn=True, producer_registers=24, adds_dq=True, fewest_steps=32),
+        "dqkv": HopperSettings(2, 1, 2, in_turn=True, producer_registers=24, adds_dq=True, fewest_steps=14),
     },
     192: {
         "forward": HopperSettings(3, 1, 3, own_in_registers=True),

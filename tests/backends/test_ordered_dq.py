@@ -17,6 +17,9 @@ pytest.importorskip("triton")
 from layoutc.backends import dispatch
 from layoutc.backends.call import Arguments, Call
 from layoutc.backends.hopper import plans
+from layoutc.estimator import launches
+from layoutc.estimator.census import Census
+from layoutc.estimator.workload import Workload
 from layoutc.runtime.target import Target, target_of
 from layoutc.schedule.settings import recorded_hopper_settings
 
@@ -46,7 +49,6 @@ def card(target, request, monkeypatch):
         return replace(target_of(device), launch=launch, **changes)
 
     monkeypatch.setattr(dispatch, "target_of", changed)
-    monkeypatch.setattr("layoutc.schedule.hopper.LEAST_SHARING", 0)
     yield changes
     assert "finish_dq_totals" in names and not names & {"hopper_backward_q", "attention_backward_q"}
 
@@ -136,28 +138,55 @@ def call_of(pattern, tokens=4096, batch=64, heads=1, kv_heads=None, dim=128, **o
     return Call(Arguments(q, k, k, **options), lc.compile(pattern, tokens, heads))
 
 
-def test_only_many_long_rows_that_share_their_tiles_take_five_products():
-    assert plans.adds_dq(call_of(lc.causal()), H100)
-    assert plans.adds_dq(call_of(lc.block(128, lc.random(18))), H100)
-    for call in (
-        call_of(lc.window(last=512)),
-        call_of(lc.block(64, lc.random(36))),
-        call_of(lc.causal(), batch=16),
-        call_of(lc.causal(), batch=16, heads=4, kv_heads=1),
-        call_of(lc.causal(), dropout_p=0.1),
-        call_of(lc.causal(), dim=96),
-        call_of(lc.stride(2)),
-        call_of(lc.window(last=2400) | lc.columns(first=64), tokens=16384),
-        call_of(lc.causal(), key_padding_mask=torch.zeros(64, 4096, dtype=torch.bool)),
-        call_of(lc.causal(), softcap=5.0),
-    ):
-        assert not plans.adds_dq(call, H100)
+LONG = {"tokens": 16384, "batch": 32}
+FIVE_PRODUCTS = {
+    "causal": (lc.causal(), {}),
+    "a band": (lc.window(last=1024), {}),
+    "a band of a million tokens": (lc.window(last=1024), {"tokens": 1 << 20, "batch": 1}),
+    "a wide band on both sides": (lc.window(before=4096, after=4096), LONG),
+    "a prefix": (lc.causal() | lc.columns(first=4096), LONG),
+    "causal chunks": (lc.chunks(2048) & lc.causal(), LONG),
+    "rows that begin alike, and are so long that they start far apart": (lc.full(), LONG),
+    "a head that sees nothing": (lc.heads([lc.causal(), lc.causal(), lc.causal() - lc.causal()]), {"heads": 3}),
+}
+SEVEN_PRODUCTS = {
+    "short rows": (lc.window(last=512), {}),
+    "scattered blocks": (lc.block(128, lc.random(32)), LONG),
+    "neighbours that share few tiles": (lc.block(64, lc.random(36)), {}),
+    "a tile of queries that all add to": (lc.window(last=2400) | lc.rows(first=64), LONG),
+    "short rows that begin alike": (lc.chunks(1024), LONG),
+    "too few rows to hide the last": (lc.causal(), {"batch": 16}),
+    "the same of grouped heads": (lc.causal(), {"batch": 16, "heads": 4, "kv_heads": 1}),
+    "padded heads": (lc.causal(), {"dim": 96}),
+    "reordered": (lc.stride(2), {}),
+    "a row that needs splits": (lc.window(last=2400) | lc.columns(first=64), LONG),
+}
+
+
+@pytest.mark.parametrize("name", FIVE_PRODUCTS | SEVEN_PRODUCTS)
+def test_only_many_long_rows_whose_adds_seldom_wait_take_five_products(name):
+    pattern, sizes = (FIVE_PRODUCTS | SEVEN_PRODUCTS)[name]
+    call = call_of(pattern, **sizes)
+    assert plans.adds_dq(call, H100) == (name in FIVE_PRODUCTS)
+    batch, heads, tokens, dim = call.q.shape
+    workload = Workload(batch, heads, call.k.shape[1], tokens, tokens, dim, dim, "float16", training=True)
+    for layout in (None, call.layout):
+        census = Census(call.layout.contents.request, heads, layout)
+        assert launches.adds_dq(workload, census) == (name in FIVE_PRODUCTS)
+
+
+@pytest.mark.parametrize(
+    "option", [{"dropout_p": 0.1}, {"key_padding_mask": torch.zeros(64, 4096, dtype=torch.bool)}, {"softcap": 5.0}]
+)
+def test_options_that_keep_seven_products(option):
+    assert not plans.adds_dq(call_of(lc.causal(), **option), H100)
 
 
 @pytest.mark.parametrize("pattern", [lc.causal(), lc.heads([lc.block(128, lc.random(12, per_head=True)), lc.full()])])
 def test_each_tile_is_added_to_in_the_order_of_the_tickets(pattern):
     """So no add waits for an item that no CTA has taken."""
-    (plan,) = plans.plans_of(call_of(pattern, heads=4, kv_heads=2), H100, is_backward=True)
+    target = replace(H100, hopper_settings=from_steps(0))
+    (plan,) = plans.plans_of(call_of(pattern, heads=4, kv_heads=2), target, is_backward=True)
     steps, places, counters = plan.tables.steps.view(-1, 3).numpy(), plan.tables.places.numpy(), np.zeros((4, 64), int)
     for item in plan.lists[0].records.view(plan.lists[0].most, -1).numpy():
         for head, _, _, begin, end in item[6:].reshape(-1, 5):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import triton
@@ -15,8 +16,8 @@ from layoutc.backends.portable.variants import VECTOR_BYTES, count_operands, mat
 from layoutc.backends.scoring import scoring_of
 from layoutc.kernels.records import strided_of
 from layoutc.runtime.target import Target
-from layoutc.schedule import policy
-from layoutc.schedule.hopper import count_tiles, plans_suit_adding_dq
+from layoutc.schedule import ordered_dq, policy
+from layoutc.schedule.hopper import count_tiles, tiles_per_row
 from layoutc.schedule.settings import STATISTICS, HopperSettings, Kernel, hopper_width
 
 
@@ -105,8 +106,8 @@ def settings_for(kernel: Kernel, call: Call, target: Target, for_term: bool = Fa
     is_short_of_registers = triton.__version__.startswith("3.8.") if for_term else call.regions is not None
     if kernel == "forward" and is_short_of_registers:
         settings = replace(settings, own_in_registers=False)
-    if settings.in_turn and not _has_plain_weights(call):
-        settings = replace(settings, in_turn=False, producer_registers=40)
+    if not _has_plain_weights(call):
+        settings = policy.beside_changed_weights(settings)
     if matrix_terms(call):
         settings = policy.beside_matrix(settings, hopper_width(*call.dims))
     if scoring := scoring_of(call):
@@ -132,7 +133,8 @@ def adds_dq(call: Call, target: Target) -> bool:
     heads, group = call.q.shape[1], call.q.shape[1] // call.k.shape[1]
 
     def suits() -> np.bool_:
-        return np.bool_(plans_suit_adding_dq(list(map(contents.plan_of, range(heads))), group, settings, load))
+        plans, lengths = list(map(contents.plan_of, range(heads))), partial(tiles_per_row, transposed=True)
+        return np.bool_(ordered_dq.suits(plans, lengths, ordered_dq.spans_of, group, settings, load))
 
     return bool(call.layout.derived(("adds dq", settings, heads, group, load), suits))
 
