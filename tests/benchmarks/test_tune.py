@@ -26,7 +26,15 @@ def test_each_cta_is_launched_as_listed_and_replayed_with_fresh_tickets(name, ke
     tried = [settings for settings in bench.candidates(kernel) if isinstance(settings, HopperSettings)]
     assert len(tried) >= 3
     for cta in tried:
-        _, (replay,) = bench.run(kernel, cta)
+        _, replays = bench.run(kernel, cta)
+        if cta.adds_dq:
+            # Its counters must be cleared for each replay, and its totals rounded.
+            begin, replay, finish = replays
+            for other, expected in ((begin, "begin_dq_totals"), (finish, "finish_dq_totals")):
+                other()
+                assert launches[-1][0].__name__ == expected
+        else:
+            (replay,) = replays
         replay()
         function, _, arguments = launches[-1]
         assert tune.KERNELS[function.__name__] == kernel
