@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
@@ -30,6 +31,9 @@ from layoutc.estimator.tiles import Tiles
 from layoutc.layout.blocks import block_size_for
 from layoutc.layout.layout import Layout
 from layoutc.layout.request import Request
+from layoutc.schedule import ordered_dq
+from layoutc.schedule.launches import Load
+from layoutc.schedule.settings import HopperSettings
 
 # Masks to work out for each kind of count, over all heads. It keeps an estimate to about a second.
 _BUDGET = 1 << 18
@@ -78,6 +82,7 @@ class Census:
         self.classes: list[Census] = []
         self._counted: list[Tiles | Census] = []
         self._has_stand_ins = False
+        self._suits: dict[tuple[int, HopperSettings, Load], bool] = {}
 
     def resized(self, tokens: int, share_of_budget: float = 1) -> Census:
         """Of the same pattern on so many queries and keys. What it samples makes this one inexact too."""
@@ -113,6 +118,13 @@ class Census:
     def work(self) -> list[CountedWork]:
         """What each head computes for one batch row."""
         return [tuple((part.work, part.key_order) for part in plan) for plan in self.plans]
+
+    def suits_adding_dq(self, group: int, settings: HopperSettings, load: Load) -> bool:
+        """Kept, since it lists every tile, and each step of the search for a break-even asks."""
+        if (key := (group, settings, load)) not in self._suits:
+            lengths, spans = attrgetter("tiles.per_column"), attrgetter("tiles.spans_of_columns")
+            self._suits[key] = ordered_dq.suits(self.plans, lengths, spans, *key)
+        return self._suits[key]
 
     def by_head(self, count: Callable[[TileCounts], float]) -> list[float]:
         return [sum(count(work) for work, _ in plan) for plan in self.work]

@@ -6,14 +6,13 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import attrgetter
 
 import numpy as np
 
 from layoutc.compiler.table import TILE
 from layoutc.estimator.census import Census, CountedPass
 from layoutc.estimator.workload import Workload
-from layoutc.schedule import fitting, hopper, ordered_dq, policy, portable, settings
+from layoutc.schedule import fitting, hopper, policy, portable, settings
 from layoutc.schedule.launches import Load, launches_of
 from layoutc.schedule.lookups import INLINE_RUNS
 from layoutc.schedule.settings import HopperSettings, Kernel, Settings
@@ -39,9 +38,7 @@ def adds_dq(workload: Workload, census: Census) -> bool:
     if census.classes or not runs_on_hopper(workload, census) or not policy.may_add_up_dq(workload.dims):
         return False
     cta = settings.recorded_hopper_settings("dqkv", settings.hopper_width(*workload.dims))
-    lengths, spans = attrgetter("tiles.per_column"), attrgetter("tiles.spans_of_columns")
-    load = Load.of(workload.batch, _MULTIPROCESSORS)
-    return ordered_dq.suits(census.plans, lengths, spans, workload.kernels.group, cta, load)
+    return census.suits_adding_dq(workload.kernels.group, cta, Load.of(workload.batch, _MULTIPROCESSORS))
 
 
 def cta_for(kernel: Kernel, workload: Workload, census: Census) -> HopperSettings | None:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from layoutc.compiler.cost import Kernels
 from layoutc.estimator import census
 from layoutc.layout.blocks import attention_blocks
 from layoutc.layout.build import compile_for
+from layoutc.schedule import ordered_dq
 from processes import run_python
 
 SCATTERED = lc.matrix(np.random.default_rng(0).random((1024, 1024)) < 0.1)
@@ -123,6 +125,14 @@ def test_predictions_follow_an_h100(name):
     assert report.seconds["dense_fused"] * 1e3 == pytest.approx(milliseconds, rel=0.05)
     assert report.speedup["fused"] == pytest.approx(speedup, rel=0.15)
     assert not report.warnings
+
+
+def test_a_report_lists_the_tiles_once_to_choose_five_products(monkeypatch):
+    suits = Mock(wraps=ordered_dq.suits)
+    monkeypatch.setattr(ordered_dq, "suits", suits)
+    report = lc.estimate(lc.causal(), 16384, heads=16, head_dim=128)
+    assert report.to_dict()["break_even"]["fused_time"] > 0.5
+    assert suits.call_count == 1
 
 
 @pytest.mark.parametrize(
