@@ -79,7 +79,7 @@ class Built:
 
     @property
     def is_reordered(self) -> bool:
-        return any(order is not None for part in self.passes for order in part.orders())
+        return any(part.is_gathered for part in self.passes)
 
     @property
     def pairs(self) -> int:

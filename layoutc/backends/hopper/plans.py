@@ -61,7 +61,7 @@ def _unserved_bias(call: Call) -> str | None:
 
 
 def is_reordered(call: Call) -> bool:
-    return any(order is not None for plan in call.layout.contents.plans for part in plan for order in part.orders())
+    return any(part.is_gathered for plan in call.layout.contents.plans for part in plan)
 
 
 def has_aligned_vectors(tensor: Tensor) -> bool:
