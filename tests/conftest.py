@@ -17,6 +17,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
         importlib.import_module("quick_interpreter").install()
+        importlib.import_module("chained_products").install()
         importlib.import_module("gluon_interpreter").install()
 
 pytest.register_assert_rewrite("reference", "staged_reference", "targets", "plans", "processes")
